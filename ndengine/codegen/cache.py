@@ -1,0 +1,72 @@
+"""Compiled kernels on disk. Any trouble with the cache costs time and nothing else.
+
+An entry is a SHA-256 digest followed by an object file. The digest covers the entry's name too, so
+an entry that is damaged, cut short or renamed is a miss. Entries appear by an atomic rename, so
+processes may share the folder. A folder or file that another user could write is never used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from ndengine import settings
+
+#: When the folder holds more entries than this, the older half goes.
+MAX_ENTRIES = 20_000
+_DIGEST_BYTES = 32
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):  # Windows guards a user's folders by other means
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _folder() -> Path:
+    folder = settings.current.cache_dir / "kernels"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_private(folder.stat()):
+        raise PermissionError(f"other users can write to {folder}")
+    return folder
+
+
+def _seal(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest() + code
+
+
+def load(name: str) -> bytes | None:
+    """The code stored under `name`, if it is there and whole."""
+    try:
+        with (_folder() / name).open("rb") as file:
+            entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
+    except OSError:
+        return None
+    code = entry[_DIGEST_BYTES:]
+    return code if entry == _seal(name, code) else None
+
+
+def save(name: str, code: bytes) -> None:
+    """Store `code` under `name`, if the folder allows it."""
+    with contextlib.suppress(OSError):
+        folder = _folder()
+        descriptor, draft = tempfile.mkstemp(dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_seal(name, code))
+            os.replace(draft, folder / name)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        if name.endswith("00"):  # names are hashes, so this lists the folder once in 256 saves
+            _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    entries = list(folder.iterdir())
+    if len(entries) > MAX_ENTRIES:
+        entries.sort(key=lambda path: path.stat().st_mtime)
+        for path in entries[: len(entries) // 2]:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,145 @@
+"""Write scalar expressions as LLVM instructions on vectors."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from ndengine.codegen import ir, scalar, vector_math
+from ndengine.codegen.ir import Function, Reg
+from ndengine.codegen.scalar import Expr
+from ndengine.storage.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+
+# The instruction for floats, signed integers, unsigned integers and bools.
+_BINARY = {
+    "add": ("fadd", "add", "add", "or"),
+    "sub": ("fsub", "sub", "sub", "xor"),
+    "mul": ("fmul", "mul", "mul", "and"),
+    "div": ("fdiv", "", "", ""),
+    "and": ("", "and", "and", "and"),
+    "or": ("", "or", "or", "or"),
+    "xor": ("", "xor", "xor", "xor"),
+    "shl": ("", "shl", "shl", ""),
+    "shr": ("", "ashr", "lshr", ""),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne", "icmp ne"),
+}
+_FLOAT_TYPES = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
+
+
+def memory_type(dtype: DType) -> str:
+    """The LLVM type of an element in memory. A bfloat16 is handled as its bits."""
+    return _FLOAT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def _register_type(dtype: DType) -> str:
+    return "i1" if dtype == BOOL else memory_type(dtype)
+
+
+def _by_steps(x: Expr, dtype: DType) -> Expr | None:
+    """A cast that is not one instruction, as simpler operations."""
+    if x.dtype == BFLOAT16:
+        bits = scalar.cast(scalar.bitcast(x, "uint16"), "uint32") << 16
+        return scalar.cast(scalar.bitcast(bits, FLOAT32), dtype)
+    if dtype == BFLOAT16:
+        x = scalar.cast(x, FLOAT32)
+        bits = scalar.bitcast(x, "uint32")
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        rounded = scalar.where(scalar.isnan(x), 0x7FC0, nearest_even)
+        return scalar.bitcast(scalar.cast(rounded, "uint16"), dtype)
+    if FLOAT16 in (x.dtype, dtype) and FLOAT32 not in (x.dtype, dtype):
+        return scalar.cast(scalar.cast(x, FLOAT32), dtype)
+    if dtype == BOOL:
+        return x != 0
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        # Through a signed integer that holds the whole range, so that negative values wrap.
+        if dtype == np.uint64:
+            wrapped = scalar.bitcast(scalar.cast(x, "int64"), dtype)
+            upper_half = scalar.bitcast(scalar.cast(x - 2.0**63, "int64"), dtype) + (1 << 63)
+            return scalar.where(x < 2.0**63, wrapped, upper_half)
+        if dtype not in (np.int32, np.int64):
+            return scalar.cast(scalar.cast(x, "int64" if dtype == np.uint32 else "int32"), dtype)
+    return None
+
+
+class Emitter:
+    """Evaluates expressions on `lanes` elements at once. `known` holds those already evaluated."""
+
+    def __init__(
+        self,
+        f: Function,
+        lanes: int,
+        load: Callable[[Expr], Reg] | None = None,
+        known: dict[Expr, Reg] | None = None,
+    ) -> None:
+        self.f, self.lanes, self._load = f, lanes, load
+        self.known = dict(known or {})
+
+    def __call__(self, root: Expr) -> Reg:
+        """The value of `root`."""
+        for expr in scalar.walk([root], stop=self.known.__contains__):
+            if expr not in self.known:
+                self.known[expr] = self._emit(expr, [self.known[arg] for arg in expr.args])
+        return self.known[root]
+
+    def apply(self, function: Callable[..., Expr], dtype: DType, *values: Reg) -> Reg:
+        """Apply a function of expressions to values of `dtype` that are already in registers."""
+        leaves = {scalar.operand(-1, dtype): value for value in values}
+        lanes = ir.split_type(values[0].type)[0]
+        return Emitter(self.f, lanes, known=leaves)(function(*leaves))
+
+    def _emit(self, expr: Expr, args: list[Reg]) -> Reg:
+        f, kind = self.f, expr.kind
+        type_ = ir.vector(self.lanes, _register_type(expr.dtype))
+        if kind in _BINARY:
+            instruction = _BINARY[kind]["fiub".index(expr.args[0].dtype.kind)]
+            if not instruction:
+                raise TypeError(f"there is no scalar {kind!r} for {expr.args[0].dtype}.")
+            return f.op(type_, f"{instruction} {args[0]}, {args[1].name}")
+        match kind:
+            case "const":
+                return self._constant(expr, type_)
+            case "operand" if self._load:
+                return self._load(expr)
+            case "where":
+                return f.select(*args)
+            case "neg":
+                return f.op(type_, f"fneg {args[0]}") if expr.dtype.kind == "f" else 0 - args[0]
+            case "not":
+                return f.op(type_, f"xor {args[0]}, {f.value(-1, type_).name}")
+            case "bitcast":
+                return f.convert("bitcast", args[0], type_)
+            case "cast":
+                return self._cast(expr.args[0], args[0], expr.dtype, type_)
+            case "instruction":
+                return f.call(type_, f"llvm.{expr.detail}.{ir.mangle(type_)}", *args)
+            case "library":
+                return self(getattr(vector_math, expr.detail)(*expr.args))
+        raise AssertionError(f"{kind} cannot be evaluated here")
+
+    def _constant(self, expr: Expr, type_: str) -> Reg:
+        if expr.dtype in (FLOAT16, BFLOAT16):
+            return self(scalar.cast(scalar.const(expr.detail, FLOAT32), expr.dtype))
+        if expr.dtype.kind != "f":
+            return self.f.value(int(expr.detail), type_)
+        bits = struct.pack(">d", expr.detail).hex()  # LLVM spells every float as a double
+        return Reg(self.f, type_, f"splat ({memory_type(expr.dtype)} 0x{bits})")
+
+    def _cast(self, x: Expr, value: Reg, dtype: DType, type_: str) -> Reg:
+        if (steps := _by_steps(x, dtype)) is not None:
+            return self(steps)
+        f, signed = self.f, x.dtype.kind == "i"
+        grows = dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
+        if x.dtype.kind == "f" and dtype.kind == "f":
+            return f.convert("fpext" if grows else "fptrunc", value, type_)
+        if x.dtype.kind == "f":  # out of range, the result is arbitrary; `freeze` makes it harmless
+            return f.op(type_, f"freeze {f.convert('fptosi', value, type_)}")
+        if dtype.kind == "f":
+            return f.convert("sitofp" if signed else "uitofp", value, type_)
+        if value.type == type_:
+            return value
+        return f.convert(("sext" if signed else "zext") if grows else "trunc", value, type_)

@@ -1,0 +1,226 @@
+"""Tile functions for the matrix product C = A B, in float32 and float64.
+
+The innermost function keeps a few rows of C, a panel of a few vectors wide, in registers, while it
+streams a panel of B and broadcasts elements of A. The block function walks a tile with it, copying
+operands into contiguous scratch first where their layout or reuse makes that pay. Every element of
+C sums its terms in the same order whatever the tiling, so tiling never changes the bits.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass
+
+from ndengine.codegen import ir, jit
+from ndengine.codegen.emit import memory_type
+from ndengine.codegen.ir import Cell, Function, Reg
+from ndengine.codegen.target import Target, host
+from ndengine.storage.dtypes import DType
+
+#: How many terms are summed in registers before they are added to C.
+DEPTH = 256
+#: How many rows of A are copied at once. Every register tile's height divides it.
+A_ROWS = 48
+
+
+class Packing(enum.Enum):
+    """How a panel is copied to scratch."""
+
+    NONE = "it is used where it lies"
+    COPY = "its rows are contiguous"
+    TRANSPOSE = "its columns are contiguous"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The register tile for a dtype and a width of C."""
+
+    dtype: DType
+    lanes: int
+    vectors: int
+    rows: int
+
+    @staticmethod
+    def choose(dtype: DType, cols: int, target: Target | None = None) -> Shape:
+        """The largest tile that fits the registers and is no wider than needed."""
+        target = target or host()
+        lanes = target.vector_bytes // dtype.itemsize
+        vectors = min(target.registers // 8, -(-cols // lanes))
+        fitting = (target.registers - vectors - 1) // vectors
+        return Shape(dtype, lanes, vectors, 8 if fitting >= 8 else 6)
+
+    @property
+    def panel(self) -> int:
+        """The width in elements."""
+        return self.lanes * self.vectors
+
+    @property
+    def type(self) -> str:
+        """The LLVM type of one vector."""
+        return ir.vector(self.lanes, memory_type(self.dtype))
+
+
+def generate_inner(shape: Shape, ragged: bool, name: str, target: Target) -> list[Function]:
+    """Define `name(a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add)`; strides in bytes."""
+    f = Function(name, 10)
+    a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add = f.args
+    size, type_ = shape.lanes * shape.dtype.itemsize, shape.type
+    masks: list[Reg | None] = [None] * shape.vectors
+    if ragged:
+        masks[-1] = f.first_lanes(cols - (shape.panel - shape.lanes), shape.lanes)
+    zero = Reg(f, type_, "zeroinitializer")
+    sums = [[Cell(zero) for _ in masks] for _ in range(shape.rows)]
+    a_rows = [f.pointer(a, a_row * i) for i in range(shape.rows)]
+    c_rows = [f.pointer(c, c_row * i) for i in range(shape.rows)]
+    with f.loop(0, depth) as k:
+        b_here, a_offset = f.pointer(b, k * b_depth), k * a_depth
+        b_vectors = [f.load(type_, b_here, j * size, mask) for j, mask in enumerate(masks)]
+        for start, row in zip(a_rows, sums, strict=True):
+            factor = f.splat(f.load(memory_type(shape.dtype), start, a_offset), shape.lanes)
+            for b_vector, total in zip(b_vectors, row, strict=True):
+                fma = f"llvm.fma.{ir.mangle(type_)}"
+                total.set(f.call(type_, fma, factor, b_vector, total.get()))
+    places = [
+        (total, start, j * size, masks[j])
+        for start, row in zip(c_rows, sums, strict=True)
+        for j, total in enumerate(row)
+    ]
+    with f.when(add.differs(0)):
+        for total, *place in places:
+            total.set(f.op(type_, f"fadd {total.get()}, {f.load(type_, *place).name}"))  # type: ignore[arg-type]
+    for total, *place in places:
+        f.store(total.get(), *place)  # type: ignore[arg-type]
+    return [f]
+
+
+def transposed(f: Function, rows: list[Reg]) -> list[Reg]:
+    """Transpose a square of vectors. Each round swaps one bit of the row with that of the lane."""
+    lanes, bit = len(rows), 1
+    while bit < lanes:
+        low = [lanes + (j ^ bit) if j & bit else j for j in range(lanes)]
+        high = [lanes + j if j & bit else j ^ bit for j in range(lanes)]
+        rows = [f.shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)]
+        bit *= 2
+    return rows
+
+
+def generate_pack(shape: Shape, how: Packing, name: str, target: Target) -> list[Function]:
+    """Define `name(source, stride, packed, packed_stride, depth, cols)`.
+
+    It copies a `depth x cols` panel, rounded up to whole vectors, to rows `packed_stride` apart.
+    `stride` is the source's stride along the axis that is not contiguous.
+    """
+    f = Function(name, 6)
+    source, stride, packed, packed_stride, depth, cols = f.args
+    lanes, item = shape.lanes, shape.dtype.itemsize
+    if how is Packing.COPY:
+        whole = cols & -lanes
+        mask = f.first_lanes(cols - whole, lanes)
+        with f.loop(0, depth) as k:
+            row, copy = source + k * stride, packed + k * packed_stride
+            with f.loop(0, whole * item, lanes * item) as offset:
+                f.store(f.load(shape.type, row, offset), copy, offset)
+            with f.when(whole < cols):
+                f.store(f.load(shape.type, row, whole * item, mask), copy, whole * item)
+        return [f]
+    with f.loop(0, cols, lanes) as j:
+        # Past the edge, the last column is read again; those lanes never reach C.
+        columns = [f.pointer(source, f.min(j + i, cols - 1) * stride) for i in range(lanes)]
+        with f.loop(0, depth, lanes) as k:
+            mask = f.first_lanes(depth - k, lanes)
+            square = [f.load(shape.type, column, k * item, mask) for column in columns]
+            corner = packed + k * packed_stride + j * item
+            for i, row in enumerate(transposed(f, square)):
+                f.store(row, corner, packed_stride * i)
+    return [f]
+
+
+def generate_block(name: str, target: Target) -> list[Function]:
+    """Define the tile function. `block_parameters` lists its parameters."""
+    f = Function(name, 4)
+    pointers, parameters, rows, cols = f.args
+    a, b, c, a_scratch, b_scratch = (pointers[k] for k in range(5))
+    (
+        terms, depth_step, item, height, panel, a_row, a_depth, b_depth, b_col, c_row,
+        pack_a, a_width, pack_b, b_stride, packed_b_depth,
+    ) = (parameters[k] for k in range(15))  # fmt: skip
+    inner_functions = parameters + 15 * ir.WORD
+    a_packed, b_packed = pack_a.differs(0), pack_b.differs(0)
+    with f.loop(0, terms, depth_step) as k:
+        depth = f.min(terms - k, depth_step)
+        b_start = f.select(b_packed, b_scratch, b + k * b_depth)
+        b_per_col = f.select(b_packed, item * DEPTH, b_col)
+        with f.loop(0, rows, A_ROWS) as top:
+            count = f.min(rows - top, A_ROWS)
+            a_source = a + top * a_row + k * a_depth
+            with f.when(a_packed):
+                f.call("i64", pack_a, a_source, a_depth, a_scratch, a_width, depth, count)
+            a_start = f.select(a_packed, a_scratch, a_source)
+            with f.loop(0, cols, panel) as j:
+                width, b_panel = f.min(cols - j, panel), b_start + j * b_per_col
+                with f.when(b_packed & top.equals(0)):
+                    source = b + k * b_depth + j * b_col
+                    f.call("i64", pack_b, source, b_stride, b_panel, packed_b_depth, depth, width)
+                with f.loop(0, count, height) as i:
+                    edges = f.select(count - i < height, f.value(2), 0)
+                    edges += f.convert("zext", width < panel, "i64")
+                    f.call(
+                        "i64", inner_functions[edges],
+                        a_start + i * a_row, a_row, f.select(a_packed, a_width, a_depth),
+                        b_panel, f.select(b_packed, packed_b_depth, b_depth),
+                        c + (top + i) * c_row + j * item, c_row, depth, width, k,
+                    )  # fmt: skip
+    return [f]
+
+
+def _inner(shape: Shape, rows: int, cols: int) -> int:
+    if not rows or not cols:
+        return 0
+    shape, ragged = Shape(shape.dtype, shape.lanes, -(-cols // shape.lanes), rows), cols % shape.lanes > 0
+    return jit.address(f"inner {shape} {ragged}", functools.partial(generate_inner, shape, ragged))
+
+
+def pack_address(shape: Shape, how: Packing) -> int:
+    """The function that `generate_pack` defines, or 0 for no packing."""
+    if how is Packing.NONE:
+        return 0
+    return jit.address(f"pack {shape.type} {how.name}", functools.partial(generate_pack, shape, how))
+
+
+def block_address() -> int:
+    """The tile function. Its pointers are A, B, C, scratch for A and scratch for B."""
+    return jit.address("gemm block", generate_block)
+
+
+def scratch_bytes(shape: Shape, tile_cols: int) -> tuple[int, int]:
+    """How much scratch one thread needs to pack A and to pack B."""
+    panels = -(-tile_cols // shape.panel)
+    return DEPTH * A_ROWS * shape.dtype.itemsize, DEPTH * panels * shape.panel * shape.dtype.itemsize
+
+
+def block_parameters(
+    shape: Shape,
+    sizes: tuple[int, int, int],
+    strides: tuple[int, int, int, int, int],
+    pack_a: Packing,
+    pack_b: Packing,
+) -> list[int]:
+    """The tile function's parameters, for tiles that start at multiples of the register tile.
+
+    `sizes` are the rows, columns and terms of the whole product. `strides`, in bytes, are A's by row
+    and by term, B's by term and by column, and C's by row. A is packed only if its columns are
+    contiguous.
+    """
+    rows, cols, terms = sizes
+    item = shape.dtype.itemsize
+    blocks = -(-terms // DEPTH)
+    heights = (shape.rows if rows >= shape.rows else 0, rows % shape.rows)
+    widths = (shape.panel if cols >= shape.panel else 0, cols % shape.panel)
+    return [
+        terms, -(-terms // blocks), item, shape.rows, shape.panel, *strides,
+        pack_address(shape, pack_a), A_ROWS * item,
+        pack_address(shape, pack_b), strides[3 if pack_b is Packing.TRANSPOSE else 2],
+        shape.panel * item,
+        *(_inner(shape, height, width) for height in heights for width in widths),
+    ]  # fmt: skip

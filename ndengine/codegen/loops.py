@@ -1,0 +1,316 @@
+"""Tile functions for elementwise work, fused with the reductions that consume it.
+
+A `Loop` evaluates expressions at each element of a `rows x cols` tile, a vector of columns at a
+time. Its parameters are each operand's row stride and column stride, in bytes. Folds run along the
+rows (`axis=1`), in which case later expressions may use their results, as softmax does; or down the
+columns (`axis=0`). The last vector of a row is masked, so no byte outside an operand is touched.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from ndengine.codegen import ir, jit, scalar
+from ndengine.codegen.emit import Emitter, memory_type
+from ndengine.codegen.ir import Cell, Function, Reg
+from ndengine.codegen.scalar import Expr
+from ndengine.codegen.target import Target
+from ndengine.storage.dtypes import BOOL, FLOAT32, FLOAT64, DType
+
+#: A float sum adds this many vectors before it starts a new partial sum, to stay accurate.
+_SUM_BLOCK = 16
+_ROWS_AT_ONCE = 8
+
+_COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": scalar.maximum,
+    "min": scalar.minimum,
+}
+
+
+def _identity(kind: str, dtype: DType) -> Expr:
+    if kind in ("sum", "prod"):
+        return scalar.const(kind == "prod", dtype)
+    if dtype.kind in "iu":
+        return scalar.const(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max, dtype)
+    if dtype == BOOL:
+        return scalar.const(kind == "min", dtype)
+    return scalar.const(-np.inf if kind == "max" else np.inf, dtype)
+
+
+class Access(enum.Enum):
+    """How an operand moves from one column to the next."""
+
+    UNIT = "to the next element"
+    STRIDED = "by a stride"
+    PER_ROW = "not at all"
+    FIXED = "not at all, nor between rows"
+    COUNTER = "it has no memory: its value is its address"
+
+
+class Span(enum.Enum):
+    """How long the rows of a fold can be. Shorter ones need less code."""
+
+    VECTOR = "at most one vector"
+    BLOCK = "at most one block of a sum"
+    ANY = "any length"
+
+
+def lanes_for(target: Target) -> int:
+    """How many elements a loop handles at once."""
+    return max(8, target.vector_bytes // 4)
+
+
+def span_for(cols: int, target: Target) -> Span:
+    """The least `Span` that covers `cols`."""
+    lanes = lanes_for(target)
+    return Span.VECTOR if cols <= lanes else Span.BLOCK if cols <= lanes * _SUM_BLOCK else Span.ANY
+
+
+@dataclass
+class Loop:
+    """A tile function's description. `stores` pairs an operand's number with its new value."""
+
+    accesses: list[Access]
+    stores: list[tuple[int, Expr]]
+    axis: int | None = None
+    span: Span = Span.ANY
+
+    def address(self) -> int:
+        """Compile it, or find it already compiled."""
+        head = [a.name for a in self.accesses], [k for k, _ in self.stores], self.axis, self.span.name
+        return jit.address(f"loop {head}\n{scalar.describe(self.roots)}", self.generate)
+
+    @property
+    def roots(self) -> list[Expr]:
+        """The stored expressions."""
+        return [expr for _, expr in self.stores]
+
+    def generate(self, name: str, target: Target) -> list[Function]:
+        """Write the function."""
+        writer = _Writer(self, Function(name, 4), lanes_for(target))
+        (writer.down_columns if self.axis == 0 else writer.along_rows)()
+        return [writer.f]
+
+
+def passes_needed(roots: list[Expr]) -> dict[Expr, int]:
+    """For each expression, how many passes over the row must finish before it can be evaluated."""
+    depth: dict[Expr, int] = {}
+    for expr in scalar.walk(roots):
+        depth[expr] = max((depth[arg] for arg in expr.args), default=0) + (expr.kind == "fold")
+    return depth
+
+
+class _Writer:
+    def __init__(self, loop: Loop, f: Function, lanes: int) -> None:
+        self.loop, self.f, self.lanes = loop, f, lanes
+        pointers, parameters, self.rows, self.cols = f.args
+        count = range(len(loop.accesses))
+        self.starts = [pointers[k] for k in count]
+        self.row_strides = [parameters[2 * k] for k in count]
+        self.col_strides = [parameters[2 * k + 1] for k in count]
+        self.whole = self.cols & -lanes
+        self.tail_mask = f.first_lanes(
+            self.cols if loop.span is Span.VECTOR else self.cols - self.whole, lanes
+        )
+        self.exprs = scalar.walk(loop.roots)
+        # 0: the same for the whole tile. 1: the same along a row. 2: different in each column.
+        self.varies: dict[Expr, int] = {}
+        for expr in self.exprs:
+            if expr.kind == "operand":
+                level = {Access.FIXED: 0, Access.PER_ROW: 1}.get(loop.accesses[expr.detail], 2)
+            else:
+                level = 1 if expr.kind == "fold" else max(map(self.varies.get, expr.args), default=0)  # type: ignore[type-var,assignment]
+            self.varies[expr] = level
+        self.invariant = self.emitter(self.starts, f.value(0), None, {})
+        for expr in self.exprs:
+            if self.varies[expr] == 0:
+                self.invariant(expr)
+
+    # Memory
+
+    def row_starts(self, row: Reg) -> list[Reg]:
+        return [start + row * step for start, step in zip(self.starts, self.row_strides, strict=True)]
+
+    def lane_addresses(self, k: int, start: Reg, col: Reg) -> Reg:
+        f, stride = self.f, self.col_strides[k]
+        steps = f.numbers(range(self.lanes), "i64") * f.splat(stride, self.lanes)
+        return f.splat(start + col * stride, self.lanes) + steps
+
+    def scattered(self, k: int, start: Reg, col: Reg, mask: Reg | None) -> tuple[Reg, Reg, Reg]:
+        f, lanes = self.f, self.lanes
+        pointers = f.convert("inttoptr", self.lane_addresses(k, start, col), ir.vector(lanes, "ptr"))
+        return pointers, f.value(1, "i32"), mask or f.value(1, ir.vector(lanes, "i1"))
+
+    def load(self, k: int, dtype: DType, start: Reg, col: Reg, mask: Reg | None) -> Reg:
+        f, access = self.f, self.loop.accesses[k]
+        type_ = ir.vector(self.lanes, memory_type(dtype))
+        if access is Access.COUNTER:
+            return self.lane_addresses(k, start, col)
+        if access is Access.UNIT:
+            value = f.load(type_, start, col * dtype.itemsize, mask)
+        elif access is Access.STRIDED:
+            name = f"llvm.masked.gather.{ir.mangle(type_)}.v{self.lanes}p0"
+            zeros = Reg(f, type_, "zeroinitializer")
+            value = f.call(type_, name, *self.scattered(k, start, col, mask), zeros)
+        else:
+            value = f.splat(f.load(memory_type(dtype), start), self.lanes)
+        return value.differs(0) if dtype == BOOL else value
+
+    def store(self, k: int, dtype: DType, value: Reg, start: Reg, col: Reg, mask: Reg | None) -> None:
+        f, access = self.f, self.loop.accesses[k]
+        if dtype == BOOL:
+            value = f.convert("zext", value, ir.vector(self.lanes, "i8"))
+        if access is Access.UNIT:
+            f.store(value, start, col * dtype.itemsize, mask)
+        elif access is Access.STRIDED:
+            name = f"llvm.masked.scatter.{ir.mangle(value.type)}.v{self.lanes}p0"
+            f.call("void", name, value, *self.scattered(k, start, col, mask))
+        else:
+            f.store(f.op(memory_type(dtype), f"extractelement {value}, i32 0"), start)
+
+    def emitter(self, starts: list[Reg], col: Reg, mask: Reg | None, known: dict[Expr, Reg]) -> Emitter:
+        def load(expr: Expr) -> Reg:
+            return self.load(expr.detail, expr.dtype, starts[expr.detail], col, mask)
+
+        return Emitter(self.f, self.lanes, load, known)
+
+    # Loops
+
+    def sweep(self, body: Callable[[Reg, Reg | None], None], flush: Callable[[], None] | None = None) -> None:
+        """Call `body(column, mask)` for each vector of a row, and `flush` after each block."""
+        f = self.f
+        if self.loop.span is Span.VECTOR:
+            body(f.value(0), self.tail_mask)
+            return
+        with self.blocks(flush) as (first, stop), f.loop(first, stop, self.lanes) as col:
+            body(col, None)
+        with f.when(self.whole < self.cols):
+            body(self.whole, self.tail_mask)
+
+    @contextmanager
+    def blocks(self, flush: Callable[[], None] | None) -> Iterator[tuple[Reg, Reg]]:
+        if flush is None:
+            yield self.f.value(0), self.whole
+            return
+        length = self.lanes * _SUM_BLOCK
+        with self.f.loop(0, self.whole, length) as first:
+            yield first, self.f.min(first + length, self.whole)
+            flush()
+
+    def along_rows(self) -> None:
+        depth = passes_needed(self.loop.roots)
+        zero = self.f.value(0)
+        with self.f.loop(0, self.rows) as row:
+            starts = self.row_starts(row)
+            per_row = self.emitter(starts, zero, self.tail_mask, self.invariant.known)
+            for number in range(max(depth.values()) + 1):
+                for expr in self.exprs:
+                    if self.varies[expr] == 1 and depth[expr] == number:
+                        per_row(expr)
+                self.row_pass(number, depth, starts, per_row)
+            for k, expr in self.loop.stores:
+                if self.loop.accesses[k] is Access.PER_ROW:
+                    self.store(k, expr.dtype, per_row(expr), starts[k], zero, None)
+
+    def row_pass(self, number: int, depth: dict[Expr, int], starts: list[Reg], per_row: Emitter) -> None:
+        """Do the stores and the folds that need `number` earlier passes."""
+        loop, short = self.loop, self.loop.span is Span.VECTOR
+        wide = [(k, e) for k, e in loop.stores if loop.accesses[k] is not Access.PER_ROW]
+        stores = [(k, expr) for k, expr in wide if depth[expr] == number]
+        folds = [
+            _Fold(expr, per_row, blocked=loop.span is Span.ANY)
+            for expr in self.exprs
+            if expr.kind == "fold" and depth[expr] == number + 1
+        ]
+        wanted = [expr for _, expr in stores] + [fold.expr.args[0] for fold in folds]
+        # What an earlier pass stored is read back, not computed again.
+        earlier = {expr: k for k, expr in wide if depth[expr] < number and expr not in per_row.known}
+        reused = [e for e in scalar.walk(wanted, earlier.__contains__) if e in earlier]
+
+        def body(col: Reg, mask: Reg | None) -> None:
+            emit = per_row if short else self.emitter(starts, col, mask, per_row.known)
+            for expr in reused:
+                emit.known[expr] = self.load(earlier[expr], expr.dtype, starts[earlier[expr]], col, mask)
+            values = [emit(expr) for expr in wanted]  # every load comes before any store
+            for (k, expr), value in zip(stores, values, strict=False):
+                self.store(k, expr.dtype, value, starts[k], col, mask)
+            for fold, value in zip(folds, values[len(stores) :], strict=True):
+                fold.include(value, mask)
+
+        def flush() -> None:
+            for fold in folds:
+                fold.flush()
+
+        if wanted:
+            self.sweep(body, flush if any(fold.total for fold in folds) else None)
+        for fold in folds:
+            per_row.known[fold.expr] = fold.result()
+
+    def down_columns(self) -> None:
+        """Fold into the outputs themselves, a few rows at a time, so that reads stay sequential."""
+        f, starts = self.f, self.starts
+        folded = [(k, expr) for k, expr in self.loop.stores if expr.kind == "fold"]
+        plain = [(k, expr) for k, expr in self.loop.stores if expr.kind != "fold"]
+
+        def body(first: Reg, col: Reg, mask: Reg | None) -> None:
+            folds = [_Fold(expr, self.invariant, blocked=False) for _, expr in folded]
+            with f.loop(first, f.min(first + _ROWS_AT_ONCE, self.rows)) as row:
+                here = self.row_starts(row)
+                emit = self.emitter(here, col, mask, self.invariant.known)
+                values = [emit(expr) for _, expr in plain]
+                for fold in folds:
+                    fold.include(emit(fold.expr.args[0]), None)
+                for (k, expr), value in zip(plain, values, strict=True):
+                    self.store(k, expr.dtype, value, here[k], col, mask)
+            for (k, expr), fold in zip(folded, folds, strict=True):
+                with f.when(first.differs(0)):
+                    fold.include(self.load(k, expr.dtype, starts[k], col, mask), None)
+                self.store(k, expr.dtype, fold.partial.get(), starts[k], col, mask)
+
+        with f.loop(0, self.rows, _ROWS_AT_ONCE) as first:
+            self.sweep(functools.partial(body, first))
+
+
+class _Fold:
+    """The running value of one fold, lane by lane."""
+
+    def __init__(self, expr: Expr, emit: Emitter, *, blocked: bool) -> None:
+        self.expr, self.emit, self.combine = expr, emit, _COMBINE[expr.detail]
+        self.identity = emit(_identity(expr.detail, expr.dtype))
+        self.partial = Cell(self.identity)
+        long_sum = blocked and expr.detail == "sum" and expr.dtype in (FLOAT32, FLOAT64)
+        self.total = Cell(emit(scalar.const(0, FLOAT64))) if long_sum else None
+
+    def include(self, value: Reg, mask: Reg | None) -> None:
+        if mask is not None:
+            value = self.emit.f.select(mask, value, self.identity)
+        self.partial.set(self.emit.apply(self.combine, self.expr.dtype, self.partial.get(), value))
+
+    def flush(self) -> None:
+        if self.total:
+            apply = self.emit.apply
+            block = apply(lambda x: scalar.cast(x, FLOAT64), self.expr.dtype, self.partial.get())
+            self.total.set(apply(operator.add, FLOAT64, self.total.get(), block))
+            self.partial.set(self.identity)
+
+    def result(self) -> Reg:
+        """Combine the lanes pairwise, leaving the answer in each of them."""
+        self.flush()
+        f, lanes = self.emit.f, self.emit.lanes
+        value, dtype = (self.total.get(), FLOAT64) if self.total else (self.partial.get(), self.expr.dtype)
+        width = lanes
+        while width > 1:
+            width //= 2
+            low, high = (f.shuffle(value, value, range(k, k + width)) for k in (0, width))
+            value = self.emit.apply(self.combine, dtype, low, high)
+        value = self.emit.apply(lambda x: scalar.cast(x, self.expr.dtype), dtype, value)
+        return f.shuffle(value, value, [0] * lanes)

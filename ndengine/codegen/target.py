@@ -1,0 +1,67 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from ndengine import settings
+from ndengine.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Target:
+    """An LLVM triple, processor name and feature list, and what the generators derive from them."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @functools.cached_property
+    def is_x86(self) -> bool:
+        """Whether this is an x86-64 processor."""
+        return self.triple.startswith("x86_64")
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        """The width of a vector register."""
+        return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 16 if self.is_x86 and not self._has("avx512f") else 32
+
+    @functools.cached_property
+    def usable(self) -> bool:
+        """Whether it has the fused multiply-add and float16 conversions that kernels rely on."""
+        if self.is_x86:
+            return self._has("avx2") and self._has("fma") and self._has("f16c")
+        return self.triple.startswith(("aarch64", "arm64"))
+
+
+@functools.cache
+def llvm() -> Any:
+    """llvmlite's binding, loaded at first use."""
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+@functools.cache
+def host() -> Target:
+    """This processor, held to AVX2 if the `cpu` setting says so."""
+    binding = llvm()
+    features = binding.get_host_cpu_features().flatten()
+    target = Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    if not settings.current.cpu:
+        return target
+    if settings.current.cpu != "avx2" or not (target.is_x86 and target.usable):
+        raise ArgumentError("settings: NDENGINE_CPU can only be 'avx2', on a processor with AVX2.")
+    return Target(target.triple, "x86-64-v3", "+avx,+avx2,+fma,+f16c")

@@ -1,0 +1,120 @@
+"""Variables and tasks: who has to wait for whom. Nothing here runs a task or takes a lock.
+
+A task waits for the last writer of everything it touches, and for the readers of what it writes.
+`link` and `unlink` may be repeated without harm, so a caller that Ctrl-C interrupts halfway
+through either one simply calls it again.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from ndengine.errors import MXNetError
+
+
+class ExecType(enum.Enum):
+    """Where a task runs, and when it counts as finished."""
+
+    kSync = "on a worker of its device; finished when the function returns"
+    kAsync = "on a worker of its device; finished when it calls its completion callback"
+    kLocal = "on the thread that pushes it, which first waits for its dependencies"
+    kCrossDeviceCopy = "on the copy lane, outside the thread budget, so it overlaps with compute"
+
+
+@dataclass(eq=False, slots=True)
+class Failure:
+    """One task's error, shared by every variable that it spoils."""
+
+    name: str
+    error: BaseException
+
+
+class Var:
+    """A token that stands for some mutable thing.
+
+    `version` counts the writes pushed so far. `readable` is true when no write is pending and the
+    last one succeeded; it is the one field that inline callers read without the engine's lock.
+    """
+
+    __slots__ = ("deleted", "failure", "readable", "readers", "version", "writer")
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.readable = True
+        self.deleted = False
+        self.writer: Task | None = None
+        self.readers: set[Task] | None = None
+        self.failure: Failure | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A pushed function and its place in the dependency graph."""
+
+    function: Callable[..., object] | None
+    reads: tuple[Var, ...]
+    writes: tuple[Var, ...]
+    name: str
+    exec_type: ExecType
+    lane: Hashable
+    priority: int
+    threads: int
+    nbytes: int
+    started: bool = False
+    finished: bool = False
+    blockers: set[Task] = field(default_factory=set)
+    dependents: list[Task] = field(default_factory=list)
+
+    def inherited_failure(self) -> Failure | None:
+        """The failure of something that this task reads. Ask only once it has no blockers."""
+        return next((var.failure for var in self.reads if var.failure), None)
+
+
+def check_alive(task: Task) -> None:
+    """Refuse a task that touches a deleted variable."""
+    for var in (*task.reads, *task.writes):
+        if not isinstance(var, Var):
+            raise MXNetError(f"{task.name}: expected engine variables, got {type(var).__name__}.")
+        if var.deleted:
+            raise MXNetError(f"{task.name}: one of its variables has been deleted.")
+
+
+def _follow(task: Task, earlier: Task | None) -> None:
+    if earlier is not None and earlier is not task:
+        earlier.dependents.append(task)
+        task.blockers.add(earlier)
+
+
+def link(task: Task) -> None:
+    """Place `task` after the unfinished tasks that it conflicts with."""
+    for var in task.writes:
+        if var.writer is not task:
+            var.readable = False
+            for earlier in (var.writer, *(var.readers or ())):
+                _follow(task, earlier)
+            var.version += 1
+            var.writer, var.readers = task, None
+    for var in task.reads:
+        if var.writer is not task:
+            _follow(task, var.writer)
+            if var.readers is None:
+                var.readers = set()
+            var.readers.add(task)
+
+
+def unlink(task: Task, failure: Failure | None) -> list[Task]:
+    """Record how `task` ended, and return the tasks that now wait for nothing."""
+    for var in task.writes:
+        var.failure = failure
+        if var.writer is task:
+            var.readable = failure is None
+            var.writer = None
+    for var in task.reads:
+        if var.readers:
+            var.readers.discard(task)
+    for later in task.dependents:
+        later.blockers.discard(task)
+    task.finished = True
+    return [later for later in task.dependents if not later.blockers]

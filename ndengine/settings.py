@@ -1,0 +1,93 @@
+"""Every setting of ndengine. Each starts from an environment variable; see docs/settings.md."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ndengine.errors import ArgumentError
+
+_CHOICES = {
+    "engine": ("threaded", "sync"),
+    "kernels": ("auto", "reference", "generated"),
+}
+
+
+@dataclass
+class Settings:
+    """The values in force. Change them with `override`, so that caches are told."""
+
+    engine: str
+    kernels: str
+    debug: int
+    threads: int
+    cpu: str
+    cache_dir: Path
+
+
+def _choice(name: str, value: object) -> str:
+    if value not in _CHOICES[name]:
+        raise ArgumentError(f"settings: {name} must be one of {_CHOICES[name]}, not {value!r}.")
+    return str(value)
+
+
+def _count(variable: str) -> int:
+    text = os.environ.get(variable) or "0"
+    if not text.isdecimal():
+        raise ArgumentError(f"settings: {variable} must be a whole number, not {text!r}.")
+    return int(text)
+
+
+def _from_environment() -> Settings:
+    env = os.environ
+    engine = "sync" if env.get("MXNET_ENGINE_TYPE") == "NaiveEngine" else "threaded"
+    cache_home = env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Settings(
+        engine=_choice("engine", env.get("NDENGINE_ENGINE") or engine),
+        kernels=_choice("kernels", env.get("NDENGINE_KERNELS") or "auto"),
+        debug=_count("NDENGINE_DEBUG"),
+        threads=_count("NDENGINE_THREADS"),
+        cpu=env.get("NDENGINE_CPU", ""),
+        cache_dir=Path(env.get("NDENGINE_CACHE_DIR") or Path(cache_home, "ndengine")),
+    )
+
+
+current = _from_environment()
+
+#: Called after any change that makes cached plans wrong: a setting, or the default dtype.
+on_change: list[Callable[[], None]] = []
+
+
+def changed() -> None:
+    """Tell every cache that depends on a setting to start afresh."""
+    for forget in on_change:
+        forget()
+
+
+@contextmanager
+def override(
+    *, engine: str | None = None, kernels: str | None = None, debug: int | None = None
+) -> Iterator[None]:
+    """Change settings for the whole process until the `with` block ends."""
+    before = current.engine, current.kernels, current.debug
+    current.engine, current.kernels, current.debug = (
+        _choice("engine", engine or current.engine),
+        _choice("kernels", kernels or current.kernels),
+        current.debug if debug is None else debug,
+    )
+    changed()
+    try:
+        yield
+    finally:
+        current.engine, current.kernels, current.debug = before
+        changed()
+
+
+def report(level: int, describe: Callable[[], str]) -> None:
+    """Print `describe()` to standard error if the debug setting is at least `level`."""
+    if current.debug >= level:
+        print(describe(), file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Devices, dtypes, array layouts, the memory pool and random streams."""

@@ -1,0 +1,132 @@
+"""A pool of aligned blocks for large buffers.
+
+A fresh block from the system costs a page fault for every 4 KiB, which is more than most kernels
+cost. So a block comes back here when the last NumPy view of it dies, and the most recently used one
+is handed out first, while it is still in cache. Small buffers are left to NumPy.
+
+The pool gives memory back when it holds more than `IDLE_LIMIT`, when a new block would take the
+total well past the most that was ever in use at once, and when an allocation fails.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ndengine.errors import OutOfMemoryError
+
+Array = np.ndarray[Any, Any]
+
+SMALLEST = 16 << 10
+IDLE_LIMIT = 1 << 30
+_ALIGNMENT = 64
+_SLACK = 16 << 20
+_STAGGER = 16
+
+
+class _Block(np.ndarray[Any, Any]):
+    """Raw memory. NumPy keeps an array alive for its views only if its base is of another type."""
+
+    __slots__ = ("capacity", "start")
+    capacity: int
+    start: int
+
+
+# Blocks return from weak-reference callbacks, which can run in any thread at any allocation. So
+# there is no lock here: each step is a single list or dict operation.
+_idle: dict[int, list[_Block]] = {}
+_leases: dict[int, tuple[weakref.ref[Array], _Block]] = {}
+_colours = itertools.cycle(range(_STAGGER))
+
+
+class _Usage:
+    live = 0
+    idle = 0
+    peak = 0
+
+
+def usage() -> dict[str, int]:
+    """Bytes in pooled blocks: `live` now, `idle` and ready for reuse, and the `peak` of live."""
+    return {"live": _usage.live, "idle": _usage.idle, "peak": _usage.peak}
+
+
+_usage = _Usage()
+
+
+def reset_peak() -> None:
+    """Start measuring the peak afresh."""
+    _usage.peak = _usage.live
+
+
+def release(keep: int = 0) -> None:
+    """Free idle blocks, those of the oldest sizes first, until at most `keep` bytes stay."""
+    for capacity, blocks in list(_idle.items()):
+        while _usage.idle > keep:
+            try:
+                blocks.pop(0)
+            except IndexError:
+                break
+            _usage.idle -= capacity
+
+
+def _give_back(lease: weakref.ref[Array]) -> None:
+    block = _leases.pop(id(lease))[1]
+    capacity = block.capacity
+    _usage.live -= capacity
+    if _usage.idle + capacity <= IDLE_LIMIT:
+        _usage.idle += capacity
+        _idle[capacity].append(block)
+
+
+def _new_block(capacity: int) -> _Block:
+    peak = max(_usage.peak, _usage.live + capacity)
+    release(keep=peak + peak // 4 + _SLACK - _usage.live - capacity)
+    size = capacity + _ALIGNMENT * _STAGGER
+    try:
+        block = _Block(size, np.uint8)
+    except (MemoryError, ValueError):
+        release()
+        try:
+            block = _Block(size, np.uint8)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"cannot allocate {capacity / 2**30:.2f} GiB.") from None
+    block.capacity = capacity
+    # Streams that start at the same place in a page evict each other, so the starts are staggered.
+    block.start = -block.ctypes.data % _ALIGNMENT + _ALIGNMENT * next(_colours)
+    return block
+
+
+def _lease(shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int, idle: list[_Block]) -> Array:
+    try:
+        block = idle.pop()
+        _usage.idle -= capacity
+    except IndexError:
+        block = _new_block(capacity)
+    array: Array = np.ndarray(shape, dtype, block, block.start)
+    lease = weakref.ref(array, _give_back)
+    _leases[id(lease)] = lease, block
+    _usage.live += capacity
+    if _usage.live > _usage.peak:
+        _usage.peak = _usage.live
+    return array
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """A function that returns an uninitialised C-contiguous buffer each time it is called."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < SMALLEST:
+        return functools.partial(np.empty, shape, dtype)
+    step = 1 << (nbytes.bit_length() - 4)  # eight sizes for each doubling
+    capacity = -(-nbytes // step) * step
+    return functools.partial(_lease, shape, dtype, capacity, _idle.setdefault(capacity, []))
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An uninitialised C-contiguous buffer."""
+    return allocator(shape, dtype)()

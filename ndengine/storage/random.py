@@ -1,0 +1,68 @@
+"""Random streams. Each device has one, and a random op takes the next key from it at the call.
+
+An op's values depend on its key alone, so they do not depend on when or where it runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from ndengine.errors import ArgumentError
+from ndengine.storage.device import Device
+from ndengine.storage.dtypes import UINT64
+from ndengine.storage.pool import Array
+from ndengine.storage.spec import Spec
+
+#: The constants of SplitMix64 (Steele, Lea and Flood, 2014; mixer 13 of Stafford, 2011).
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_MASK = (1 << 64) - 1
+
+KEY = Spec((), UINT64)
+
+_streams: dict[Device, Iterator[int]] = {}
+_seed = int.from_bytes(os.urandom(8))
+
+
+def _mix(bits: int) -> int:
+    for shift, factor in MIX_ROUNDS:
+        bits = (bits ^ bits >> shift) * factor & _MASK
+    return bits
+
+
+def _stream(value: int, device: Device | None) -> Iterator[int]:
+    salt = 0 if device is None else device.device_typeid << 32 | device.device_id
+    return itertools.count(_mix(_mix(value + GOLDEN & _MASK) ^ salt), GOLDEN)
+
+
+def seed(seed_state: int, device: Device | str = "all", ctx: Device | str | None = None) -> None:
+    """Fix every later random choice.
+
+    With "all", each device gets a different stream. With one device, its stream depends on the
+    seed alone, so two devices seeded alike draw the same numbers.
+    """
+    global _seed
+    value, device = operator.index(seed_state) & _MASK, ctx or device
+    if isinstance(device, Device):
+        _streams[device] = _stream(value, None)
+    elif device == "all":
+        _seed = value
+        _streams.clear()
+    else:
+        raise ArgumentError(f"seed: expected a device or 'all', got {device!r}.")
+
+
+def next_key(device: Device) -> Array:
+    """Take a key from the stream of `device`."""
+    stream = _streams.get(device) or _streams.setdefault(device, _stream(_seed, device))
+    return np.array(_mix(next(stream) & _MASK), UINT64)
+
+
+def generator(key: Array) -> np.random.Generator:
+    """A NumPy generator that depends only on `key`."""
+    return np.random.Generator(np.random.PCG64(int(key)))

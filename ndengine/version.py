@@ -1,0 +1,3 @@
+"""The version of ndengine."""
+
+VERSION = "0.1.0"
