@@ -81,8 +81,12 @@ class Emitter:
 
     def __call__(self, root: Expr) -> Reg:
         """The value of `root`."""
-        for expr in scalar.walk([root], stop=self.known.__contains__):
-            if expr not in self.known:
+        for expr in scalar.walk([root], stop=lambda e: e in self.known or e.kind == "rarely"):
+            if expr in self.known:
+                continue
+            if expr.kind == "rarely":
+                self.known[expr] = self._rarely(*expr.args)
+            else:
                 self.known[expr] = self._emit(expr, [self.known[arg] for arg in expr.args])
         return self.known[root]
 
@@ -120,6 +124,15 @@ class Emitter:
             case "library":
                 return self(getattr(vector_math, expr.detail)(*expr.args))
         raise AssertionError(f"{kind} cannot be evaluated here")
+
+    def _rarely(self, condition: Expr, chosen: Expr, otherwise: Expr) -> Reg:
+        f, mask = self.f, self(condition)
+        result = ir.Cell(self(otherwise))
+        with f.when(f.call("i1", f"llvm.vector.reduce.or.{ir.mangle(mask.type)}", mask)):
+            # Values made in this block do not exist after it, so `self` must not learn of them.
+            inside = Emitter(f, self.lanes, self._load, self.known)
+            result.set(f.select(mask, inside(chosen), result.get()))
+        return result.get()
 
     def _constant(self, expr: Expr, type_: str) -> Reg:
         if expr.dtype in (FLOAT16, BFLOAT16):

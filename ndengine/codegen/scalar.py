@@ -77,6 +77,12 @@ def where(condition: Expr, chosen: Any, otherwise: Any) -> Expr:
     return Expr("where", values[0].dtype, (condition, *values))
 
 
+def rarely(condition: Expr, chosen: Any, otherwise: Any) -> Expr:
+    """`where`, but `chosen` is evaluated only for a vector in which some element needs it."""
+    values = _alike(chosen, otherwise)
+    return Expr("rarely", values[0].dtype, (condition, *values))
+
+
 def cast(x: Expr, dtype: Any) -> Expr:
     """Convert the value, as `astype` does."""
     return x if x.dtype == dtype else Expr("cast", np.dtype(dtype), (x,))
@@ -99,6 +105,9 @@ def _library(name: str) -> Callable[..., Expr]:
 sqrt, fma, copysign = _instruction("sqrt"), _instruction("fma"), _instruction("copysign")
 floor, ceil = _instruction("floor"), _instruction("ceil")
 trunc, rint = _instruction("trunc"), _instruction("rint")
+
+# Floats only. LLVM turns these into a call to the C library for each element, so they are slow.
+c_sin, c_cos = _instruction("sin"), _instruction("cos")
 
 # Floats only. `vector_math` builds these from the operations above.
 exp, expm1, log, log1p = _library("exp"), _library("expm1"), _library("log"), _library("log1p")
