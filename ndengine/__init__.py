@@ -1,0 +1,21 @@
+"""ndengine: a NumPy-like array and autograd engine that runs MXNet programs.
+
+>>> import ndengine as mx
+>>> mx.np.ones((2,)) + 1
+array([2., 2.])
+"""
+
+from ndengine import autograd, engine, npx, random, settings
+from ndengine import numpy as np
+from ndengine.errors import MXNetError
+from ndengine.imperative import Imperative
+from ndengine.storage.device import Device, cpu, current_device, gpu, num_gpus
+from ndengine.version import VERSION
+
+__version__ = VERSION
+Context, current_context = Device, current_device
+
+__all__ = [
+    "Context", "Device", "Imperative", "MXNetError", "autograd", "cpu", "current_context",
+    "current_device", "engine", "gpu", "np", "npx", "num_gpus", "random", "settings",
+]  # fmt: skip

@@ -66,7 +66,9 @@ def blame(name: str, error: BaseException) -> MXNetError:
     if isinstance(error, MXNetError):
         kind = type(error)
     else:
-        matches = (ours for bases, ours in _COUNTERPARTS if all(isinstance(error, b) for b in bases))
+        matches = (
+            ours for bases, ours in _COUNTERPARTS if all(isinstance(error, b) for b in bases)
+        )
         kind = next(matches, MXNetError)
         if kind is MXNetError and str(error):
             message = f"{type(error).__name__}: {message}"

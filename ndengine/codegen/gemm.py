@@ -100,7 +100,9 @@ def transposed(f: Function, rows: list[Reg]) -> list[Reg]:
     while bit < lanes:
         low = [lanes + (j ^ bit) if j & bit else j for j in range(lanes)]
         high = [lanes + j if j & bit else j ^ bit for j in range(lanes)]
-        rows = [f.shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)]
+        rows = [
+            f.shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)
+        ]
         bit *= 2
     return rows
 
@@ -150,7 +152,7 @@ def generate_block(name: str, target: Target) -> list[Function]:
     with f.loop(0, terms, depth_step) as k:
         depth = f.min(terms - k, depth_step)
         b_start = f.select(b_packed, b_scratch, b + k * b_depth)
-        b_per_col = f.select(b_packed, item * DEPTH, b_col)
+        b_per_col = f.select(b_packed, item * depth_step, b_col)
         with f.loop(0, rows, A_ROWS) as top:
             count = f.min(rows - top, A_ROWS)
             a_source = a + top * a_row + k * a_depth
@@ -177,7 +179,10 @@ def generate_block(name: str, target: Target) -> list[Function]:
 def _inner(shape: Shape, rows: int, cols: int) -> int:
     if not rows or not cols:
         return 0
-    shape, ragged = Shape(shape.dtype, shape.lanes, -(-cols // shape.lanes), rows), cols % shape.lanes > 0
+    shape, ragged = (
+        Shape(shape.dtype, shape.lanes, -(-cols // shape.lanes), rows),
+        cols % shape.lanes > 0,
+    )
     return jit.address(f"inner {shape} {ragged}", functools.partial(generate_inner, shape, ragged))
 
 
@@ -185,7 +190,9 @@ def pack_address(shape: Shape, how: Packing) -> int:
     """The function that `generate_pack` defines, or 0 for no packing."""
     if how is Packing.NONE:
         return 0
-    return jit.address(f"pack {shape.type} {how.name}", functools.partial(generate_pack, shape, how))
+    return jit.address(
+        f"pack {shape.type} {how.name}", functools.partial(generate_pack, shape, how)
+    )
 
 
 def block_address() -> int:
@@ -193,10 +200,16 @@ def block_address() -> int:
     return jit.address("gemm block", generate_block)
 
 
-def scratch_bytes(shape: Shape, tile_cols: int) -> tuple[int, int]:
+def _depth_step(shape: Shape, terms: int) -> int:
+    """The terms in a block: blocks of even depth, each a whole number of vectors."""
+    blocks = -(-terms // DEPTH)
+    return -(-terms // (blocks * shape.lanes)) * shape.lanes
+
+
+def scratch_bytes(shape: Shape, tile_cols: int, terms: int) -> tuple[int, int]:
     """How much scratch one thread needs to pack A and to pack B."""
-    panels = -(-tile_cols // shape.panel)
-    return DEPTH * A_ROWS * shape.dtype.itemsize, DEPTH * panels * shape.panel * shape.dtype.itemsize
+    column = _depth_step(shape, terms) * shape.dtype.itemsize
+    return column * A_ROWS, column * -(-tile_cols // shape.panel) * shape.panel
 
 
 def block_parameters(
@@ -214,11 +227,10 @@ def block_parameters(
     """
     rows, cols, terms = sizes
     item = shape.dtype.itemsize
-    blocks = -(-terms // DEPTH)
     heights = (shape.rows if rows >= shape.rows else 0, rows % shape.rows)
     widths = (shape.panel if cols >= shape.panel else 0, cols % shape.panel)
     return [
-        terms, -(-terms // blocks), item, shape.rows, shape.panel, *strides,
+        terms, _depth_step(shape, terms), item, shape.rows, shape.panel, *strides,
         pack_address(shape, pack_a), A_ROWS * item,
         pack_address(shape, pack_b), strides[3 if pack_b is Packing.TRANSPOSE else 2],
         shape.panel * item,

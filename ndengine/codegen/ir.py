@@ -161,7 +161,9 @@ class Function:
         name, zeros = f"llvm.masked.load.{mangle(type_)}.p0", Reg(self, type_, "zeroinitializer")
         return self.call(type_, name, pointer, self.value(1, "i32"), mask, zeros)
 
-    def store(self, value: Reg, address: Reg, offset: Reg | int = 0, mask: Reg | None = None) -> None:
+    def store(
+        self, value: Reg, address: Reg, offset: Reg | int = 0, mask: Reg | None = None
+    ) -> None:
         """Store a value, or the lanes of it that are inside `mask`."""
         pointer = self.pointer(address, offset)
         if mask is None:

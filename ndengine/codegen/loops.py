@@ -53,7 +53,11 @@ class Access(enum.Enum):
     STRIDED = "by a stride"
     PER_ROW = "not at all"
     FIXED = "not at all, nor between rows"
-    COUNTER = "it has no memory: its value is its address"
+    COUNTER = "by a stride, and it has no memory: its value is its address"
+    ROW_COUNTER = "not at all, and its value is its address"
+
+
+_VARIES = {Access.FIXED: 0, Access.PER_ROW: 1, Access.ROW_COUNTER: 1}
 
 
 class Span(enum.Enum):
@@ -86,7 +90,12 @@ class Loop:
 
     def address(self) -> int:
         """Compile it, or find it already compiled."""
-        head = [a.name for a in self.accesses], [k for k, _ in self.stores], self.axis, self.span.name
+        head = (
+            [a.name for a in self.accesses],
+            [k for k, _ in self.stores],
+            self.axis,
+            self.span.name,
+        )
         return jit.address(f"loop {head}\n{scalar.describe(self.roots)}", self.generate)
 
     @property
@@ -126,9 +135,10 @@ class _Writer:
         self.varies: dict[Expr, int] = {}
         for expr in self.exprs:
             if expr.kind == "operand":
-                level = {Access.FIXED: 0, Access.PER_ROW: 1}.get(loop.accesses[expr.detail], 2)
+                level = _VARIES.get(loop.accesses[expr.detail], 2)
             else:
-                level = 1 if expr.kind == "fold" else max(map(self.varies.get, expr.args), default=0)  # type: ignore[type-var,assignment]
+                inherited = max((self.varies[arg] for arg in expr.args), default=0)
+                level = 1 if expr.kind == "fold" else inherited
             self.varies[expr] = level
         self.invariant = self.emitter(self.starts, f.value(0), None, {})
         for expr in self.exprs:
@@ -138,7 +148,9 @@ class _Writer:
     # Memory
 
     def row_starts(self, row: Reg) -> list[Reg]:
-        return [start + row * step for start, step in zip(self.starts, self.row_strides, strict=True)]
+        return [
+            start + row * step for start, step in zip(self.starts, self.row_strides, strict=True)
+        ]
 
     def lane_addresses(self, k: int, start: Reg, col: Reg) -> Reg:
         f, stride = self.f, self.col_strides[k]
@@ -147,13 +159,15 @@ class _Writer:
 
     def scattered(self, k: int, start: Reg, col: Reg, mask: Reg | None) -> tuple[Reg, Reg, Reg]:
         f, lanes = self.f, self.lanes
-        pointers = f.convert("inttoptr", self.lane_addresses(k, start, col), ir.vector(lanes, "ptr"))
+        pointers = f.convert(
+            "inttoptr", self.lane_addresses(k, start, col), ir.vector(lanes, "ptr")
+        )
         return pointers, f.value(1, "i32"), mask or f.value(1, ir.vector(lanes, "i1"))
 
     def load(self, k: int, dtype: DType, start: Reg, col: Reg, mask: Reg | None) -> Reg:
         f, access = self.f, self.loop.accesses[k]
         type_ = ir.vector(self.lanes, memory_type(dtype))
-        if access is Access.COUNTER:
+        if access in (Access.COUNTER, Access.ROW_COUNTER):
             return self.lane_addresses(k, start, col)
         if access is Access.UNIT:
             value = f.load(type_, start, col * dtype.itemsize, mask)
@@ -165,7 +179,9 @@ class _Writer:
             value = f.splat(f.load(memory_type(dtype), start), self.lanes)
         return value.differs(0) if dtype == BOOL else value
 
-    def store(self, k: int, dtype: DType, value: Reg, start: Reg, col: Reg, mask: Reg | None) -> None:
+    def store(
+        self, k: int, dtype: DType, value: Reg, start: Reg, col: Reg, mask: Reg | None
+    ) -> None:
         f, access = self.f, self.loop.accesses[k]
         if dtype == BOOL:
             value = f.convert("zext", value, ir.vector(self.lanes, "i8"))
@@ -177,7 +193,9 @@ class _Writer:
         else:
             f.store(f.op(memory_type(dtype), f"extractelement {value}, i32 0"), start)
 
-    def emitter(self, starts: list[Reg], col: Reg, mask: Reg | None, known: dict[Expr, Reg]) -> Emitter:
+    def emitter(
+        self, starts: list[Reg], col: Reg, mask: Reg | None, known: dict[Expr, Reg]
+    ) -> Emitter:
         def load(expr: Expr) -> Reg:
             return self.load(expr.detail, expr.dtype, starts[expr.detail], col, mask)
 
@@ -185,7 +203,9 @@ class _Writer:
 
     # Loops
 
-    def sweep(self, body: Callable[[Reg, Reg | None], None], flush: Callable[[], None] | None = None) -> None:
+    def sweep(
+        self, body: Callable[[Reg, Reg | None], None], flush: Callable[[], None] | None = None
+    ) -> None:
         """Call `body(column, mask)` for each vector of a row, and `flush` after each block."""
         f = self.f
         if self.loop.span is Span.VECTOR:
@@ -221,7 +241,9 @@ class _Writer:
                 if self.loop.accesses[k] is Access.PER_ROW:
                     self.store(k, expr.dtype, per_row(expr), starts[k], zero, None)
 
-    def row_pass(self, number: int, depth: dict[Expr, int], starts: list[Reg], per_row: Emitter) -> None:
+    def row_pass(
+        self, number: int, depth: dict[Expr, int], starts: list[Reg], per_row: Emitter
+    ) -> None:
         """Do the stores and the folds that need `number` earlier passes."""
         loop, short = self.loop, self.loop.span is Span.VECTOR
         wide = [(k, e) for k, e in loop.stores if loop.accesses[k] is not Access.PER_ROW]
@@ -233,13 +255,17 @@ class _Writer:
         ]
         wanted = [expr for _, expr in stores] + [fold.expr.args[0] for fold in folds]
         # What an earlier pass stored is read back, not computed again.
-        earlier = {expr: k for k, expr in wide if depth[expr] < number and expr not in per_row.known}
+        earlier = {
+            expr: k for k, expr in wide if depth[expr] < number and expr not in per_row.known
+        }
         reused = [e for e in scalar.walk(wanted, earlier.__contains__) if e in earlier]
 
         def body(col: Reg, mask: Reg | None) -> None:
             emit = per_row if short else self.emitter(starts, col, mask, per_row.known)
             for expr in reused:
-                emit.known[expr] = self.load(earlier[expr], expr.dtype, starts[earlier[expr]], col, mask)
+                emit.known[expr] = self.load(
+                    earlier[expr], expr.dtype, starts[earlier[expr]], col, mask
+                )
             values = [emit(expr) for expr in wanted]  # every load comes before any store
             for (k, expr), value in zip(stores, values, strict=False):
                 self.store(k, expr.dtype, value, starts[k], col, mask)
@@ -306,7 +332,9 @@ class _Fold:
         """Combine the lanes pairwise, leaving the answer in each of them."""
         self.flush()
         f, lanes = self.emit.f, self.emit.lanes
-        value, dtype = (self.total.get(), FLOAT64) if self.total else (self.partial.get(), self.expr.dtype)
+        value, dtype = (
+            (self.total.get(), FLOAT64) if self.total else (self.partial.get(), self.expr.dtype)
+        )
         width = lanes
         while width > 1:
             width //= 2

@@ -184,7 +184,9 @@ def _function_maker() -> Callable[[Any], Callable[..., None]]:
     method_def = (ctypes.c_int64 * 4)(*fields)
     # Functions point at both of these until the interpreter is gone.
     ctypes.pythonapi["Py_IncRef"](ctypes.py_object((label, method_def)))
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
     new = signature(("PyCFunction_NewEx", ctypes.pythonapi))
     return lambda table: new(method_def, table, None)
 

@@ -37,7 +37,9 @@ def _read(base: Reg, word: int) -> Reg:
 
 def _update(how: str, base: Reg, word: int, value: Reg | int) -> Reg:
     f = base.f
-    return f.op("i64", f"atomicrmw {how} {f.pointer(base, word * ir.WORD)}, {f.value(value)} seq_cst")
+    return f.op(
+        "i64", f"atomicrmw {how} {f.pointer(base, word * ir.WORD)}, {f.value(value)} seq_cst"
+    )
 
 
 def _member(team: Reg, number: Reg) -> Reg:

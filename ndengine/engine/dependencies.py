@@ -38,15 +38,13 @@ class Var:
     last one succeeded; it is the one field that inline callers read without the engine's lock.
     """
 
-    __slots__ = ("deleted", "failure", "readable", "readers", "version", "writer")
-
-    def __init__(self) -> None:
-        self.version = 0
-        self.readable = True
-        self.deleted = False
-        self.writer: Task | None = None
-        self.readers: set[Task] | None = None
-        self.failure: Failure | None = None
+    # Defaults on the class and no __init__: the tape makes a variable for every array it saves.
+    version = 0
+    readable = True
+    deleted = False
+    writer: Task | None = None
+    readers: set[Task] | None = None
+    failure: Failure | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -14,7 +14,9 @@ from ndengine import settings
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), member: str = "/") -> float:
     """How many CPUs' worth of time Linux grants the control group `member`; inf if unlimited."""
     group = root / member.lstrip("/")
-    files = [(folder / "cpu.max",) for folder in (group, *group.parents) if folder.is_relative_to(root)]
+    files = [
+        (folder / "cpu.max",) for folder in (group, *group.parents) if folder.is_relative_to(root)
+    ]
     version_1 = (root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us")
     quota = math.inf
     for paths in (*files, version_1):

@@ -102,7 +102,9 @@ def _new_block(capacity: int) -> _Block:
     return block
 
 
-def _lease(shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int, idle: list[_Block]) -> Array:
+def _lease(
+    shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int, idle: list[_Block]
+) -> Array:
     try:
         block = idle.pop()
         _usage.idle -= capacity

@@ -66,7 +66,9 @@ class Spec:
         weak: bool = False,
     ) -> Spec:
         if strides is not None:
-            strides = tuple(step if size > 1 else 0 for size, step in zip(shape, strides, strict=True))
+            strides = tuple(
+                step if size > 1 else 0 for size, step in zip(shape, strides, strict=True)
+            )
             if 0 in shape or strides == dense_strides(shape):
                 strides = None
         key = shape, dtype, device, strides, stype, weak
@@ -94,7 +96,11 @@ class Spec:
 
     def dense(self) -> Spec:
         """The spec of a C-contiguous copy."""
-        return self if self.contiguous and self.stype == "default" else Spec(self.shape, self.dtype, self.device)
+        return (
+            self
+            if self.contiguous and self.stype == "default"
+            else Spec(self.shape, self.dtype, self.device)
+        )
 
     def on(self, device: Device | None) -> Spec:
         """The same layout on another device."""

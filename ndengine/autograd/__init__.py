@@ -1,0 +1,25 @@
+"""Automatic differentiation.
+
+>>> import ndengine as mx
+>>> x = mx.np.array([1.0, 2.0])
+>>> x.attach_grad()
+>>> with mx.autograd.record():
+...     y = (x * x).sum()
+>>> y.backward()
+>>> x.grad
+array([2., 4.])
+"""
+
+from ndengine.autograd.function import Function
+from ndengine.autograd.gradients import backward, grad, mark_variables
+from ndengine.autograd.scopes import pause, predict_mode, record, train_mode
+from ndengine.imperative import Imperative
+
+__all__ = [
+    "Function", "backward", "grad", "is_recording", "is_training", "mark_variables", "pause",
+    "predict_mode", "record", "set_recording", "set_training", "train_mode",
+]  # fmt: skip
+
+Imperative.backward = staticmethod(backward)
+is_recording, set_recording = Imperative().is_recording, Imperative().set_is_recording
+is_training, set_training = Imperative().is_training, Imperative().set_is_training

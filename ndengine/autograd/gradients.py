@@ -1,0 +1,194 @@
+"""`backward` and `grad`: start a walk of the tape, and deliver what it finds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ndengine import imperative, modes
+from ndengine.autograd.replay import PlainPass, Raw, RecordedPass, between, walk
+from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError, TraceError
+from ndengine.imperative import Imperative, history_of, invoke
+from ndengine.ndarray import FREE, NDArray, wrap
+from ndengine.ops import creation, elementwise, shape
+from ndengine.ops.registry import OpReq, remember
+from ndengine.storage import dtypes, pool
+from ndengine.storage.spec import Spec
+from ndengine.tape import FREED, AGInfo, Mark
+
+Arrays = NDArray | Sequence[NDArray]
+
+_ones: dict[Spec, Raw] = {}
+
+
+def as_list(name: str, arrays: Any) -> list[Any]:
+    """One array, or a sequence of arrays and Nones, as a list."""
+    if isinstance(arrays, NDArray):
+        return [arrays]
+    if isinstance(arrays, list | tuple) and all(
+        x is None or isinstance(x, NDArray) for x in arrays
+    ):
+        return list(arrays)
+    raise DTypeError(f"{name}: expected an array or a list of arrays, got {type(arrays).__name__}.")
+
+
+def request(grad_req: str) -> OpReq:
+    """The write request that a `grad_req` names."""
+    if grad_req not in ("write", "add", "null"):
+        raise ArgumentError(f"grad_req must be 'write', 'add' or 'null', not {grad_req!r}.")
+    return OpReq(grad_req)
+
+
+def mark_variables(
+    variables: Arrays, gradients: Arrays, grad_reqs: str | Sequence[str] = "write"
+) -> None:
+    """Have `backward` put the gradient of each variable in the matching array of `gradients`."""
+    variables, gradients = (
+        as_list("mark_variables", variables),
+        as_list("mark_variables", gradients),
+    )
+    reqs = [grad_reqs] * len(variables) if isinstance(grad_reqs, str) else grad_reqs
+    if not len(variables) == len(gradients) == len(reqs):
+        raise ArgumentError(
+            f"mark_variables: got {len(variables)} variables, {len(gradients)} gradients and {len(reqs)} requests."
+        )
+    for variable, gradient, req in zip(variables, gradients, reqs, strict=True):
+        Imperative().mark_variable(variable, gradient, request(req))
+
+
+def _all_ones(spec: Spec) -> Raw:
+    """The default head gradient. It is one number, broadcast."""
+    if spec not in _ones:
+        one = pool.empty((), spec.dtype)
+        one[...] = 1
+        data = creation.broadcast_to.reference((), (spec.shape,))(one)
+        remember(_ones, spec, (data, Spec.of(data, spec.device), False))
+    return _ones[spec]
+
+
+def _start(
+    name: str, heads: list[NDArray], head_grads: Any, mode: PlainPass
+) -> list[tuple[AGInfo, Any]]:
+    if modes.thread.modes.intercept is not None:
+        raise TraceError(f"{name}: gradients cannot be taken while a graph is being traced.")
+    seeds = [None] * len(heads) if head_grads is None else as_list(name, head_grads)
+    if len(seeds) != len(heads):
+        raise ArgumentError(f"{name}: got {len(heads)} heads, but {len(seeds)} head gradients.")
+    flows = []
+    for head, seed in zip(heads, seeds):  # noqa: B905
+        info = head._ag
+        if head._alias is not None and (info is None or info.rule is not FREED):
+            info = history_of(head)
+        if info is None:
+            raise AutogradError(
+                f"{name}: this array has no history. Compute it inside `with autograd.record():`,"
+                " from arrays on which `attach_grad()` was called."
+            )
+        if seed is None:
+            g: Any = _ones.get(head._spec) or _all_ones(head._spec)
+            if type(mode) is RecordedPass:
+                g = wrap(mode.cls, g[0], g[1])
+        else:
+            g = mode.from_array(_fitted(name, seed, head))
+        flows.append((info, g))
+    return flows
+
+
+def _fitted(name: str, seed: NDArray, head: NDArray) -> NDArray:
+    if seed.shape != head.shape and not seed.size == head.size == 1:
+        raise ShapeError(
+            f"{name}: a head of shape {head.shape} cannot take a gradient of shape {seed.shape}."
+        )
+    if seed._spec.dense() is head._spec.dense():
+        return seed
+    seed = invoke(shape.reshape, (seed,), (head.shape,))
+    return invoke(creation.full, (seed,), (head.shape, head.dtype, head.device))
+
+
+def _deliver(info: AGInfo, mark: Mark, g: Raw | None) -> None:
+    grad = mark.grad
+    if g is None:
+        if dtypes.rank(grad.dtype) < 2:
+            raise AutogradError(
+                f"backward: an array of {grad.dtype} has no gradient. Convert it to a float dtype before `attach_grad()`."
+            )
+        if not mark.adding:
+            imperative.write(creation.full_like, (grad, 0), (None, None), (grad,), False)
+    elif (
+        g[2] and g[1] is grad._spec and info.rule is None and not (mark.adding or grad._var.shared)
+    ):
+        grad._data, grad._var = g[0], FREE  # nobody can tell this from a copy
+    else:
+        imperative.write(elementwise.copy, (wrap(NDArray, g[0], g[1]),), (), (grad,), mark.adding)
+    mark.fresh = True
+
+
+def backward(
+    heads: Arrays, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True
+) -> None:
+    """Put the gradients of `heads` in the `grad` of every marked array that they depend on.
+
+    `head_grads` weight the heads, and default to ones. The graph is freed unless `retain_graph` is
+    set. `train_mode` is the mode in which the `backward` methods of custom functions run.
+    """
+    heads = as_list("backward", heads)
+    if not heads:
+        return
+    mode = PlainPass(type(heads[0]), train_mode)
+    if head_grads is not None:
+        # A head gradient may be one of the arrays that are about to be written.
+        with modes.changed(recording=False):
+            head_grads = [
+                x if x is None else invoke(elementwise.copy, (x,))
+                for x in as_list("backward", head_grads)
+            ]
+    for info, g in walk(
+        _start("backward", heads, head_grads, mode), mode, retain=retain_graph
+    ).items():
+        _deliver(info, info.mark, g)  # type: ignore[arg-type]
+
+
+def grad(
+    heads: Arrays,
+    variables: Arrays,
+    head_grads: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
+) -> Any:
+    """Return the gradients of `heads` for `variables`, and leave every `grad` as it is.
+
+    The result is a list, unless `variables` is one array. With `create_graph`, the gradients are
+    recorded, so they can be differentiated in turn; `retain_graph` then defaults to true.
+
+    >>> import ndengine as mx
+    >>> x = mx.np.array([1.0, 2.0])
+    >>> x.attach_grad()
+    >>> with mx.autograd.record():
+    ...     slope = mx.autograd.grad(x**3, x, create_graph=True)
+    >>> mx.autograd.grad(slope, x)
+    array([ 6., 12.])
+    """
+    head_list, wanted = as_list("grad", heads), as_list("grad", variables)
+    if not head_list or not wanted:
+        raise ArgumentError("grad: it needs at least one head and one variable.")
+    infos = [x._ag if x._ag is not None and x._ag.rule is FREED else history_of(x) for x in wanted]
+    for k, (x, info) in enumerate(zip(wanted, infos, strict=True)):
+        if info is None or dtypes.rank(x.dtype) < 2:
+            raise AutogradError(
+                f"grad: variable {k} is not a float array that was recorded or given `attach_grad()`."
+            )
+    targets = {info for info in infos if info is not None}
+    mode = (RecordedPass if create_graph else PlainPass)(type(head_list[0]), train_mode)
+    results = []
+    with modes.changed(recording=create_graph):
+        flows = _start("grad", head_list, head_grads, mode)
+        needed = between((info for info, _ in flows), targets)
+        retain = create_graph if retain_graph is None else retain_graph
+        found = walk(flows, mode, retain=retain, targets=targets, needed=needed)
+        for x, info in zip(wanted, infos, strict=True):
+            g = found.get(info)  # type: ignore[arg-type]
+            # Going through the variable gives the result its class, and a history even if constant.
+            value = 0 if g is None else g if create_graph else wrap(NDArray, g[0], g[1])
+            results.append(invoke(creation.full_like, (x, value), (None, None)))
+    return results[0] if isinstance(variables, NDArray) else results

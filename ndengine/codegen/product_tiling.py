@@ -1,0 +1,99 @@
+"""Turn a matrix product into steps: choose tiles, packing and threads."""
+
+from __future__ import annotations
+
+import math
+
+from ndengine.codegen import gemm, scalar, tiling
+from ndengine.codegen.gemm import Packing
+from ndengine.codegen.runtime import Call, Pointer, Step
+from ndengine.codegen.tiling import Body, Memory, Operand
+from ndengine.engine import thread_budget
+
+#: A packed block of B should stay in the second-level cache.
+_B_BLOCK_BYTES = 512 << 10
+_FLOPS_PER_NANOSECOND = 150
+
+
+def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
+    """When one side is a vector nothing is reused, so the product is a plain fused sum."""
+    *batch, rows, cols = out.shape
+    shape = (*batch, rows, a.shape[-1], cols)
+    left = a.window((*a.shape, 1), (*a.strides, 0))
+    right = b.window((*b.shape[:-2], 1, *b.shape[-2:]), (*b.strides[:-2], 0, *b.strides[-2:]))
+    result = out.window((*batch, rows, 1, cols), (*out.strides[:-1], 0, out.strides[-1]))
+    terms = scalar.operand(0, a.dtype) * scalar.operand(1, a.dtype)
+    value = scalar.fold("sum", terms) if a.shape[-1] > 1 else terms
+    return tiling.loop(shape, Body([left, right, result], [(2, value)]), [len(shape) - 2])
+
+
+def _even_parts(size: int, parts: int, multiple: int) -> int:
+    return -(-size // (parts * multiple)) * multiple
+
+
+def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
+    item, batch = shape.dtype.itemsize, math.prod(step.outer)
+    widest = max(shape.panel, _B_BLOCK_BYTES // (min(terms, gemm.DEPTH) * item))
+    col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
+    nanoseconds = 2 * batch * step.rows * step.cols * terms / _FLOPS_PER_NANOSECOND
+    threads = thread_budget()
+    step.parallel = threads > 1 and nanoseconds >= tiling.PARALLEL_FROM / 2
+    if step.parallel and batch < 4 * threads:
+        wanted = threads // math.gcd(threads, batch)
+
+        def slowest_thread(parts: tuple[int, int]) -> float:
+            rows = min(step.rows, _even_parts(step.rows, parts[0], shape.rows))
+            cols = min(step.cols, _even_parts(step.cols, parts[1], shape.panel))
+            tiles = batch * -(-step.rows // rows) * -(-step.cols // cols)
+            # Each tile fetches its own part of B and of A, which costs about this many rows' work.
+            return -(-tiles // threads) * (rows + 24) * (cols + 16)
+
+        options = [
+            (r, c) for r in range(1, wanted + 1) for c in range(col_parts, col_parts + wanted + 1)
+        ]
+        row_parts, col_parts = min(options, key=slowest_thread)
+    step.tile_rows = _even_parts(step.rows, row_parts, shape.rows)
+    step.tile_cols = _even_parts(step.cols, col_parts, shape.panel)
+
+
+def _per_thread(nbytes: int, step: Step) -> Pointer:
+    return Pointer(Memory(nbytes * (thread_budget() if step.parallel else 1)), per_thread=nbytes)
+
+
+def matmul(a: Operand, b: Operand, out: Operand, epilogue: Body | None) -> list[Step]:
+    """Steps for `out = a @ b`, followed on each tile by `epilogue`. Rows of `out` are contiguous."""
+    *batch, rows, cols = out.shape
+    terms, item = a.shape[-1], a.dtype.itemsize
+    if 1 in (rows, cols, terms):
+        return _with_vector(a, b, out) + (tiling.loop(out.shape, epilogue) if epilogue else [])
+    before = []
+    if 1 not in b.strides[-2:]:
+        contiguous = Operand.scratch(b.shape, b.dtype)
+        before, b = tiling.copy(b, contiguous), contiguous
+    shape = gemm.Shape.choose(a.dtype, cols)
+    step = Step(batch, rows, cols, rows, cols, False)
+    _choose_tiles(step, shape, terms)
+
+    *a_batch, a_row, a_term = a.spread(out.shape)
+    *b_batch, b_term, b_col = b.spread(out.shape)
+    # Packing pays when a block is used several times and does not already sit snugly in the cache.
+    scattered = b_term * min(terms, gemm.DEPTH) * item > 32 << 10 or b_term * item % 64
+    copy_b = scattered and step.tile_rows > 6 * shape.rows and b_term > shape.lanes
+    pack_b = Packing.TRANSPOSE if b_col != 1 else Packing.COPY if copy_b else Packing.NONE
+    copy_a = a_row == 1 and a_term * item >= 512 and terms > 32
+    pack_a = Packing.COPY if copy_a else Packing.NONE
+
+    a_bytes, b_bytes = gemm.scratch_bytes(shape, step.tile_cols, terms)
+    pointers = [
+        a.pointer([*a_batch, a_row, 0], step),
+        b.pointer([*b_batch, 0, b_col], step),
+        out.pointer(out.spread(out.shape), step),
+        _per_thread(a_bytes * copy_a, step),
+        _per_thread(b_bytes * (pack_b is not Packing.NONE), step),
+    ]
+    strides = (a_row * item, a_term * item, b_term * item, b_col * item, out.strides[-2] * item)
+    parameters = gemm.block_parameters(shape, (rows, cols, terms), strides, pack_a, pack_b)
+    step.calls.append(Call(gemm.block_address(), pointers, parameters))
+    if epilogue:
+        step.calls.append(epilogue.call(step, [x.spread(out.shape) for x in epilogue.operands]))
+    return [*before, step]

@@ -1,0 +1,252 @@
+"""Turn work on strided arrays into steps: choose loop order, tile sizes and threads.
+
+An op's `native=` function receives its inputs and its result `out` as `Operand`s, and returns
+steps, usually built by `loop` and `copy` here. It asks for scratch by making a new `Memory`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ndengine.codegen import loops, scalar
+from ndengine.codegen.loops import Access, Loop, Span
+from ndengine.codegen.runtime import Call, Pointer, Step
+from ndengine.codegen.scalar import Expr
+from ndengine.codegen.target import host
+from ndengine.engine import thread_budget
+from ndengine.storage.dtypes import DType
+from ndengine.storage.spec import Shape, dense_strides
+
+#: Less work than this, in nanoseconds, is not worth sharing among threads.
+PARALLEL_FROM = 4000
+#: A longer fold is cut into pieces, which are then folded in turn: this is pairwise summation.
+FOLD_COLS, FOLD_ROWS = 1 << 14, 256
+
+
+class Memory:
+    """Some bytes. The compiler decides where they live."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+#: Not memory at all: each element of an operand here is its own offset.
+COUNTER = Memory(0)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """An array within some memory. The offset and strides count elements."""
+
+    memory: Memory
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def scratch(shape: Shape, dtype: DType) -> Operand:
+        """A contiguous array in new memory."""
+        return Operand(
+            Memory(math.prod(shape) * dtype.itemsize), dtype, shape, dense_strides(shape)
+        )
+
+    @property
+    def unit(self) -> int:
+        """The bytes from one element to the next."""
+        return 1 if self.memory is COUNTER else self.dtype.itemsize
+
+    def window(self, shape: Shape, strides: Shape, offset: int = 0) -> Operand:
+        """Another array in the same memory, starting `offset` elements after this one."""
+        return Operand(self.memory, self.dtype, tuple(shape), tuple(strides), self.offset + offset)
+
+    def spread(self, shape: Sequence[int]) -> Shape:
+        """The strides after broadcasting to `shape`."""
+        own = (step if size > 1 else 0 for size, step in zip(self.shape, self.strides, strict=True))
+        return (*[0] * (len(shape) - len(self.shape)), *own)
+
+    def pointer(self, strides: Sequence[int], step: Step) -> Pointer:
+        """Where this array is in each tile, given its strides along the step's axes."""
+        *outer, row, col = (stride * self.unit for stride in strides)
+        grid = [*outer, row * step.tile_rows, col * step.tile_cols]
+        return Pointer(self.memory, self.offset * self.unit, grid)
+
+
+@dataclass
+class Body:
+    """Expressions over `operands`. `stores` pairs an operand's number with its new value."""
+
+    operands: list[Operand]
+    stores: list[tuple[int, Expr]]
+
+    def nanoseconds(self) -> float:
+        """A rough cost for each element."""
+        exprs = scalar.walk(expr for _, expr in self.stores)
+        weights = {"library": 0.15, "div": 0.05, "operand": 0.02, "const": 0.0}
+        return sum(weights.get(expr.kind, 0.01) for expr in exprs) + 0.03 * len(self.stores)
+
+    def call(self, step: Step, strides: Sequence[Shape], axis: int | None = None) -> Call:
+        """The call that does this on each tile. `strides` are the operands', by the step's axes."""
+        written = {k for k, _ in self.stores}
+        accesses, parameters = [], []
+        for k, (operand, (*_, row, col)) in enumerate(zip(self.operands, strides, strict=True)):
+            if operand.memory is COUNTER:
+                access = Access.COUNTER if col or step.cols == 1 else Access.ROW_COUNTER
+            elif col == 1 or (step.cols == 1 and k in written):
+                access = Access.UNIT
+            elif col:
+                access = Access.STRIDED
+            else:
+                access = Access.PER_ROW if row or k in written else Access.FIXED
+            accesses.append(access)
+            parameters += [row * operand.unit, col * operand.unit]
+        span = Span.ANY if axis != 1 else loops.span_for(step.tile_cols, host())
+        function = Loop(accesses, self.stores, axis, span).address()
+        pointers = [x.pointer(s, step) for x, s in zip(self.operands, strides, strict=True)]
+        return Call(function, pointers, parameters)
+
+
+class _Axis(NamedTuple):
+    size: int
+    folded: bool
+    strides: tuple[int, ...]
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """Join neighbouring axes that every operand walks as one."""
+    result: list[_Axis] = []
+    for axis in axes:
+        if result and result[-1][1:] == (axis.folded, tuple(axis.size * s for s in axis.strides)):
+            result[-1] = axis._replace(size=result[-1].size * axis.size)
+        else:
+            result.append(axis)
+    return result
+
+
+def _arrange(shape: Shape, folded: Sequence[int], body: Body, *, whole_rows: bool) -> list[_Axis]:
+    """Order the axes so that the last two are the rows and the columns of a tile."""
+    spread = [operand.spread(shape) for operand in body.operands]
+    axes = [
+        _Axis(n, k in folded, tuple(s[k] for s in spread)) for k, n in enumerate(shape) if n > 1
+    ]
+    # Follow the memory order of the first full-size operand, results before inputs.
+    candidates = [*(k for k, _ in body.stores), *range(len(spread))]
+    leader = next((k for k in candidates if all(axis.strides[k] for axis in axes)), None)
+    if leader is not None:
+        axes.sort(key=lambda axis: -abs(axis.strides[leader]))
+    if whole_rows:
+        axes.sort(key=lambda axis: axis.folded)
+    idle = _Axis(1, False, (0,) * len(spread))
+    *outer, cols = _merged(axes) or [idle]
+    crossing = [k for k, stride in enumerate(cols.strides) if abs(stride) > 1]
+
+    def suits_rows(axis: _Axis) -> tuple[bool, bool, int]:
+        transposes = any(abs(axis.strides[k]) == 1 for k in crossing)
+        return axis.folded and not cols.folded, transposes, min(axis.size, 512 // cols.size)
+
+    rows = max(reversed(outer), key=suits_rows, default=idle)
+    return [*(axis for axis in outer if axis is not rows), rows, cols]
+
+
+def share(step: Step, nanoseconds: float, *, rows_by: int = 1, cols_by: int = 64) -> None:
+    """Shrink the tiles of a step until threads can share them. A `_by` of 0 forbids that cut."""
+    step.parallel = nanoseconds >= PARALLEL_FROM and thread_budget() > 1
+    if not step.parallel:
+        return
+    wanted = thread_budget() * min(8, 1 + int(nanoseconds) // (8 * PARALLEL_FROM))
+    for name, multiple in (("tile_rows", rows_by), ("tile_cols", cols_by)):
+        pieces = -(-wanted // math.prod(step.grid))
+        if multiple and pieces > 1:
+            size = getattr(step, name)
+            setattr(step, name, min(size, -(-size // (pieces * multiple)) * multiple))
+
+
+def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
+    """Steps that evaluate `body` over `shape`. Its folds run along the axes `folded`."""
+    if 0 in shape:
+        return []
+    roots = [expr for _, expr in body.stores]
+    exprs = scalar.walk(roots)
+    uses_folds = any(arg.kind == "fold" for expr in exprs for arg in expr.args)
+    if not any(expr.kind == "fold" for expr in exprs):
+        folded = ()
+    *outer, rows, cols = axes = _arrange(shape, folded, body, whole_rows=uses_folds)
+    axis = 1 if cols.folded else 0 if rows.folded else None
+    step = Step([a.size for a in outer], rows.size, cols.size, rows.size, cols.size, False)
+    if axis == 0:
+        step.tile_rows, step.tile_cols = min(rows.size, FOLD_ROWS), min(cols.size, 4096)
+    elif axis == 1 and not uses_folds:
+        step.tile_cols = min(cols.size, FOLD_COLS)
+    elif axis is None and any(
+        abs(c) > 1 == abs(r) for r, c in zip(rows.strides, cols.strides, strict=True)
+    ):
+        step.tile_rows, step.tile_cols = min(rows.size, 128), min(cols.size, 128)  # a transposition
+    cost = math.prod(shape) * body.nanoseconds()
+    share(step, cost, rows_by=int(axis != 0), cols_by=0 if axis == 1 else 64)
+    strides = list(zip(*(a.strides for a in axes), strict=True))
+    if uses_folds and step.tile_cols > loops.lanes_for(host()):
+        step.calls.append(_with_row_scratch(step, body, strides))
+        return [step]
+    if axis is None or (sum(a.folded for a in axes) == 1 and step.grid[axis - 2] == 1):
+        step.calls.append(body.call(step, strides, axis))
+        return [step]
+    return _fold_in_stages(step, body, axes, strides, axis - 2)
+
+
+def _with_row_scratch(step: Step, body: Body, strides: list[Shape]) -> Call:
+    """The call for several passes over each row. Costly values that two passes need are kept."""
+    roots = [expr for _, expr in body.stores]
+    depth = loops.passes_needed(roots)
+    needed_by: dict[Expr, set[int]] = {}
+    wanted = [*roots, *(expr.args[0] for expr in depth if expr.kind == "fold")]
+    for root in wanted:
+        for expr in scalar.walk([root], stop=lambda e: e.kind == "fold"):
+            needed_by.setdefault(expr, set()).add(depth[root])
+    costly = [e for e, passes in needed_by.items() if e.kind == "library" and len(passes) > 1]
+    kept = [e for e in costly if e not in set(roots)][:4]
+    rows = [Operand.scratch((thread_budget(), -(-step.cols // 16) * 16), e.dtype) for e in kept]
+    first = len(body.operands)
+    longer = Body(body.operands + rows, body.stores + list(enumerate(kept, first)))
+    call = longer.call(step, strides + [(*[0] * len(step.outer), 0, 1)] * len(rows), 1)
+    for pointer, row in zip(call.pointers[first:], rows, strict=True):
+        pointer.per_thread = row.shape[1] * row.unit
+    return call
+
+
+def _fold_in_stages(
+    step: Step, body: Body, axes: list[_Axis], strides: list[Shape], inner: int
+) -> list[Step]:
+    """Let each tile write a partial result, then fold those. `inner` is the axis a tile folds."""
+    sizes = [axis.size for axis in axes]
+    sizes[inner] = step.grid[inner]
+    operands, later, partials = list(body.operands), [], {}
+    for k, expr in body.stores:
+        if expr.kind == "fold":
+            partial = partials[k] = Operand.scratch(tuple(sizes), expr.dtype)
+            kept = tuple(1 if axis.folded else axis.size for axis in axes)
+            again = Body(
+                [partial, operands[k].window(kept, strides[k])],
+                [(1, scalar.fold(expr.detail, scalar.operand(0, expr.dtype)))],
+            )
+            later += loop(partial.shape, again, [n for n, axis in enumerate(axes) if axis.folded])
+            within_tile = list(partial.strides)
+            within_tile[inner] = 0
+            operands[k], strides[k] = partial, tuple(within_tile)
+    call = replace(body, operands=operands).call(step, strides, inner + 2)
+    for k, partial in partials.items():
+        grid_strides = list(call.pointers[k].strides)
+        grid_strides[inner] = partial.strides[inner] * partial.unit
+        call.pointers[k].strides = grid_strides
+    step.calls.append(call)
+    return [step, *later]
+
+
+def copy(source: Operand, destination: Operand) -> list[Step]:
+    """Steps that copy, broadcast and cast."""
+    value = scalar.cast(scalar.operand(0, source.dtype), destination.dtype)
+    return loop(destination.shape, Body([source, destination], [(1, value)]))

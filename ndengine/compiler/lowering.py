@@ -1,0 +1,228 @@
+"""Give each value of a primitive graph its memory, and each group its steps."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ndengine.codegen import scalar, tiling
+from ndengine.codegen.runtime import Step
+from ndengine.codegen.scalar import Expr
+from ndengine.codegen.tiling import COUNTER, Body, Memory, Operand
+from ndengine.compiler.fusion import Group, fuse
+from ndengine.compiler.rewrite import unbroadcast
+from ndengine.engine import thread_budget
+from ndengine.ops.creation import positions
+from ndengine.ops.elementwise import copy
+from ndengine.ops.families import Elementwise, Reduction
+from ndengine.ops.node import Graph, Node, ordered
+from ndengine.ops.registry import call_by_name, literal, output
+from ndengine.storage.dtypes import FLOAT64
+
+_BYTES_PER_NANOSECOND = 25
+#: These go into a kernel's code. Other numbers are operands, so that kernels can be shared.
+_PLAIN_NUMBERS = (0, 1, -1, 2, 0.5)
+
+
+@dataclass
+class Action:
+    """Generated `steps`, or else the reference kernel of `node`, which writes `results`."""
+
+    steps: list[Step] = field(default_factory=list)
+    node: Node | None = None
+    results: Sequence[Node] = ()
+    nanoseconds: float = 0.0
+
+
+def _is_computed(node: Node) -> bool:
+    return node.op not in (None, literal)
+
+
+def _estimate(node: Node) -> float:
+    assert node.op is not None
+    specs = [x.spec for x in node.inputs]
+    if node.op.cost:
+        return float(call_by_name(node.op.cost, node.op.scope(specs, node.attrs)))
+    return (
+        2
+        * (node.spec.nbytes + sum(min(s.nbytes, 64 * node.spec.nbytes) for s in specs))
+        / _BYTES_PER_NANOSECOND
+    )
+
+
+class Lowering:
+    """The actions that compute a graph.
+
+    Unless `aliases` is set, each output gets contiguous memory of its own. `owned` says which did.
+    """
+
+    def __init__(self, graph: Graph, *, native: bool, aliases: bool) -> None:
+        self.inputs = graph.inputs
+        self.memory: dict[Node, Memory] = {x: Memory(0) for x in graph.inputs}
+        self._settle_outputs(graph, aliases)
+        self._settle_stores(graph)
+        nodes = ordered([*self.outputs, *self.targets, *self._written_in_place])
+        pinned = {x.source()[0] for x in self.outputs}
+        # A stored value must be computed before any input changes, unless it reads only scalars.
+        stored = (x.inputs[0].source()[0] for x in self.targets)
+        pinned.update(x for x in stored if not all(y.spec.weak for y in x.inputs))
+        self.groups = fuse(nodes, pinned, self.targets, native=native)
+
+        self._parts = {(x.inputs[0], x.attrs[0]): x for x in nodes if x.op is output}
+        self._last_use = {x.source()[0]: group for group in self.groups for x in group.reads}
+        self._returned = {x.source()[0] for x in self.outputs}
+        by_python = (x for group in self.groups if not group.generated for x in group.reads)
+        self._seen_by_python = self._returned | {x.source()[0] for x in by_python}
+        self._reusable: set[Node] = set()
+        self.actions = [
+            self._generated(g) if g.generated else self._reference(g) for g in self.groups
+        ]
+
+    def _settle_outputs(self, graph: Graph, aliases: bool) -> None:
+        self.outputs: list[Node] = []
+        self.owned: list[bool] = []
+        claimed = set()
+        for node in graph.outputs:
+            source = node.source()[0]
+            whole = node.spec.contiguous and node.size == source.size
+            owned = whole and _is_computed(source) and source not in claimed
+            if not owned and not aliases:
+                node = source = self._copy(node)
+            claimed.add(source)
+            self.outputs.append(node)
+            self.owned.append(owned or not aliases)
+
+    def _copy(self, node: Node) -> Node:
+        return Node(copy, (unbroadcast(node),), (), (node.spec.dense(),))
+
+    def _settle_stores(self, graph: Graph) -> None:
+        self.targets: dict[Node, Node] = {}
+        self._written_in_place: list[Node] = []
+        if not graph.stores:
+            return
+        changed = {target for target, _ in graph.stores}
+        uses = Counter(x for node in ordered(graph.results) for x in node.inputs)
+        uses.update(graph.results)
+        values = []
+        for target, value in graph.stores:
+            updates = value.op is not None and value.op.overwrites and value.inputs[0] is target
+            if updates and target.spec.contiguous and uses[target] == uses[value] == 1:
+                self.memory[value] = self.memory[target]
+                self._written_in_place.append(value)
+            elif value is not target:
+                values.append(
+                    (target, self._copy(value) if value.source()[0] in changed else value)
+                )
+        for target, value in values:
+            assignment = Node(copy, (unbroadcast(value),), (), (target.spec,))
+            self.targets[assignment] = target
+            self.memory[assignment] = self.memory[target]
+
+    def memory_of(self, node: Node) -> Memory:
+        """Where `node` lives, if it is not a view."""
+        if node not in self.memory:
+            self.memory[node] = Memory(node.spec.nbytes)
+        return self.memory[node]
+
+    def _operand(self, node: Node) -> Operand:
+        source, offset = node.source()
+        counter = source.op is positions and source not in self.memory
+        # A Python scalar reaches generated code as a float.
+        dtype = FLOAT64 if node.spec.weak and node.op is None else node.dtype
+        memory = COUNTER if counter else self.memory_of(source)
+        return Operand(memory, dtype, node.shape, node.spec.strides, offset)
+
+    def _results(self, head: Node) -> list[Node]:
+        if not any((head, k) in self._parts for k in range(len(head.specs))):
+            return [head]
+        unused = (Node(output, (head,), (k,), (spec,)) for k, spec in enumerate(head.specs))
+        return [self._parts.get((head, k), part) for k, part in enumerate(unused)]
+
+    def _reference(self, group: Group) -> Action:
+        assert group.head is not None
+        results = self._results(group.head)
+        for node in results:
+            self.memory_of(node)
+        return Action(node=group.head, results=results, nanoseconds=_estimate(group.head))
+
+    def _take_over(self, node: Node, candidates: Sequence[Node], group: Group) -> bool:
+        """Let `node` have the memory of a candidate that nothing reads after this group."""
+        for x in candidates:
+            dies = x in self._reusable and self._last_use.get(x, group) is group
+            if dies and x.shape == node.shape and x.dtype.itemsize == node.dtype.itemsize:
+                if all(y is x or y.source()[0] is not x for y in group.reads):
+                    self._reusable.remove(x)
+                    self.memory[node] = self.memory[x]
+                    return True
+        return False
+
+    def _generated(self, group: Group) -> Action:
+        head = group.head
+        results = [] if head is None else self._results(head)
+        stored = [
+            x
+            for x in group.roots
+            if x in self._last_use or x in self._returned or x in self.targets
+        ]
+        steps: list[Step] = []
+        donors = [] if group.axes is not None else list(group.leaves)
+        if head is not None:
+            assert head.op is not None
+            donors = [
+                x for x in donors if x is head or all(y.source()[0] is not x for y in head.inputs)
+            ]
+            if head.op.overwrites and head not in self.memory:
+                if not self._take_over(head, head.inputs[:1], group):
+                    steps += tiling.copy(self._operand(head.inputs[0]), self._operand(head))
+            for node in results:
+                self.memory_of(node)
+            self._reusable.update(
+                x
+                for x in results
+                if x not in self._seen_by_python and x not in self._written_in_place
+            )
+        for node in stored:
+            if node not in self.memory:
+                self._take_over(node, sorted(donors, key=lambda x: x is not head), group)
+        body = self._body(group, stored)
+        self._reusable.update(
+            x for x in stored if x not in self._seen_by_python and x not in self.targets
+        )
+        moved = sum(x.spec.nbytes for x in (*group.leaves, *stored))
+        nanoseconds = moved / _BYTES_PER_NANOSECOND + math.prod(group.shape) * body.nanoseconds()
+        if head is None:
+            steps += tiling.loop(group.shape, body, group.axes or ())
+        else:
+            assert head.op is not None and head.op.native is not None
+            scope = head.op.scope([self._operand(x) for x in head.inputs], head.attrs)
+            outs = [self._operand(x) for x in results]
+            scope |= {
+                "out": outs[0] if results[0] is head else outs,
+                "epilogue": body if stored else None,
+            }
+            steps += call_by_name(head.op.native, scope)
+            nanoseconds += _estimate(head)
+        return Action(steps, nanoseconds=nanoseconds / thread_budget())
+
+    def _body(self, group: Group, stored: list[Node]) -> Body:
+        body = Body([], [])
+        exprs: dict[Node, Expr] = {}
+        for x in group.leaves:
+            if x.op is literal and x.attrs[0].value in _PLAIN_NUMBERS:
+                exprs[x] = scalar.const(x.attrs[0].value, x.dtype)
+            else:
+                body.operands.append(self._operand(x))
+                exprs[x] = scalar.operand(len(body.operands) - 1, body.operands[-1].dtype)
+        for node in group.members:
+            args = [exprs[x] for x in node.inputs]
+            if isinstance(node.op, Reduction):
+                exprs[node] = scalar.fold(node.op.fold, args[0])
+            else:
+                assert isinstance(node.op, Elementwise)
+                exprs[node] = args[0] if node.op is copy else node.op.expression(node, args)
+        for node in stored:
+            body.stores.append((len(body.operands), exprs[node]))
+            body.operands.append(self._operand(node))
+        return body

@@ -1,0 +1,113 @@
+"""`Plan`: everything that dispatch needs for one op on one signature, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ndengine.compiler.program import Program
+from ndengine.engine import ExecType
+from ndengine.errors import ArgumentError, MXNetError, blame
+from ndengine.ops.families import Composite
+from ndengine.ops.indexing import stored
+from ndengine.ops.node import Graph, Node, placeholder
+from ndengine.ops.registry import Attrs, Op, remember
+from ndengine.storage.device import Device, cpu
+from ndengine.storage.spec import Spec
+
+#: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
+WORKER_FROM = 1_000_000
+
+
+class Write(NamedTuple):
+    """Where one output goes: to the operand at `position`, by `adding` or by overwriting."""
+
+    position: int
+    adding: bool = False
+
+
+class Call(NamedTuple):
+    """An op as it was called. `arity` operands are its inputs; any others are only written."""
+
+    op: Op
+    attrs: Attrs
+    specs: tuple[Spec, ...]
+    arity: int
+    writes: tuple[Write | None, ...] = ()
+
+
+def trace(call: Call) -> tuple[Graph, bool]:
+    """The graph of a call, and whether the op has a single result."""
+    op = call.op
+    operands = [placeholder(spec) for spec in call.specs]
+    inputs = operands[: call.arity]
+    result = op.apply(inputs, call.attrs)
+    results = [result] if isinstance(result, Node) else list(result)
+    if op.mutated and isinstance(
+        op, Composite
+    ):  # so that an input returned unchanged is seen to be
+        results = list(op.expand(results[0].inputs[0], inputs))
+    count = len(results) - len(op.mutated) - (op.create_state is not None)
+    updates = zip((inputs[k] for k in op.mutated), results[count:], strict=False)
+    outputs, stores = results[:count], [(x, value) for x, value in updates if value is not x]
+    try:
+        if call.writes and len(call.writes) != count:
+            raise ArgumentError(f"it has {count} outputs, but got {len(call.writes)} destinations.")
+        stores = [(x, stored.body(x, value)) for x, value in stores]
+        for value, write in zip(outputs, call.writes, strict=False):
+            if write is not None:
+                stores.append(
+                    (
+                        operands[write.position],
+                        stored.body(operands[write.position], value, adding=write.adding),
+                    )
+                )
+    except MXNetError as error:
+        raise blame(op.name, error) from None
+    single = isinstance(result, Node) or (count == 1 < len(results) and not op.variadic)
+    return Graph(operands, [] if call.writes else outputs, stores), single and not call.writes
+
+
+class Plan(Program):
+    """The compiled form of a `Call`, with what the engine and the tape need to know about it.
+
+    The first `visible` outputs are the op's; any others are kept for its gradient.
+    """
+
+    def __init__(self, call: Call, graph: Graph, single: bool, visible: int) -> None:
+        op = call.op
+        self.call, self.graph, self.single, self.visible = call, graph, single, visible
+        self.is_view = single and graph.outputs[0].offset is not None
+        self.derivatives: dict[int, Any] = {}
+        position = {x: k for k, x in enumerate(graph.inputs)}
+        self.written = [position[x] for x, _ in graph.stores]
+        self.returns_one = single and len(graph.outputs) == 1
+        super().__init__(graph, single=self.returns_one, aliases=self.is_view, hot=op.hot)
+        self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]
+        placed = (x.spec.device for x in (*graph.results, *graph.inputs) if x.spec.device)
+        self.device: Device = next(placed, cpu())
+        self.outputs = [
+            Spec(s.shape, s.dtype, x.spec.device or self.device, s.strides, s.stype)
+            for s, x in zip(self.specs, graph.outputs, strict=True)
+        ]
+        self.output = self.outputs[0] if self.outputs else None
+        # The size of a sparse result is not known beforehand, so it cannot be queued.
+        sparse = any(spec.stype != "default" for spec in self.outputs)
+        self.exec_type = ExecType.kLocal if sparse else op.exec_type
+        if self.exec_type is ExecType.kAsync and (self.written or self.generated_kernels):
+            self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
+        cheap = self.nanoseconds < WORKER_FROM and self.exec_type is not ExecType.kAsync
+        self.inline = cheap or self.exec_type is ExecType.kLocal
+        #: The common case, which dispatch handles with no further question.
+        self.plain = self.inline and self.returns_one and not self.is_view and not self.written
+
+
+def make_plan(call: Call, key: Sequence[Any]) -> Plan:
+    """Build the plan for a call, and keep it in the op's cache under `key`."""
+    graph, single = trace(call)
+    try:
+        plan = Plan(call, graph, single, len(graph.outputs))
+    except (ValueError, OverflowError) as error:
+        raise blame(call.op.name, error) from error
+    remember(call.op.plans, key, plan)
+    return plan

@@ -1,0 +1,88 @@
+"""`Program`: a graph as a function of raw buffers, and the choice between the two kinds of kernel.
+
+Generated code is quicker than NumPy at every size, but the first use of a kernel has to load or
+compile it. So small programs start on reference kernels. If generated code would give the same bits,
+a program moves over once it has done enough work. If not, its size alone decides, once. So equal
+inputs always give equal results, however often a program has run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ndengine import settings
+from ndengine.codegen.target import host
+from ndengine.compiler import rewrite
+from ndengine.compiler.fusion import has_native_kernel, loops_over
+from ndengine.compiler.lowering import Lowering
+from ndengine.compiler.writer import Writer
+from ndengine.ops.node import Graph, Node, ordered
+from ndengine.storage import dtypes
+
+#: A program that visits this many elements uses generated code, if that could change its bits.
+GENERATED_FROM = 1024
+#: Other programs move over after this many elements. Each call counts for some, too.
+_HOT, _PER_CALL = 2_000_000, 4000
+
+
+def _is_exact(node: Node) -> bool:
+    narrow = any(dtypes.widened(x.dtype) != x.dtype for x in (node, *node.inputs))
+    return node.op is not None and node.op.exact and not narrow
+
+
+class Program:
+    """`run(*inputs)` gives a tuple of outputs, or one output if `single`, and does the stores.
+
+    Buffers for the outputs may follow the inputs. With `aliases`, outputs may be views of inputs or
+    of each other, and `owned` marks those that are not. `run` may be replaced, so do not keep it.
+    """
+
+    run: Callable[..., Any]
+
+    def __init__(
+        self, graph: Graph, *, single: bool = False, aliases: bool = False, hot: bool = False
+    ) -> None:
+        settings.report(1, lambda: str(graph))
+        self._options = single, aliases
+        graph = rewrite.primitives(graph)
+        everything = ordered(graph.results)
+        used = set(everything)
+        #: The positions of the inputs whose values matter, and not just their shapes.
+        self.reads = {k for k, x in enumerate(graph.inputs) if x in used}
+        nodes = [node for node in everything if loops_over(node) or has_native_kernel(node)]
+        work = sum(max(x.size for x in (node, *node.inputs)) for node in nodes)
+        work += sum(target.size for target, _ in graph.stores) + sum(
+            x.size for x in graph.outputs if x.offset is not None and not aliases
+        )
+        exact = all(map(_is_exact, nodes))
+        mode = settings.current.kernels
+        at_once = hot or mode == "generated" or work >= (_HOT if exact else GENERATED_FROM)
+        self._build(graph, native=bool(work) and mode != "reference" and at_once)
+        if work and exact and mode == "auto" and not at_once:
+            self._move_over_later(graph, _HOT // (work + _PER_CALL))
+
+    def _build(self, graph: Graph, *, native: bool) -> None:
+        single, aliases = self._options
+        lowering = Lowering(graph, native=native and host().usable, aliases=aliases)
+        settings.report(2, lambda: f"{graph}\n{len(lowering.groups)} kernels")
+        writer = Writer(lowering, single=single)
+        self.specs = [node.spec for node in lowering.outputs]
+        self.owned = lowering.owned
+        self.nanoseconds = sum(action.nanoseconds for action in lowering.actions)
+        self.parallel = any(step.parallel for action in lowering.actions for step in action.steps)
+        self.generated_kernels = sum(action.node is None for action in lowering.actions)
+        self.reference_kernels = len(lowering.actions) - self.generated_kernels
+        self.run = writer.function
+
+    def _move_over_later(self, graph: Graph, calls: int) -> None:
+        reference = self.run
+
+        def counting(*buffers: Any) -> Any:
+            nonlocal calls
+            calls -= 1
+            if calls == -1:
+                self._build(graph, native=True)
+            return reference(*buffers)
+
+        self.run = counting

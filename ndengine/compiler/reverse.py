@@ -1,0 +1,108 @@
+"""Reverse-mode differentiation of a typed graph. This is the only caller of gradient rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ndengine.errors import AutogradError
+from ndengine.ops.creation import zeros_like
+from ndengine.ops.node import Node, ordered
+from ndengine.ops.reduction import sum_to
+from ndengine.ops.registry import STATE, Op, call_by_name, output
+from ndengine.storage import dtypes
+
+
+class _Missing(Op):
+    """Stands for a gradient that does not exist. It is an error only if it is ever compiled."""
+
+    def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
+        raise AutogradError(f"backward: {node.attrs[0]}")
+
+
+_missing = _Missing(
+    "missing_gradient", kernel=lambda xp, g, x, *, why: x, infer=lambda x: x, registered=False
+)
+
+
+def _carries_gradient(node: Node) -> bool:
+    return any(dtypes.rank(spec.dtype) >= 2 for spec in node.specs) and not node.spec.weak
+
+
+def _input_gradients(node: Node, g: Any, out: Any, wanted: list[bool]) -> Sequence[Node | None]:
+    """What the rules of `node` give, before broadcasting and casts are undone."""
+    op = node.op
+    assert op is not None
+    some_g = g[0] if isinstance(g, list) else g
+    if any(x.dtype.kind == "c" for x in (node, *node.inputs)):
+        return [
+            _missing(some_g, x, f"{op.name}: complex numbers have no gradient.")
+            for x in node.inputs
+        ]
+    scope = op.scope(op.rule_operands(node), node.attrs) | {"g": g, "out": out}
+    if op.create_state:
+        scope |= {
+            "state": out[-1],
+            "g": g if len(g) > 1 else g[0],
+            "out": out[:-1] if len(g) > 1 else out[0],
+        }
+    if callable(op.grad):
+        return call_by_name(op.grad, scope)
+    rules: Mapping[str, Any] = op.grad or {}
+    gradients: list[Node | None] = []
+    for k, (x, is_wanted) in enumerate(zip(node.inputs, wanted, strict=True)):
+        name = op.inputs[min(k, len(op.inputs) - 1)]
+        if not is_wanted or rules.get(name, False) is None:
+            gradients.append(None)
+        elif name in rules:
+            gradients.append(call_by_name(rules[name], scope))
+        else:
+            why = f"{op.name} has no gradient for {name!r}. Detach that input, or use `pause`."
+            gradients.append(_missing(some_g, x, why))
+    return gradients
+
+
+def gradients(
+    outputs: Sequence[Node], seeds: Sequence[Node | None], inputs: Sequence[Node]
+) -> list[Node | None]:
+    """The gradient of each input, given those of the outputs. None stands for zero.
+
+    Composite ops that have no rule must have been inlined.
+    """
+    nodes = ordered(outputs)
+    active = {x for x in inputs if _carries_gradient(x)}
+    parts: dict[tuple[Node, int], Node] = {}
+    for node in nodes:
+        if node.op is output:
+            parts[node.inputs[0], node.attrs[0]] = node
+        if _carries_gradient(node) and any(x in active for x in node.inputs):
+            active.add(node)
+    found: dict[Node, Node] = {}
+
+    def include(x: Node, g: Node | None) -> None:
+        if g is not None and x in active:
+            g = sum_to(g, x.shape).astype(x.dtype)
+            found[x] = found[x] + g if x in found else g
+
+    for node, seed in zip(outputs, seeds, strict=True):
+        include(node, seed)
+    for node in reversed(nodes):
+        if node.op is None or node.op is output:
+            continue
+        keys = [(node, k) for k in range(len(node.specs))]
+        if node in found:
+            g, out = found.pop(node), node
+        elif any(key in parts and parts[key] in found for key in keys):
+            out = [
+                parts[key] if key in parts else Node(output, (node,), key[1:], (spec,))
+                for key, spec in zip(keys, node.specs, strict=True)
+            ]
+            g = [
+                found.pop(x) if x in found else zeros_like(x) for x in out if x.dtype != STATE.dtype
+            ]
+        else:
+            continue
+        wanted = [x in active for x in node.inputs]
+        for x, gradient in zip(node.inputs, _input_gradients(node, g, out, wanted), strict=True):
+            include(x, gradient)
+    return [found.get(x) for x in inputs]

@@ -1,0 +1,143 @@
+"""Reduce a graph to primitives, with no dead, repeated or constant work left."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndengine.ops.elementwise import copy
+from ndengine.ops.families import Composite, Elementwise, broadcast_shapes
+from ndengine.ops.node import Graph, Node, ordered, rebuild, replay
+from ndengine.ops.registry import DispatchMode, constant, literal
+
+#: An operand that this many calls share is laid out once in the form that they prefer.
+_SHARED_FROM = 3
+
+
+def is_dense_call(node: Node, inputs: Sequence[Node]) -> bool:
+    """Whether the op of `node` would use its dense kernel on `inputs`."""
+    assert node.op is not None
+    return (
+        node.op.dispatch_mode([x.spec for x in inputs], node.attrs) is not DispatchMode.kFComputeEx
+    )
+
+
+def _visit_new(
+    expansion: Any, inputs: Sequence[Node], apply: Callable[[Node, list[Node]], Any]
+) -> Any:
+    """Pass the nodes that an expansion added on top of `inputs` through `apply` in their turn."""
+    single = isinstance(expansion, Node)
+    results = replay([expansion] if single else expansion, {x: x for x in inputs}, apply)
+    return results[0] if single else results
+
+
+def inline(graph: Graph) -> Graph:
+    """Open the composite ops that have no gradient rule of their own."""
+
+    def apply(node: Node, inputs: list[Node]) -> Any:
+        op = node.op
+        if isinstance(op, Composite) and op.grad is None and is_dense_call(node, inputs):
+            return _visit_new(op.expand(node, inputs), inputs, apply)
+        return rebuild(node, inputs)
+
+    return graph.with_results(replay(graph.results, {}, apply))
+
+
+def unbroadcast(x: Node) -> Node:
+    """The node that `x` merely broadcasts, or else `x`."""
+    source, offset = x.source()
+    extra = x.ndim - source.ndim
+    if (
+        source is x
+        or offset
+        or extra < 0
+        or not x.size
+        or (0,) * extra + source.spec.strides != x.spec.strides
+    ):
+        return x
+    sizes = zip(source.shape, x.shape[extra:], strict=True)
+    return source if all(have in (1, want) for have, want in sizes) else x
+
+
+def _folded(node: Node) -> Node:
+    assert node.op is not None
+    values = [
+        x.attrs[0].value if x.spec.weak else np.array(x.attrs[0].value, x.dtype)
+        for x in node.inputs
+    ]
+    kernel = node.op.reference([x.spec for x in node.inputs], node.attrs)
+    result = np.empty((), node.dtype)
+    with np.errstate(all="ignore"):
+        if node.op.takes_out:
+            kernel(*values, out=result)
+        else:
+            result[...] = kernel(*values)
+    return constant(result.item(), None if node.spec.weak else node.dtype)
+
+
+def _simplified(node: Node) -> Node:
+    assert node.op is not None
+    if node.offset is not None:
+        source, offset = node.source()
+        return source if not offset and source.spec is node.spec else node
+    if isinstance(node.op, Elementwise) and all(x.op is literal for x in node.inputs):
+        return node if node.spec.device else _folded(node)
+    simpler = node.op.simplify(node) if node.op.simplify else None
+    same = simpler is not None and simpler.spec.dense() is node.spec
+    return simpler if simpler is not None and same else node
+
+
+def primitives(graph: Graph) -> Graph:
+    """Expand every composite, make casts explicit, fold constants and merge repeated work."""
+    seen: dict[Any, Any] = {}
+
+    def apply(node: Node, inputs: list[Node]) -> Any:
+        op = node.op
+        assert op is not None
+        if isinstance(op, Elementwise):
+            # Operands broadcast anyway, and a view between two ops would keep them from fusing.
+            bare = [unbroadcast(x) for x in inputs]
+            if broadcast_shapes(*(x.shape for x in bare)) == node.shape:
+                inputs = bare
+        key = op, node.attrs, *map(id, inputs)
+        if op.create_state or key not in seen:
+            expansion = op.expand(node, inputs) if is_dense_call(node, inputs) else None
+            if expansion is not None:
+                result = _visit_new(expansion, inputs, apply)
+            else:
+                result = rebuild(node, inputs)
+                if isinstance(result, Node):
+                    result = _simplified(result)
+            seen[key] = result, inputs  # keeping the inputs alive keeps their ids distinct
+        return seen[key][0]
+
+    return _lay_out_shared(graph.with_results(replay(graph.results, {}, apply)))
+
+
+def _lay_out_shared(graph: Graph) -> Graph:
+    """Make a strided operand contiguous once, instead of in each of the calls that share it."""
+    uses = Counter(
+        node.inputs[k]
+        for node in ordered(graph.results)
+        if node.op is not None
+        for k in node.op.reuses
+        if node.inputs[k].spec.strides[-1] > 1
+    )
+    shared = {x for x, count in uses.items() if count >= _SHARED_FROM}
+    if not shared:
+        return graph
+    copies: dict[Node, Node] = {}
+
+    def apply(node: Node, inputs: list[Node]) -> Any:
+        assert node.op is not None
+        for k in node.op.reuses:
+            if node.inputs[k] in shared:
+                if inputs[k] not in copies:
+                    copies[inputs[k]] = copy(inputs[k])
+                inputs[k] = copies[inputs[k]]
+        return rebuild(node, inputs)
+
+    return graph.with_results(replay(graph.results, {}, apply))

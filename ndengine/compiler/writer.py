@@ -1,0 +1,236 @@
+"""Write the Python function that carries out a `Lowering`.
+
+The function is straight-line code: allocate, call, delete. Neighbouring generated steps become one
+native call, whose temporaries share an arena. Only names made here go into the text; every kernel,
+shape and attribute is passed in as an object.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from ndengine import settings
+from ndengine.codegen import runtime
+from ndengine.codegen.tiling import COUNTER, Memory
+from ndengine.compiler import memory as arenas
+from ndengine.compiler.lowering import Action, Lowering
+from ndengine.engine import ExecType
+from ndengine.errors import MXNetError
+from ndengine.ops.node import Node
+from ndengine.ops.registry import literal
+from ndengine.storage import pool
+from ndengine.storage.dtypes import UINT8
+from ndengine.storage.spec import Shape, Spec
+
+#: Native code that runs longer than this, in nanoseconds, lets other Python threads run meanwhile.
+_LONG_RUNNING = 30_000
+
+# Kernels overflow and divide by zero without a warning. Entering a copy of a context in which
+# NumPy was told so costs a tenth of `np.errstate`.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+def _adopt(result: Any, spec: Spec, shape: Shape, destination: Any, *inputs: Any) -> Any:
+    """Make what a reference kernel returned into a contiguous buffer that nothing else holds."""
+    if spec.stype != "default":
+        return result
+    array = np.asarray(result, spec.dtype, order="C")
+    if array.shape != spec.shape:
+        raise MXNetError(f"its kernel returned shape {array.shape}, but {spec.shape} was inferred.")
+    if destination is not None:
+        destination[...] = array.reshape(shape)
+        return destination
+    for x in inputs:
+        if x is array or (array.base is not None and np.may_share_memory(array, x)):
+            return array.reshape(shape).copy()
+    return array if shape == spec.shape else array.reshape(shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<ndengine program>", "exec")
+
+
+class Writer:
+    """Builds `function(*inputs, *outputs)`. It allocates the outputs that it is not given."""
+
+    def __init__(self, lowering: Lowering, *, single: bool) -> None:
+        self.lowering = lowering
+        self.arena_bytes = 0
+        self._lines: list[str] = []
+        self._objects: dict[str, Any] = {"quiet": _QUIET.copy, "adopt": _adopt}
+        self._names: dict[Memory, str] = {}
+        self._shapes: dict[Memory, Shape] = {}
+        self._weak: set[Memory] = set()
+        self._owner = {memory: node for node, memory in lowering.memory.items()}
+        for k, node in enumerate(lowering.inputs):
+            self._names[lowering.memory[node]], self._shapes[lowering.memory[node]] = (
+                f"a{k}",
+                node.shape,
+            )
+            self._weak.update([lowering.memory[node]] * node.spec.weak)
+        self._outputs: dict[Memory, tuple[str, Spec]] = {
+            self._memory(node): (f"o{k}", node.spec)
+            for k, (node, owned) in enumerate(zip(lowering.outputs, lowering.owned, strict=True))
+            if owned
+        }
+        parameters = [*self._names.values(), *(f"o{k}=None" for k in range(len(lowering.outputs)))]
+        self._write_actions()
+        results = [self._value(node, f"r{k}") for k, node in enumerate(lowering.outputs)]
+        self._lines.append(
+            f"return {results[0]}" if single else f"return ({''.join(r + ', ' for r in results)})"
+        )
+        self.text = "\n    ".join([f"def run({', '.join(parameters)}):", *self._lines])
+        settings.report(2, lambda: self.text)
+        exec(_compiled(self.text), self._objects)
+        self.function: Callable[..., Any] = self._objects.pop("run")
+
+    def _refer(self, thing: Any) -> str:
+        name = f"c{len(self._objects)}"
+        self._objects[name] = thing
+        return name
+
+    def _memory(self, node: Node) -> Memory:
+        return self.lowering.memory_of(node.source()[0])
+
+    def _touched(self, action: Action) -> list[Memory]:
+        if action.node is not None:
+            return [self._memory(x) for x in (*action.node.inputs, *action.results)]
+        return [p.memory for step in action.steps for call in step.calls for p in call.pointers]
+
+    def _write_actions(self) -> None:
+        blocks: list[list[Action]] = []
+        for generated, actions in itertools.groupby(
+            self.lowering.actions, lambda a: a.node is None
+        ):
+            blocks += [list(actions)] if generated else [[action] for action in actions]
+        touched = [
+            dict.fromkeys(m for action in block for m in self._touched(action)) for block in blocks
+        ]
+        last_block = {
+            memory: number for number, memories in enumerate(touched) for memory in memories
+        }
+        last_block |= {self._memory(node): len(blocks) for node in self.lowering.outputs}
+        for number, (block, memories) in enumerate(zip(blocks, touched, strict=True)):
+            ending = [memory for memory in memories if last_block[memory] == number]
+            if block[0].node is None:
+                self._write_native(block, memories, set(ending))
+            else:
+                self._write_reference(block[0])
+            names = [name for m in ending if (name := self._names.get(m, "")).startswith("m")]
+            if names and number + 1 < len(blocks):
+                self._lines.append(f"del {', '.join(names)}")
+
+    def _name(self, memory: Memory, spec: Spec) -> tuple[str, Spec]:
+        name, spec = self._outputs.get(memory) or (f"m{len(self._names)}", spec)
+        self._names[memory], self._shapes[memory] = name, spec.shape
+        return name, spec
+
+    def _allocate(self, memory: Memory) -> None:
+        if memory not in self._names:
+            name, spec = self._name(memory, self._owner[memory].spec)
+            line = f"{name} = {self._refer(pool.allocator(spec.shape, spec.dtype))}()"
+            self._lines.append(f"if {name} is None: {line}" if memory in self._outputs else line)
+
+    def _constant(self, node: Node) -> Any:
+        number = node.attrs[0].value
+        return number if node.spec.weak else _QUIET.copy().run(np.array, number, node.dtype)
+
+    def _value(self, node: Node, temporary: str) -> str:
+        """An expression for the array that `node` stands for."""
+        if (held := self._outputs.get(self._memory(node))) and held[1] is node.spec:
+            return held[0]
+        views = []
+        while node.offset is not None:
+            views.append(node)
+            node = node.inputs[0]
+        if node.op is literal:
+            text = self._refer(self._constant(node))
+        else:
+            memory = self._memory(node)
+            text = self._names[memory]
+            if self._shapes[memory] != node.shape:
+                text = f"{text}.reshape({self._refer(node.shape)})"
+        for view in reversed(views):
+            assert view.op is not None
+            kernel = self._refer(view.op.reference([view.inputs[0].spec], view.attrs))
+            self._lines.append(f"{temporary} = {kernel}({text})")
+            text = temporary
+        return text
+
+    def _write_reference(self, action: Action) -> None:
+        node, results = action.node, action.results
+        assert node is not None and node.op is not None
+        op, single = node.op, results[0] is node
+        args = [self._value(x, f"x{k}") for k, x in enumerate(node.inputs)]
+        specs = [x.spec for x in node.inputs]
+        call = f"quiet().run({', '.join([self._refer(op.reference(specs, node.attrs)), *args])}"
+        if op.takes_out and all(spec.stype == "default" for spec in specs):
+            in_place = self._memory(node) in self._names if single else False
+            for result in results:
+                self._allocate(self._memory(result))
+            outs = [self._value(result, "") for result in results]
+            if op.overwrites and not in_place:
+                self._lines.append(f"{outs[0]}[...] = {args[0]}")
+            waiting = ".result()" if op.exec_type is ExecType.kAsync else ""
+            self._lines.append(
+                f"{call}, out={outs[0] if single else '(' + ', '.join(outs) + ',)'}){waiting}"
+            )
+        else:
+            self._lines.append(f"t = {call})")
+            for k, result in enumerate(results):
+                name, held = self._name(self._memory(result), result.spec)
+                given = name if self._memory(result) in self._outputs else "None"
+                terms = [
+                    "t" if single else f"t[{k}]",
+                    self._refer(result.spec),
+                    self._refer(held.shape),
+                    given,
+                ]
+                self._lines.append(f"{name} = adopt({', '.join(terms + args)})")
+            self._lines.append("del t")
+        self._lines += [f"del {name}" for name in args if name.startswith("x")]
+
+    def _write_native(
+        self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
+    ) -> None:
+        steps = [step for action in actions for step in action.steps]
+        places = {COUNTER: (runtime.ZERO_SLOT, 0)}
+        args: list[str] = []
+        sizes: dict[Memory, int] = {}
+        for memory in memories:
+            owner = self._owner.get(memory)
+            if memory is COUNTER:
+                continue
+            if owner is not None and owner.op is literal:
+                array = np.array(self._constant(owner), owner.dtype)
+                self._refer(array)
+                places[memory] = runtime.ZERO_SLOT, array.ctypes.data
+            elif memory in ending and memory not in self._names:
+                sizes[memory] = memory.nbytes
+            else:
+                self._allocate(memory)
+                places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
+                args.append(
+                    f"float({self._names[memory]})" if memory in self._weak else self._names[memory]
+                )
+        uses = [[p.memory for call in step.calls for p in call.pointers] for step in steps]
+        offsets, total = arenas.pack(uses, sizes)
+        self.arena_bytes = max(self.arena_bytes, total)
+        slot = runtime.STACK_SLOT
+        if total > runtime.MAX_STACK_BYTES:
+            slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
+            args.append(f"{self._refer(pool.allocator((total,), UINT8))}()")
+        places |= {memory: (slot, offset) for memory, offset in offsets.items()}
+        long_running = sum(action.nanoseconds for action in actions) > _LONG_RUNNING
+        on_stack = total if slot == runtime.STACK_SLOT else 0
+        function = runtime.bind(steps, places.__getitem__, on_stack, long_running=long_running)
+        self._lines.append(f"{self._refer(function)}({', '.join(args)})")

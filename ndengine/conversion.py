@@ -1,0 +1,61 @@
+"""Make arrays from Python and NumPy data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ndengine.errors import DTypeError, blame
+from ndengine.ndarray import Handle, wrap
+from ndengine.storage import dtypes, pool
+from ndengine.storage.device import Device
+from ndengine.storage.dtypes import DType
+from ndengine.storage.spec import Spec
+
+
+def natural_dtype(data: Any, values: pool.Array) -> DType:
+    """The dtype of NumPy data is its own. Python floats take the default float."""
+    if values.dtype.kind == "O" or values.dtype.kind in "SUMm":
+        raise DTypeError(
+            f"cannot make an array of numbers from a {type(data).__name__} of {values.dtype}."
+        )
+    dtype = dtypes.as_dtype(values.dtype)
+    if isinstance(data, np.ndarray | np.generic) or dtype.itemsize < 8 or dtype.kind not in "fc":
+        return dtype
+    return (
+        dtypes.promote(dtypes.default_float(), dtypes.COMPLEX64)
+        if dtype.kind == "c"
+        else dtypes.default_float()
+    )
+
+
+def mxnet_dtype(data: Any, values: pool.Array) -> DType:
+    """MXNet's choice: the default float, except for NumPy integers and integers it would round."""
+    dtype, usual = natural_dtype(data, values), dtypes.default_float()
+    from_numpy = isinstance(data, np.ndarray | np.generic)
+    if dtype.kind == "c" or (from_numpy and (dtypes.rank(dtype) < 2 or usual != dtypes.FLOAT32)):
+        return dtype
+    if dtype.kind in "iu":
+        with np.errstate(invalid="ignore"):
+            exact = usual == dtypes.FLOAT32 and np.array_equal(
+                values.astype(usual).astype(dtype), values
+            )
+        return usual if exact else dtype
+    return dtype if dtype.kind == "b" else usual
+
+
+def from_data(
+    cls: type[Handle], data: Any, dtype: Any, device: Device, default: Any = natural_dtype
+) -> Handle:
+    """A new array with a copy of `data`. Without a dtype, `default(data, values)` chooses one."""
+    device.require()
+    try:
+        wanted = None if dtype is None else dtypes.as_dtype(dtype)
+        with np.errstate(all="ignore"):
+            values = data if type(data) is np.ndarray else np.asarray(data, wanted)
+            buffer = pool.empty(values.shape, default(data, values) if wanted is None else wanted)
+            buffer[...] = values
+    except (ValueError, TypeError, OverflowError) as error:
+        raise blame("array", error) from error
+    return wrap(cls, buffer, Spec(buffer.shape, buffer.dtype, device))

@@ -1,0 +1,237 @@
+"""Deferred compute: run array code without computing, and get its graph.
+
+While a tracer intercepts ops, each gives a deferred array: a handle with a spec and a `DCInfo`, but no
+buffer. Writes do not change memory; they point the handle at a new node, and its views follow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ndengine import imperative, modes
+from ndengine.errors import TraceError
+from ndengine.imperative import Completed
+from ndengine.ndarray import Alias, NDArray, Storage, detached, wrap
+from ndengine.ops import indexing
+from ndengine.ops.node import Node, placeholder
+from ndengine.ops.registry import Attrs, Inferred, Op, constant, output
+from ndengine.storage.device import current_device
+from ndengine.storage.spec import Spec
+
+#: Notes on a node: the constraints it was traced under, and that it follows the training mode.
+CONSTRAINT_NOTE, FOLLOWS_MODE_NOTE = "__opt_constraint__", "follows_mode"
+
+
+class DCInfo:
+    """A traced value: its `node`, and either its `value` or the `inputs` to compute that from.
+
+    `value` is an array, or a list of them for a hub. `version` is its storage's version at the time,
+    so that a later change is noticed.
+    """
+
+    __slots__ = ("inputs", "node", "tracer", "value", "version")
+
+    def __init__(self, tracer: Tracer, node: Node, inputs: Sequence[Any] = ()) -> None:
+        self.tracer, self.node, self.inputs = tracer, node, inputs
+        self.value: Any = None
+        self.version = 0
+
+    def settle(self, value: Any) -> None:
+        """Keep the value, and let the inputs go."""
+        self.value, self.inputs = value, ()
+        if isinstance(value, NDArray):
+            self.value = detached(value)
+            self.version = value._var.version
+
+    def describes(self, array: NDArray) -> bool:
+        """Whether a computed array still holds this value."""
+        held = self.value
+        return held is not None and held._data is array._data and self.version == array._var.version
+
+
+def deferred_array(cls: type[NDArray], info: DCInfo, spec: Spec | None = None) -> NDArray:
+    """A handle for a value that has not been computed."""
+    array = wrap(cls, None, spec or info.node.spec)
+    array._var = Storage()
+    array._var.readable = False
+    array._dc = info
+    return array
+
+
+class Tracer:
+    """Intercepts ops for `deferred_compute`. Its arrays compute themselves when they are read."""
+
+    def operand(self, x: NDArray) -> NDArray:
+        """The array to trace in place of `x`."""
+        return x
+
+    def new_key(self, device: Any) -> NDArray:
+        """The key for a random op. It is drawn now, so values do not depend on when they are read."""
+        return imperative.draw_key(device)
+
+    def info_of(self, x: NDArray) -> DCInfo:
+        """The traced value that an array holds at this moment."""
+        info, alias = x._dc, x._alias
+        if x._data is None:
+            if alias is not None and alias.trace is not alias.root._dc:  # its root was written to
+                x._dc = self.apply(indexing.window, (alias.root,), _window(x), type(x))._dc
+                alias.trace = alias.root._dc
+            assert x._dc is not None
+            return x._dc
+        named = info is not None and (info.node.op is None or info.describes(x))
+        snapshot = DCInfo(self, info.node if info is not None and named else placeholder(x._spec))
+        snapshot.settle(x)
+        return snapshot
+
+    def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
+        """Trace one op."""
+        if modes.thread.modes.recording and modes.thread.modes.intercept is self:
+            raise TraceError(f"{op.name}: autograd cannot record while compute is deferred.")
+        given = type(inputs)(inputs) if isinstance(inputs, Completed) else None
+        operands = [
+            self.operand(x) if isinstance(x, NDArray) else x
+            for x in imperative.convert(inputs, cls)
+        ]
+        cls = next(
+            (type(x) for x in operands if isinstance(x, NDArray) and type(x) is not NDArray), cls
+        )
+        follows_mode = op.unpack(attrs).get("train", False) is None
+        completed, attrs = imperative.complete(
+            op,
+            operands if given is None else Completed(operands),
+            imperative.freeze(op, attrs),
+            self.new_key,
+        )
+        infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
+        nodes = [x.node if isinstance(x, DCInfo) else x for x in infos]
+        if op.dynamic:
+            return self.apply_dynamic(op, completed, infos, attrs, cls)
+        result = op.apply(nodes, attrs)
+        made = result if isinstance(result, Node) else result[0].inputs[0]
+        made.notes = _notes(follows_mode)
+        info = DCInfo(self, made, infos)
+        if isinstance(result, Node):
+            return self._handle(cls, info, completed)
+        parts = [self._handle(cls, DCInfo(self, node, (info,)), ()) for node in result]
+        count = len(parts) - len(op.mutated) - (op.create_state is not None)
+        self.updated(op, [completed[k] for k in op.mutated], parts[count:])
+        return parts[0] if count == 1 < len(parts) and not op.variadic else parts[:count]
+
+    def _handle(self, cls: type[NDArray], info: DCInfo, operands: Sequence[Any]) -> NDArray:
+        node = info.node
+        spec = node.spec
+        if spec.device is None or spec.weak:
+            spec = Spec(spec.shape, spec.dtype, spec.device or current_device(), spec.strides)
+        array = deferred_array(cls, info, spec)
+        if node.offset is not None and (base := operands[0])._data is None:
+            root = base if base._alias is None else base._alias.root
+            start = 0 if base._alias is None else base._alias.offset
+            array._var, array._alias = root._var, Alias(root)
+            array._alias.offset = (
+                start + node.offset if start is not None and root._spec.contiguous else None
+            )
+            root._var.shared = True
+        elif node.offset is not None:
+            array._var.shared = True  # with an array that is not traced, so it cannot be written
+        return array
+
+    def apply_dynamic(
+        self, op: Op, operands: Sequence[Any], infos: list[Any], attrs: Attrs, cls: type[NDArray]
+    ) -> Any:
+        """Trace an op whose shape depends on the data, by computing it now."""
+        with modes.changed(intercept=None):
+            result = imperative.invoke(op, operands, attrs, cls)
+        arrays = [result] if isinstance(result, NDArray) else result
+        inputs = tuple(x.node if isinstance(x, DCInfo) else constant(x) for x in infos)
+        nodes = op.make_nodes(
+            inputs, attrs, Inferred(tuple(x._spec for x in arrays), arrays is result)
+        )
+        for array, node in zip(arrays, nodes if arrays is result else [nodes], strict=True):
+            array._dc = DCInfo(self, node)
+            array._dc.settle(array)
+        return result
+
+    def updated(self, op: Op, targets: Sequence[NDArray], values: Sequence[NDArray]) -> None:
+        """Note the new values of the inputs that an op mutates."""
+        for target, value in zip(targets, values, strict=False):
+            if target._data is None:  # a real array changes when the op is computed
+                self.assign(op.name, target, value)
+
+    def assign(self, name: str, target: NDArray, value: NDArray) -> None:
+        """Trace a write. `value` has the shape and dtype of `target`."""
+        target = self.operand(target)
+        root = target if target._alias is None else target._alias.root
+        borrowed = root._dc is not None and root._dc.node.offset is not None and root._var.shared
+        if root._data is not None or borrowed:
+            raise TraceError(
+                f"{name}: only a deferred array can be changed in place while compute is deferred."
+            )
+        if target is not root:
+            value = self.apply(indexing.window_update, (root, value), _window(target), type(root))
+        root._dc, root._spec = value._dc, root._spec.dense()
+
+    def compute(self, array: NDArray) -> None:
+        """Give a deferred array its buffer, by computing whatever it needs."""
+        with modes.changed(intercept=None, recording=False):
+            wanted = self.info_of(array)
+            stack = [wanted]
+            while stack:
+                info = stack[-1]
+                missing = [x for x in info.inputs if isinstance(x, DCInfo) and x.value is None]
+                if missing:
+                    stack += missing
+                elif stack.pop().value is None:
+                    info.settle(_evaluate(info))
+        value = wanted.value
+        if wanted.version != value._var.version:
+            value = _current(wanted) if array._alias is None else value
+        array._data, array._var, array._spec, array._alias = (
+            value._data,
+            value._var,
+            value._spec,
+            None,
+        )
+
+
+def _current(info: DCInfo) -> Any:
+    if isinstance(info.value, NDArray) and info.version != info.value._var.version:
+        raise TraceError(
+            "a deferred array was read after one of its inputs had been changed in place. Read it before the change."
+        )
+    return info.value
+
+
+def _evaluate(info: DCInfo) -> Any:
+    node = info.node
+    assert node.op is not None
+    values = [_current(x) if isinstance(x, DCInfo) else x for x in info.inputs]
+    if node.op is output:
+        return values[0][node.attrs[0]]
+    result = imperative.invoke(node.op, Completed(values), node.attrs)
+    if not node.op.mutated and not node.op.create_state:
+        return result
+    return [
+        *([result] if isinstance(result, NDArray) else result),
+        *(values[k] for k in node.op.mutated),
+    ]
+
+
+def _notes(follows_mode: bool) -> dict[str, str] | None:
+    notes = {FOLLOWS_MODE_NOTE: "1"} if follows_mode else {}
+    if constraint := modes.thread.modes.constraint:
+        notes[CONSTRAINT_NOTE] = str(int(constraint))
+    return notes or None
+
+
+def _window(view: NDArray) -> Attrs:
+    assert view._alias is not None
+    if view._alias.offset is None:
+        raise TraceError(
+            "a traced write cannot involve a view of a strided input. Copy that input first."
+        )
+    return view.shape, view._spec.strides, view._alias.offset
+
+
+#: The tracer behind `deferred_compute.context()`.
+tracer = Tracer()

@@ -1,0 +1,181 @@
+"""Carry out a plan on arrays: at once if it is cheap and ready, and otherwise through the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from ndengine import engine
+from ndengine.compiler.plan import Plan
+from ndengine.engine import ExecType
+from ndengine.errors import blame
+from ndengine.ndarray import FREE, NDArray, Storage, share, storage_of, wrap
+from ndengine.ops.registry import Attrs, Op
+from ndengine.storage import dtypes, pool
+from ndengine.storage.spec import SCALARS, Spec
+
+_engine = engine.default
+
+
+def buffer_of(x: Any) -> Any:
+    """The raw form of an operand."""
+    return x._data if isinstance(x, NDArray) else x
+
+
+def spec_of(x: Any) -> Spec:
+    """The spec of an array or a Python scalar."""
+    return x._spec if isinstance(x, NDArray) else SCALARS[type(x)]
+
+
+def execute(
+    plan: Plan, operands: Sequence[Any], buffers: Sequence[Any], ready: bool, cls: type[NDArray]
+) -> list[Any]:
+    """Run or queue `plan`, and return a handle for each output. `ready`: no operand is pending."""
+    if plan.is_view:  # a view reads no values, so it need not wait for them
+        return [share(cls, plan.run(*buffers), plan.outputs[0], operands[0])]
+    if plan.written:
+        operands, buffers = _separate(plan, operands, buffers)
+    if plan.exec_type is ExecType.kLocal:
+        for k, x in enumerate(operands):
+            if isinstance(x, NDArray) and x._var is not FREE:
+                engine.wait_for_var(x._var, readers=k in plan.written)
+        ready = True
+    results = None
+    if plan.written:
+        results = _write_inline(plan, operands, buffers) if ready and plan.inline else None
+    elif ready and plan.inline:
+        try:
+            results = plan.run(*buffers)
+        except Exception as error:
+            return failed(plan, error, cls)
+    if results is None:
+        return _push(plan, operands, buffers, cls)
+    if plan.returns_one:
+        return [wrap(cls, results, plan.outputs[0])]
+    return [wrap(cls, data, spec) for data, spec in zip(results, plan.outputs)]  # noqa: B905
+
+
+def _separate(
+    plan: Plan, operands: Sequence[Any], buffers: Sequence[Any]
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    """A plan assumes that its operands do not overlap, so copy inputs that overlap what it writes."""
+    written = {id(buffers[k]): k for k in plan.written}
+    shared = {operands[k]._var: k for k in plan.written if operands[k]._var.shared}
+    for k in plan.only_read:
+        x = operands[k]
+        if id(buffers[k]) in written or (shared and isinstance(x, NDArray) and x._var in shared):
+            operands, buffers = list(operands), list(buffers)
+            operands[k] = _snapshot(x)
+            buffers[k] = operands[k]._data
+    return operands, buffers
+
+
+def _snapshot(x: NDArray) -> NDArray:
+    """A dense copy would change the plan's strides, so this copies all the memory that `x` spans."""
+    engine.wait_for_var(x._var)
+    reaches = [(size - 1) * step for size, step in zip(x.shape, x._spec.strides, strict=True)]
+    start = -sum(min(reach, 0) for reach in reaches)
+    memory = pool.empty((sum(map(abs, reaches)) + 1,), x.dtype)
+    strides = [step * x.dtype.itemsize for step in x._spec.strides]
+    data = np.lib.stride_tricks.as_strided(memory[start:], x.shape, strides)
+    data[...] = x._data
+    return wrap(NDArray, data, x._spec)
+
+
+def _write_inline(plan: Plan, operands: Sequence[Any], buffers: Sequence[Any]) -> Any:
+    """Run a plan that changes its operands, unless queued work uses them; then return None."""
+    with _engine.lock:
+        for k in plan.written:
+            var = operands[k]._var
+            if var.readers or not var.readable:
+                return None
+        for k in plan.written:
+            var = operands[k]._var
+            if var is not FREE:
+                var.version += 1
+        try:
+            return plan.run(*buffers)
+        except Exception as error:  # the stores come last, so the operands are as they were
+            raise blame(plan.call.op.name, error) from error
+
+
+def _allocate(plan: Plan, cls: type[NDArray]) -> list[NDArray]:
+    try:
+        return [wrap(cls, pool.empty(spec.shape, spec.dtype), spec) for spec in plan.outputs]
+    except MemoryError as error:
+        raise blame(plan.call.op.name, error) from None
+
+
+def failed(plan: Plan, error: Exception, cls: type[NDArray]) -> list[NDArray]:
+    """Outputs that carry `error`. A failure surfaces at a wait, wherever the kernel ran."""
+    outputs = _allocate(plan, cls)
+
+    def fail() -> None:
+        raise error
+
+    writes = [storage_of(x) for x in outputs]
+    engine.push(fail, (), writes, name=plan.call.op.name, exec_type=ExecType.kLocal)
+    return outputs
+
+
+def _push(
+    plan: Plan, operands: Sequence[Any], buffers: Sequence[Any], cls: type[NDArray]
+) -> list[NDArray]:
+    outputs = _allocate(plan, cls)
+    arguments = [*buffers, *(x._data for x in outputs)]
+    writes: list[Storage] = [
+        storage_of(x) for x in (*outputs, *(operands[k] for k in plan.written))
+    ]
+    # A write through a view may leave part of the storage, and so any failure that spoiled it.
+    kept = (k for k in plan.written if operands[k]._var.shared)
+    arrays = [x for k in (*plan.reads, *kept) if isinstance(x := operands[k], NDArray)]
+    # An operand that nothing else is using may be alive only because this task holds it.
+    held = sum(x._spec.nbytes for x in arrays if x._var is FREE)
+    engine.push(
+        _start_async(plan, buffers, outputs)
+        if plan.exec_type is ExecType.kAsync
+        else lambda: plan.run(*arguments),
+        [storage_of(x) for x in arrays],
+        writes,
+        device=plan.device,
+        exec_type=plan.exec_type,
+        name=plan.call.op.name,
+        nbytes=held + sum(spec.nbytes for spec in plan.outputs),
+        threads=engine.thread_budget() if plan.parallel else 1,
+    )
+    return outputs
+
+
+def _start_async(plan: Plan, buffers: Sequence[Any], outputs: list[NDArray]) -> Callable[..., None]:
+    """A kAsync op's kernel starts filling `out`, and returns a future that says when it is done."""
+    kernel = plan.call.op.reference(plan.call.specs, plan.call.attrs)
+    out = outputs[0]._data if plan.single else tuple(x._data for x in outputs)
+
+    def start(on_complete: Callable[..., None]) -> None:
+        future: Future[Any] = kernel(*buffers, out=out)
+        future.add_done_callback(lambda done: on_complete(done.exception()))
+
+    return start
+
+
+def run_dynamic(op: Op, operands: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
+    """Run an op whose result's shape depends on the data. The caller has to wait for that."""
+    specs = [spec_of(x) for x in operands]
+    for x in operands:
+        if isinstance(x, NDArray) and not x._var.readable:
+            engine.wait_for_var(x._var)
+    try:
+        device = op.device_of(specs, attrs)
+        with np.errstate(all="ignore"):
+            results = op.reference(specs, attrs)(*map(buffer_of, operands))
+    except Exception as error:
+        raise blame(op.name, error) from error
+
+    def adopt(result: Any) -> NDArray:
+        data = np.array(result, dtypes.as_dtype(np.asarray(result).dtype), order="C")
+        return wrap(cls, data, Spec(data.shape, data.dtype, device))
+
+    return list(map(adopt, results)) if isinstance(results, tuple | list) else adopt(results)

@@ -1,0 +1,185 @@
+"""`Array`: the operators and methods that `np` arrays and `nd` arrays share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from ndengine import autograd, conversion, modes
+from ndengine.autograd.gradients import request
+from ndengine.errors import DTypeError, ShapeError, UnsupportedError
+from ndengine.frontend import indexing
+from ndengine.frontend.calls import recast
+from ndengine.imperative import Imperative, binary_operator, invoke, invoke_into
+from ndengine.ndarray import NDArray, detached
+from ndengine.ops import creation, elementwise, products, shape, transcendental
+from ndengine.ops import indexing as indexing_ops
+from ndengine.ops.registry import Op, OpReq
+from ndengine.storage import dtypes
+from ndengine.storage.device import Device
+
+
+def _three_ways(op: Op) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """The methods for `a + b`, `b + a` and `a += b`."""
+
+    def in_place(self: NDArray, other: Any) -> Any:
+        return invoke_into(op, (self, other), (), self)
+
+    return binary_operator(op), binary_operator(op, swap=True), in_place
+
+
+def power_call(x: Any, exponent: Any) -> tuple[Op, tuple[Any, ...], tuple[Any, ...]]:
+    """The op, operands and attributes for `x ** exponent`."""
+    if type(exponent) in (int, float) and exponent in transcendental.SMALL_POWERS:
+        return transcendental.small_power, (x,), (exponent, type(exponent) is float)
+    return transcendental.power, (x, exponent), ()
+
+
+class Array(NDArray):
+    """The common base of `np.ndarray` and `nd.NDArray`."""
+
+    __slots__ = ()
+    __array_priority__ = 1000
+
+    __add__, __radd__, __iadd__ = _three_ways(elementwise.add)
+    __sub__, __rsub__, __isub__ = _three_ways(elementwise.subtract)
+    __mul__, __rmul__, __imul__ = _three_ways(elementwise.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _three_ways(elementwise.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _three_ways(elementwise.floor_divide)
+    __mod__, __rmod__, __imod__ = _three_ways(elementwise.remainder)
+    __and__, __rand__, __iand__ = _three_ways(elementwise.bitwise_and)
+    __or__, __ror__, __ior__ = _three_ways(elementwise.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _three_ways(elementwise.bitwise_xor)
+    __matmul__, __rmatmul__, __imatmul__ = _three_ways(products.matmul)
+    __rpow__ = binary_operator(transcendental.power, swap=True)
+    __getitem__ = indexing.get_item
+    __setitem__ = indexing.set_item
+
+    def __pow__(self, exponent: Any) -> Self:
+        return invoke(*power_call(self, exponent))
+
+    def __ipow__(self, exponent: Any) -> Self:
+        return invoke_into(*power_call(self, exponent), self)
+
+    def __neg__(self) -> Self:
+        return invoke(elementwise.negative, (self,))
+
+    def __abs__(self) -> Self:
+        return invoke(elementwise.absolute, (self,))
+
+    def __invert__(self) -> Self:
+        return invoke(elementwise.invert, (self,))
+
+    def copy(self) -> Self:
+        """The same values in new memory."""
+        return invoke(elementwise.copy, (self,))
+
+    __pos__ = __copy__ = copy
+
+    # Python's protocols
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("len: a 0-d array has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ShapeError(
+                f"bool: an array of shape {self.shape} is neither true nor false. Use `any` or `all`."
+            )
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.size != 1 or self.dtype not in dtypes.INTEGERS:
+            raise DTypeError(f"an array of {self._spec} cannot be used as one integer.")
+        return operator.index(self.item())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return conversion.from_data, (type(self), self.asnumpy(), None, self.device)
+
+    # Dtypes and devices
+
+    def astype(self, dtype: Any, copy: bool = True) -> Self:
+        """The values in another dtype. Without `copy`, an array that has it is returned as it is."""
+        dtype = dtypes.as_dtype(dtype)
+        return (
+            self
+            if not copy and dtype == self.dtype
+            else invoke(elementwise.cast, (self,), (dtype, False))
+        )
+
+    def to_device(self, device: Device) -> Self:
+        """This array if it is on `device`, and otherwise a copy there."""
+        return self if device is self.device else self.copyto(device)
+
+    as_in_context = as_in_ctx = to_device
+
+    def copyto(self, other: Any) -> Any:
+        """Copy into an array of the same shape, or to a new array on a device. Returns the copy."""
+        if isinstance(other, Device):
+            return invoke(elementwise.to_device, (self,), (other,))
+        if not isinstance(other, NDArray):
+            raise DTypeError(f"copyto: expected an array or a device, got {type(other).__name__}.")
+        if other.shape != self.shape:
+            raise ShapeError(f"copyto: cannot copy shape {self.shape} to shape {other.shape}.")
+        if other.device is self.device:
+            return invoke_into(indexing_ops.overwrite, (other, self), (), other)
+        return invoke_into(
+            elementwise.to_device, (self.astype(other.dtype, False),), (other.device,), other
+        )
+
+    def _viewed_as(self, cls: type[Any]) -> Any:
+        """This array as another front end sees it, with the same memory and history."""
+        if type(self) is cls:
+            return self
+        view = recast(invoke(shape.reshape, (self,), (self.shape,)), cls)
+        if view._ag is None:
+            view._ag = self._ag
+        return view
+
+    # Autograd
+
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
+        """Give this array a `grad`, which `backward` will "write" or "add" to; "null" removes it."""
+        if stype not in (None, "default"):
+            raise UnsupportedError(f"attach_grad: {stype!r} gradients are not supported.")
+        req = request(grad_req)
+        with modes.changed(recording=False, intercept=None):
+            zeros = invoke(creation.full, (0,), (self.shape, self.dtype, self.device), type(self))
+        Imperative().mark_variable(self, zeros, req)
+
+    def drop_grad(self) -> None:
+        """Undo `attach_grad`, and free the gradient."""
+        Imperative().mark_variable(self, None, OpReq.kNullOp)
+
+    @property
+    def grad(self) -> Any:
+        """The array that receives this one's gradient, or None."""
+        mark = self._ag and self._ag.mark
+        return mark.grad if mark else None
+
+    def detach(self) -> Self:
+        """The same memory without the history, so that no gradient flows back through it."""
+        if self._data is None or modes.thread.modes.intercept is not None:
+            return invoke(elementwise.stop_gradient, (self,))
+        return detached(self)
+
+    def backward(
+        self, out_grad: Any = None, retain_graph: bool = False, train_mode: bool = True
+    ) -> None:
+        """Compute gradients, with this array as the head. See `autograd.backward`."""
+        autograd.backward(self, out_grad, retain_graph, train_mode)

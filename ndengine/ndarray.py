@@ -1,0 +1,168 @@
+"""`NDArray`: the handle. The front ends subclass it to add their operators and methods.
+
+A handle is a NumPy buffer and its `Spec`, plus three things that most arrays never need, and so get
+only on demand: an engine variable, an entry on the tape, and an entry in a deferred trace.
+
+Invariants:
+  * The buffer's memory exists as soon as the handle does, though its values may be pending. Only
+    a deferred array has no buffer; its variable is then not `readable`.
+  * All views of one storage share one variable. `FREE` stands in while there is none, which means
+    that nothing is pending and that this is the storage's only handle.
+  * A handle whose storage is not `shared` may be given a new buffer instead of being overwritten.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from ndengine import engine
+from ndengine.engine import Var
+from ndengine.errors import ShapeError
+from ndengine.storage.device import Device
+from ndengine.storage.dtypes import DType
+from ndengine.storage.pool import Array
+from ndengine.storage.spec import Shape, Spec
+
+if TYPE_CHECKING:
+    from ndengine.deferred import DCInfo
+    from ndengine.tape import AGInfo
+
+
+class Storage(Var):
+    """The engine variable of some memory. It is `shared` once a second handle or library has it."""
+
+    shared = False
+    #: The tape has saved it, so giving the handle a new buffer is better than overwriting this one.
+    saved = False
+
+
+FREE = Storage()
+FREE.readable = True  # on the instance too, where Python finds it sooner
+
+
+class Alias:
+    """Marks a view. `history` and `trace` are what its `root` had when the view last matched it."""
+
+    __slots__ = ("history", "offset", "root", "trace")
+
+    def __init__(self, root: NDArray) -> None:
+        self.root, self.history, self.trace = root, root._ag, root._dc
+
+    #: Set on deferred views only, which have no address to tell their place in the root.
+    offset: int | None
+
+
+class NDArray:
+    """An n-dimensional array whose values may still be on their way."""
+
+    __slots__ = ("__weakref__", "_ag", "_alias", "_data", "_dc", "_spec", "_var")
+    _data: Any
+    _spec: Spec
+    _var: Storage
+    _alias: Alias | None
+    _ag: AGInfo | None
+    _dc: DCInfo | None
+
+    @property
+    def shape(self) -> Shape:
+        """The size along each axis."""
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._spec.size
+
+    @property
+    def device(self) -> Device:
+        """Where the array lives."""
+        return self._spec.device  # type: ignore[return-value]
+
+    ctx = context = device
+
+    @property
+    def stype(self) -> str:
+        """The storage type; "default" means dense."""
+        return self._spec.stype
+
+    def wait_to_read(self) -> None:
+        """Wait until the values are there. If computing them failed, raise that error."""
+        if not self._var.readable:
+            if self._data is None:
+                assert self._dc is not None
+                self._dc.tracer.compute(self)
+            engine.wait_for_var(self._var)
+
+    def asnumpy(self) -> Array:
+        """A copy of the values as a NumPy array."""
+        self.wait_to_read()
+        return self._data.copy()
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number. With no index, the array must have a single element."""
+        if not index and self._spec.size != 1:
+            raise ShapeError(f"item: an array of shape {self.shape} is not a single number.")
+        self.wait_to_read()
+        return self._data.item(*index)
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        self.wait_to_read()
+        return self._data.tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("NumPy can only have a copy of an ndengine array.")
+        self.wait_to_read()
+        return np.array(self._data, dtype, order="C")
+
+
+Handle = TypeVar("Handle", bound=NDArray)
+_new = object.__new__
+
+
+def wrap(cls: type[Handle], data: Any, spec: Spec) -> Handle:
+    """A handle for a buffer that nothing else holds. `spec` must describe the buffer exactly."""
+    array = _new(cls)
+    array._data = data
+    array._spec = spec
+    array._var = FREE
+    array._alias = array._ag = array._dc = None
+    return array
+
+
+def storage_of(array: NDArray) -> Storage:
+    """The variable of an array, made now if it has none."""
+    if array._var is FREE:
+        var = Storage()
+        if array._var is FREE:  # no thread can run between this test and the store
+            array._var = var
+    return array._var
+
+
+def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:
+    """A handle for a view of the buffer of `base`."""
+    view = wrap(cls, data, spec)
+    view._var = storage_of(base)
+    view._var.shared = True
+    view._alias = Alias(base if base._alias is None else base._alias.root)
+    return view
+
+
+def detached(array: Handle, cls: type[Handle] | None = None) -> Handle:
+    """Another handle for the same memory, with no history and no tie to the array it came from."""
+    twin = share(cls or type(array), array._data, array._spec, array)
+    twin._alias = None
+    return twin

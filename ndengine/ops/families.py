@@ -1,0 +1,284 @@
+"""The families of ops. A family owns the inference and the rewriting that its members share."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ndengine.codegen import scalar
+from ndengine.codegen.scalar import Expr
+from ndengine.errors import AxisError, DTypeError, ShapeError
+from ndengine.ops.node import Graph, Node, placeholder, registry, replay
+from ndengine.ops.registry import Attrs, Function, Inferred, Op, call_by_name
+from ndengine.storage import dtypes
+from ndengine.storage.dtypes import BOOL, INT64, DType
+from ndengine.storage.spec import Shape, Spec
+
+#: Gives the dtypes that the operands are cast to, and the dtype of the result.
+DTypeRule = Callable[[Sequence[Spec]], tuple[Sequence[DType], DType]]
+
+
+def common_dtype(specs: Sequence[Spec | Node]) -> DType:
+    """The dtype that some operands combine to."""
+    specs = [x.spec if isinstance(x, Node) else x for x in specs]
+    scalars = [x.dtype for x in specs if isinstance(x, Spec) and x.weak]
+    arrays = [x.dtype for x in specs if isinstance(x, Spec) and not x.weak]
+    return dtypes.promote_all(arrays, scalars)
+
+
+def dtype_rule(kinds: str, *, floating: bool = False, result: DType | None = None) -> DTypeRule:
+    """A rule for operands whose common dtype is one of `kinds`: Bool, Integer, Float or Complex."""
+
+    def rule(specs: Sequence[Spec]) -> tuple[Sequence[DType], DType]:
+        dtype = common_dtype(specs)
+        if "BIFC"[dtypes.rank(dtype)] not in kinds:
+            raise DTypeError(f"it is not defined for {dtype}.")
+        if floating and dtypes.rank(dtype) < 2:
+            dtype = dtypes.FLOAT64 if all(s.weak for s in specs) else dtypes.default_float()
+        return [dtype] * len(specs), result or dtype
+
+    return rule
+
+
+ANY, NUMERIC, REAL = dtype_rule("BIFC"), dtype_rule("IFC"), dtype_rule("BIF")
+FLOATING, REAL_FLOATING = dtype_rule("BIFC", floating=True), dtype_rule("BIF", floating=True)
+INTEGRAL, PREDICATE = dtype_rule("BI"), dtype_rule("BIFC", result=BOOL)
+
+
+def comparing(specs: Sequence[Spec]) -> tuple[Sequence[DType], DType]:
+    """The rule for comparisons, which widens so that an integer is compared by its true value."""
+    dtype = common_dtype(specs)
+    if any(not spec.weak and spec.dtype in dtypes.INTEGERS for spec in specs):
+        if dtypes.rank(dtype) == 2:
+            dtype = dtypes.FLOAT64
+        elif dtypes.rank(dtype) == 1 and dtype != dtypes.UINT64 and any(s.weak for s in specs):
+            dtype = INT64
+    return [dtype] * len(specs), BOOL
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that all of `shapes` broadcast to."""
+    ndim = max(map(len, shapes), default=0)
+    result = [1] * ndim
+    for shape in shapes:
+        for axis, size in enumerate(shape, ndim - len(shape)):
+            if size != 1:
+                if result[axis] not in (1, size):
+                    raise ShapeError(f"cannot broadcast {' with '.join(map(str, shapes))}.")
+                result[axis] = size
+    return tuple(result)
+
+
+def normal_axis(axis: int, ndim: int) -> int:
+    """`axis` counted from the front."""
+    if not -ndim <= operator.index(axis) < ndim:
+        raise AxisError(f"axis {axis} is out of range for an array with {ndim} dimensions.")
+    return int(axis) % ndim
+
+
+def normal_axes(axis: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    """Some axes counted from the front, in the order given. None means all of them."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple(normal_axis(a, ndim) for a in (axis if isinstance(axis, Sequence) else (axis,)))
+    if len(set(axes)) < len(axes):
+        raise AxisError(f"an axis is repeated in {axis}.")
+    return axes
+
+
+@dataclass(eq=False, repr=False)
+class Elementwise(Op):
+    """An op that broadcasts its operands and treats each element alone.
+
+    Attributes:
+        dtypes: The dtype rule. Operands are cast before the kernel or `scalar` sees them.
+        scalar: `(s, *operands)`, the expression for the code generator. 16-bit floats reach it as
+            float32, and complex numbers never do.
+        scalar_kinds: The NumPy dtype kinds of the operands that `scalar` is valid for.
+        samples: The range of each operand, or one range for all.
+        known: Exact results: {operand, or tuple of operands: result}.
+    """
+
+    _: KW_ONLY
+    dtypes: DTypeRule = ANY
+    scalar: Function | None = None
+    scalar_kinds: str = "biuf"
+    known: Mapping[Any, Any] = field(default_factory=dict)
+
+    def _parameters(self) -> list[inspect.Parameter]:
+        if not isinstance(self.kernel, str):
+            return super()._parameters()
+        names = "xy"[: getattr(np, self.kernel).nin]
+        return [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+
+    def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
+        shape = broadcast_shapes(*(spec.shape for spec in specs))
+        weak = all(spec.weak for spec in specs)
+        return Inferred((Spec(shape, self.dtypes(specs)[1], weak=weak),))
+
+    def _cast(self, inputs: Sequence[Node]) -> Sequence[Node]:
+        if all(x.spec.weak for x in inputs):  # stay weak, but in one dtype
+            wanted = self.dtypes([x.spec for x in inputs])[0]
+            cast = registry["cast"]
+            return [
+                x if x.dtype == d else cast(x, d, weak=True)
+                for x, d in zip(inputs, wanted, strict=True)
+            ]
+        wanted = self.dtypes([x.spec for x in inputs])[0]
+        return [x.astype(dtype) for x, dtype in zip(inputs, wanted, strict=True)]
+
+    def rule_operands(self, node: Node) -> Sequence[Node]:
+        return self._cast(node.inputs)
+
+    def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
+        operands = self._cast(inputs)
+        same = all(map(operator.is_, operands, inputs))
+        return None if same else self.apply(operands, node.attrs)
+
+    def generates(self, node: Node) -> bool:
+        """Whether `scalar` covers the dtypes of `node`."""
+        kinds = {dtypes.widened(x.dtype).kind for x in node.inputs}
+        return (
+            self.scalar is not None and kinds <= set(self.scalar_kinds) and node.dtype.kind != "c"
+        )
+
+    def expression(self, node: Node, operands: Sequence[Expr]) -> Expr:
+        """The value of one element of `node`."""
+        assert self.scalar is not None
+        wide = [scalar.cast(x, dtypes.widened(x.dtype)) for x in operands]
+        return scalar.cast(self.scalar(scalar, *wide, **self.unpack(node.attrs)), node.dtype)
+
+
+@dataclass(eq=False, repr=False)
+class Reduction(Op):
+    """A primitive that folds the sorted `axes` with a ufunc, keeping the dtype and the rank."""
+
+    _: KW_ONLY
+    fold: str
+
+    def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
+        (x,), (axes,) = specs, attrs
+        if self.fold in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
+            raise ShapeError(f"an empty axis has no {self.fold}; got shape {x.shape}, axes {axes}.")
+        return Inferred(
+            (Spec(tuple(1 if k in axes else n for k, n in enumerate(x.shape)), x.dtype),)
+        )
+
+    def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
+        return inputs[0] if inputs[0].shape == node.shape else None
+
+
+@dataclass(eq=False, repr=False)
+class View(Op):
+    """An op whose kernel only changes strides. Inference runs that kernel on a phantom array.
+
+    Attributes:
+        needs_copy: Says whether the input has to be made contiguous first.
+    """
+
+    _: KW_ONLY
+    needs_copy: Function | None = None
+    exact: bool = True
+
+    def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
+        (x,) = specs
+        copied = self.needs_copy is not None and call_by_name(
+            self.needs_copy, self.scope(specs, attrs)
+        )
+        phantom = (x.dense() if copied else x).phantom()
+        view = self.reference(specs, attrs)(phantom)
+        if copied:
+            return Inferred((Spec(view.shape, x.dtype),))
+        moved = view.__array_interface__["data"][0] - phantom.__array_interface__["data"][0]
+        return Inferred(
+            (Spec.of(view, None),), offset=moved // x.dtype.itemsize if view.size else 0
+        )
+
+    def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
+        (x,) = inputs
+        if x.spec.weak:
+            return self.apply([x.astype(x.dtype)], node.attrs)
+        if self.inferred((x.spec,), node.attrs).offset is None:
+            return self.apply([registry["copy"](x)], node.attrs)
+        return None
+
+
+@dataclass(eq=False, repr=False)
+class Composite(Op):
+    """An op defined by other ops. Its kernels, inference and gradient all follow from `body`.
+
+    Attributes:
+        body: A function of nodes, with the op's signature.
+        aliases: The result is a view of the first input when the body makes it one. Otherwise
+            results never share memory with inputs.
+    """
+
+    _: KW_ONLY
+    body: Function
+    aliases: bool = False
+
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.body).parameters.values())
+
+    def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
+        inputs = [placeholder(spec) for spec in specs]
+        result = self.body(*inputs, **self.unpack(attrs))
+        if not isinstance(result, Node):
+            return Inferred(tuple(Spec(x.shape, x.dtype, x.spec.device) for x in result), True)
+        source, offset = result.source()
+        if self.aliases and source is inputs[0] and not source.spec.weak:
+            return Inferred((result.spec,), offset=offset)
+        return Inferred((Spec(result.shape, result.dtype, result.spec.device),))
+
+    def _place(
+        self, results: Sequence[Spec], specs: Sequence[Spec], attrs: Attrs
+    ) -> tuple[Spec, ...]:
+        if "device" not in self.attrs and all(spec.device for spec in results):
+            return tuple(results)  # the body has checked, and may span several devices
+        return super()._place(results, specs, attrs)
+
+    def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
+        result = self.body(*inputs, **self.unpack(node.attrs))
+        if isinstance(result, Node):
+            return result.astype(result.dtype)
+        return tuple(x.astype(x.dtype) for x in result)
+
+
+def composite(name: str | None = None, **declaration: Any) -> Callable[[Function], Composite]:
+    """Declare a function of nodes as an op. Its docstring is the op's."""
+
+    def declare(body: Function) -> Composite:
+        doc = inspect.getdoc(body) or ""
+        return Composite(name or body.__name__.rstrip("_"), doc=doc, body=body, **declaration)
+
+    return declare
+
+
+def graph_op(name: str, graph: Graph, **declaration: Any) -> Composite:
+    """A whole graph as one op, which is not registered. It has a list of results."""
+    position = {x: k for k, x in enumerate(graph.inputs)}
+
+    def body(*inputs: Node) -> list[Node]:
+        return replay(graph.results, dict(zip(graph.inputs, inputs, strict=True)))
+
+    mutates = [position[target] for target, _ in graph.stores]
+    return Composite(name, body=body, mutates=mutates, registered=False, **declaration)
+
+
+def no_gradient(*names: str) -> dict[str, None]:
+    """The rules of an op whose result is piecewise constant in these inputs."""
+    return dict.fromkeys(names)
+
+
+def reduction(name: str, fold: str, ufunc: str, **declaration: Any) -> Reduction:
+    """Declare the primitive that folds with the NumPy ufunc called `ufunc`."""
+
+    def kernel(xp: Any, x: Any, *, axes: tuple[int, ...], out: Any) -> None:
+        getattr(xp, ufunc).reduce(x, axes, x.dtype, out, True)
+
+    return Reduction(name, fold=fold, kernel=kernel, **declaration)

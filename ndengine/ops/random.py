@@ -1,0 +1,174 @@
+"""Random ops.
+
+Uniform bits are a hash of the call's key and each element's position, so they are elementwise: they
+fuse, run in parallel, and come out the same from the reference kernel and from generated code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ndengine.errors import ArgumentError, DTypeError
+from ndengine.ops.creation import positions
+from ndengine.ops.elementwise import where
+from ndengine.ops.families import Elementwise, broadcast_shapes, composite, normal_axes
+from ndengine.ops.indexing import check_fits
+from ndengine.ops.node import Node
+from ndengine.ops.registry import Op, OpContext
+from ndengine.ops.samples import Sample, floats, integers
+from ndengine.ops.samples import uniform as between
+from ndengine.storage import dtypes
+from ndengine.storage.device import Device
+from ndengine.storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
+from ndengine.storage.random import GOLDEN, MIX_ROUNDS
+from ndengine.storage.spec import Shape, Spec
+
+_PRECISION = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
+
+
+def _splitmix(_: Any, key: Any, position: Any, *, bits: int) -> Any:
+    """The same text serves as the NumPy kernel and as the scalar expression."""
+    state = key + (position + 1) * GOLDEN
+    for shift, factor in MIX_ROUNDS:
+        state = (state ^ state >> shift) * factor
+    return state >> 64 - bits
+
+
+random_bits = Elementwise(
+    "random_bits",
+    doc="The leading bits of the SplitMix64 output at a position in the sequence that a key starts.",
+    dtypes=lambda specs: ([UINT64, UINT64], UINT64),
+    kernel=_splitmix,
+    scalar=_splitmix,
+    exact=True,
+    samples=[
+        Sample(
+            integers(0, 1, dtype="uint64"),
+            integers(0, 1, dtype="uint64"),
+            bits=64,
+            expect=lambda *_: UINT64.type(0xE220A8397B1DCDAF),
+        )
+    ],
+)
+
+
+def _whole_numbers(seed: Node, shape: Shape, bits: int) -> Node:
+    counters = positions(math.prod(shape)).reshape(shape)
+    return random_bits(seed, counters, bits).astype(dtypes.INT32 if bits < 32 else INT64)
+
+
+def _drawn_spec(shape: Shape | None, dtype: DType | None, *parameters: Spec | Node) -> Spec:
+    """The result of a distribution over floats. With no shape, the parameters give it."""
+    from_parameters = broadcast_shapes(*(x.shape for x in parameters))
+    check_fits(from_parameters, from_parameters if shape is None else shape)
+    if dtypes.as_dtype(dtype) not in dtypes.FLOATS:
+        raise DTypeError(f"it draws floats, not {dtype}.")
+    return Spec(from_parameters if shape is None else shape, dtypes.as_dtype(dtype))
+
+
+@composite(
+    "random_uniform",
+    samples=[Sample(floats(3), 5.0, shape=(2, 3), dtype=FLOAT64), Sample(0, 1, shape=(40,))],
+)
+def uniform(
+    seed: Node,
+    low: Node,
+    high: Node,
+    *,
+    shape: Shape | None = None,
+    dtype: DType | None = None,
+    device: Device | None = None,
+) -> Node:
+    """Floats spread evenly from low up to high."""
+    spec = _drawn_spec(shape, dtype, low, high)
+    bits, wide = _PRECISION[spec.dtype], dtypes.widened(spec.dtype)
+    unit = _whole_numbers(seed, spec.shape, bits).astype(wide) * 2.0**-bits
+    return (low.astype(wide) + (high - low).astype(wide) * unit).astype(spec.dtype)
+
+
+def _standard_normal(
+    xp: Any, seed: Any, scale: Any, *, shape: Shape, dtype: DType, ctx: OpContext, out: Any
+) -> None:
+    if xp.min(scale, initial=0) < 0:
+        raise ArgumentError(f"the scale cannot be negative, got {xp.min(scale)}.")
+    ctx.rng.standard_normal(dtype=dtype, out=out)  # type: ignore[call-overload]
+
+
+standard_normal = Op(
+    "standard_normal",
+    doc="The noise under `random_normal`. It checks the scale, but does not apply it.",
+    kernel=_standard_normal,
+    infer=lambda shape, dtype: Spec(shape, dtype),
+    grad={"scale": None},
+    cost=lambda shape: 5 * math.prod(shape),
+    samples=[Sample(1.0, shape=(3, 4), dtype=FLOAT32)],
+)
+
+
+@composite("random_normal", samples=[Sample(floats(3), between(1, 2, 2, 1), dtype=FLOAT64)])
+def normal(
+    seed: Node,
+    loc: Node,
+    scale: Node,
+    *,
+    shape: Shape | None = None,
+    dtype: DType | None = None,
+    device: Device | None = None,
+) -> Node:
+    """Floats from the normal distribution with mean loc and standard deviation scale."""
+    spec = _drawn_spec(shape, dtype, loc, scale)
+    wide = dtypes.widened(spec.dtype)
+    noise = standard_normal(seed, scale, spec.shape, wide)
+    return (loc.astype(wide) + scale.astype(wide) * noise).astype(spec.dtype)
+
+
+def _randint_spec(low: Spec, high: Spec, shape: Shape | None, dtype: DType) -> Spec:
+    if dtypes.rank(dtype) > 1:
+        raise DTypeError(f"it draws integers, not {dtype}.")
+    return Spec(_drawn_spec(shape, None, low, high).shape, dtype)
+
+
+randint = Op(
+    "random_integers",
+    doc="Whole numbers spread evenly from low up to, but not including, high.",
+    kernel=lambda xp, seed, low, high, *, shape=None, dtype=INT64, device=None, ctx: (
+        ctx.rng.integers(low, high, shape, dtype)
+    ),
+    infer=_randint_spec,
+    samples=[Sample(2, 9, shape=(3, 4)), Sample(2, 9, dtype=FLOAT32, raises=TypeError)],
+)
+
+permutation = Op(
+    "random_permutation",
+    doc="The numbers from 0 up to a count, in random order.",
+    kernel=lambda xp, seed, *, count, device=None, ctx: ctx.rng.permutation(count),
+    infer=lambda count: Spec((count,), INT64),
+    samples=[Sample(count=9)],
+)
+
+
+@composite(
+    samples=[
+        Sample(floats(4, 9), p=0.3, train=True),
+        Sample(floats(4, 9), axes=(1,), train=True),
+        Sample(floats(4), train=False, expect=lambda x: x),
+        Sample(floats(4), p=1.5, train=True, raises=ValueError),
+    ]
+)
+def dropout(
+    seed: Node, x: Node, *, p: float = 0.5, axes: Sequence[int] = (), train: bool | None = None
+) -> Node:
+    """In training, zero each element with probability p and scale up the rest to keep the mean.
+
+    One choice is shared along `axes`. Each call keeps its own mask for its backward pass.
+    """
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"p must lie between 0 and 1, got {p}.")
+    if not train or p == 0:
+        return x
+    shared = normal_axes(axes, x.ndim)
+    shape = tuple(1 if k in shared else size for k, size in enumerate(x.shape))
+    kept = _whole_numbers(seed, shape, 24).astype(FLOAT32) >= round(p * 2**24)
+    return where(kept, x * (1 / (1 - p) if p < 1 else 0), 0)

@@ -1,0 +1,208 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndengine.errors import ShapeError
+from ndengine.ops.creation import broadcast_to
+from ndengine.ops.elementwise import isnan, where
+from ndengine.ops.families import composite, no_gradient, normal_axes, normal_axis, reduction
+from ndengine.ops.node import Node
+from ndengine.ops.registry import Op
+from ndengine.ops.samples import Sample, bools, floats, integers, uniform
+from ndengine.storage import dtypes
+from ndengine.storage.dtypes import BOOL, INT64, UINT64, DType
+from ndengine.storage.spec import Shape, Spec
+
+Axis = int | Sequence[int] | None
+
+
+def _fold_samples(function: Callable[..., Any]) -> list[Sample]:
+    return [
+        Sample(
+            uniform(0.5, 1.5, *shape),
+            axes=axes,
+            expect=lambda x, axes=axes: function(x, axes, keepdims=True),
+        )
+        for shape, axes in (((37,), (0,)), ((3, 20), (1,)), ((11, 5), (0,)), ((2, 3, 4), (0, 2)))
+    ]
+
+
+fold_sum = reduction(
+    "fold_sum",
+    "sum",
+    "add",
+    doc="The primitive under `sum`.",
+    grad={"x": lambda g, x: broadcast_to(g, x.shape)},
+    samples=_fold_samples(np.sum),
+)
+
+
+def _prod_grad(g: Node, x: Node, axes: tuple[int, ...]) -> Node:
+    """The product of the other elements, without dividing by zero. Exact to second order."""
+    zero = x == 0
+    safe, at_zeros = where(zero, 1, x), where(zero, x, 0)
+    other_zeros = fold_sum(zero.astype(INT64), axes) - zero.astype(INT64)
+    # The one other zero, written so that its own derivative survives.
+    lone_zero = fold_sum(at_zeros, axes) - at_zeros
+    factor = where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
+    return g * factor * (fold_prod(safe, axes) / safe)
+
+
+fold_prod: Op = reduction(
+    "fold_prod",
+    "prod",
+    "multiply",
+    doc="The primitive under `prod`.",
+    grad={"x": _prod_grad},
+    samples=[
+        *_fold_samples(np.prod),
+        Sample(
+            np.array([[0.0, 2, 3], [0, 0, 5]]), axes=(1,), expect=lambda x: x.prod(1, keepdims=True)
+        ),
+    ],
+)
+
+
+def _extreme_grad(g: Node, x: Node, out: Node, axes: tuple[int, ...]) -> Node:
+    """Tied elements share the gradient evenly."""
+    chosen = (x == out) | isnan(x)
+    return where(chosen, g / fold_sum(chosen.astype(dtypes.widened(g.dtype)), axes), 0)
+
+
+fold_max, fold_min = (
+    reduction(
+        f"fold_{fold}",
+        fold,
+        f"{fold}imum",
+        doc=f"The primitive under `{fold}`.",
+        grad={"x": _extreme_grad},
+        exact=True,
+        samples=_fold_samples(getattr(np, fold)),
+    )
+    for fold in ("max", "min")
+)
+
+
+def _reduce(
+    fold: Op, x: Node, axis: Axis, keepdims: bool, dtype: DType, divide: bool = False
+) -> Node:
+    axes = tuple(sorted(normal_axes(axis, x.ndim)))
+    wide = dtypes.widened(dtype)
+    result = fold(x.astype(wide), axes)
+    if divide:
+        result = result / math.prod(x.shape[k] for k in axes)
+    result = result.astype(dtype)
+    return (
+        result if keepdims else result.reshape([n for k, n in enumerate(x.shape) if k not in axes])
+    )
+
+
+def _accumulator(x: Node, dtype: DType | None) -> DType:
+    if dtype is not None:
+        return dtypes.as_dtype(dtype)
+    return x.dtype if dtypes.rank(x.dtype) >= 2 else UINT64 if x.dtype.kind == "u" else INT64
+
+
+def _samples(function: Callable[..., Any], draw: Callable[..., Any] = floats) -> list[Sample]:
+    calls: list[tuple[Shape, dict[str, Any]]] = [
+        ((), {}),
+        ((3, 4), {}),
+        ((3, 4), {"axis": -1}),
+        ((2, 3, 4), {"axis": (0, 1), "keepdims": True}),
+        ((0, 3), {"axis": 1}),
+    ]
+    good = [
+        Sample(draw(*shape), expect=lambda x, kw=kw: function(x, **kw), **kw) for shape, kw in calls
+    ]
+    return [*good, Sample(draw(3), axis=1, raises=IndexError)]
+
+
+@composite(samples=[*_samples(np.sum), Sample(integers(0, 99, 40, dtype="int8"), expect=np.sum)])
+def sum_(x: Node, *, axis: Axis = None, keepdims: bool = False, dtype: DType | None = None) -> Node:
+    """The sum along some axes; by default, all. Integers add up in 64 bits."""
+    return _reduce(fold_sum, x, axis, keepdims, _accumulator(x, dtype))
+
+
+@composite(samples=_samples(np.prod))
+def prod(x: Node, *, axis: Axis = None, keepdims: bool = False, dtype: DType | None = None) -> Node:
+    """The product along some axes; by default, all."""
+    return _reduce(fold_prod, x, axis, keepdims, _accumulator(x, dtype))
+
+
+@composite(samples=_samples(np.mean))
+def mean(x: Node, *, axis: Axis = None, keepdims: bool = False, dtype: DType | None = None) -> Node:
+    """The average along some axes; by default, all."""
+    dtype = dtypes.to_float(x.dtype) if dtype is None else dtypes.as_dtype(dtype)
+    if dtypes.rank(x.dtype) < 2 or dtypes.rank(dtype) < 2:  # float32 would round large integers
+        return _reduce(fold_sum, x, axis, keepdims, dtypes.FLOAT64, divide=True).astype(dtype)
+    return _reduce(fold_sum, x, axis, keepdims, dtype, divide=True)
+
+
+@composite(samples=[*_samples(np.max), Sample(floats(0), raises=ValueError)])
+def max_(x: Node, *, axis: Axis = None, keepdims: bool = False) -> Node:
+    """The largest element along some axes; by default, all."""
+    return _reduce(fold_max, x, axis, keepdims, x.dtype)
+
+
+@composite(samples=_samples(np.min))
+def min_(x: Node, *, axis: Axis = None, keepdims: bool = False) -> Node:
+    """The smallest element along some axes; by default, all."""
+    return _reduce(fold_min, x, axis, keepdims, x.dtype)
+
+
+@composite(samples=_samples(np.any, bools))
+def any_(x: Node, *, axis: Axis = None, keepdims: bool = False) -> Node:
+    """Whether any element is true along some axes; by default, all."""
+    return _reduce(fold_sum, x, axis, keepdims, BOOL)
+
+
+@composite(samples=_samples(np.all, bools))
+def all_(x: Node, *, axis: Axis = None, keepdims: bool = False) -> Node:
+    """Whether every element is true along some axes; by default, all."""
+    return _reduce(fold_prod, x, axis, keepdims, BOOL)
+
+
+def sum_to(g: Node, shape: Shape) -> Node:
+    """Undo broadcasting: add up `g` until it has `shape`."""
+    if g.shape == shape:
+        return g
+    padded = (1,) * (g.ndim - len(shape)) + shape
+    axes = tuple(k for k, size in enumerate(padded) if size == 1)
+    return sum_(g, axis=axes, keepdims=True).reshape(shape)
+
+
+def _position_spec(x: Spec, axis: int | None, keepdims: bool) -> Spec:
+    axes = range(x.ndim) if axis is None else [normal_axis(axis, x.ndim)]
+    if any(x.shape[k] == 0 for k in axes):
+        raise ShapeError(f"there is nothing to choose from in shape {x.shape}, axis {axis}.")
+    return Spec(
+        tuple(1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes),
+        INT64,
+    )
+
+
+def _position_of(name: str, word: str) -> Op:
+    function = getattr(np, name)
+    return Op(
+        name,
+        doc=f"The position of the first {word} element along an axis, or in the flattened array.",
+        kernel=lambda xp, x, *, axis=None, keepdims=False: getattr(x, name)(
+            axis, keepdims=keepdims
+        ),
+        infer=_position_spec,
+        grad=no_gradient("x"),
+        samples=[
+            Sample(floats(3, 4), expect=function),
+            Sample(floats(3, 4), axis=0, keepdims=True, expect=lambda x: function(x, 0)[None]),
+            Sample(floats(0), raises=ValueError),
+        ],
+    )
+
+
+argmax, argmin = _position_of("argmax", "largest"), _position_of("argmin", "smallest")

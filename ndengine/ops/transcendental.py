@@ -1,0 +1,172 @@
+"""Powers, exponentials, logarithms and trigonometry."""
+
+from __future__ import annotations
+
+import math
+from math import e, inf, nan, pi
+from typing import Any
+
+from ndengine.ops.elementwise import copy, square, where
+from ndengine.ops.families import (
+    FLOATING,
+    NUMERIC,
+    REAL_FLOATING,
+    Elementwise,
+    common_dtype,
+    composite,
+)
+from ndengine.ops.node import Node
+from ndengine.ops.registry import constant
+from ndengine.ops.samples import Sample, floats, uniform
+from ndengine.storage import dtypes
+
+sqrt = Elementwise(
+    "sqrt",
+    doc="The square root.",
+    dtypes=FLOATING,
+    kernel="sqrt",
+    scalar=lambda s, x: s.sqrt(x),
+    grad={"x": lambda g, out: g / (2 * out)},
+    exact=True,
+    samples=uniform(0.1, 4),
+    known={9.0: 3.0, -0.0: -0.0, -1.0: nan, inf: inf},
+)
+
+exp = Elementwise(
+    "exp",
+    doc="The exponential, e to the power x.",
+    dtypes=FLOATING,
+    kernel="exp",
+    scalar=lambda s, x: s.exp(x),
+    grad={"x": lambda g, out: g * out},
+    samples=uniform(-3, 3),
+    known={-inf: 0.0, 0.0: 1.0, 1.0: e, inf: inf},
+)
+
+expm1 = Elementwise(
+    "expm1",
+    doc="exp(x) - 1, accurate near zero.",
+    dtypes=FLOATING,
+    kernel="expm1",
+    scalar=lambda s, x: s.expm1(x),
+    grad={"x": lambda g, x: g * exp(x)},  # out + 1 would cancel for very negative x
+    samples=uniform(-3, 3),
+    known={-inf: -1.0, 1e-20: 1e-20, 1.0: e - 1, inf: inf},
+)
+
+log = Elementwise(
+    "log",
+    doc="The natural logarithm.",
+    dtypes=FLOATING,
+    kernel="log",
+    scalar=lambda s, x: s.log(x),
+    grad={"x": lambda g, x: g / x},
+    samples=uniform(0.1, 9),
+    known={-1.0: nan, 0.0: -inf, 1.0: 0.0, e: 1.0, inf: inf},
+)
+
+log1p = Elementwise(
+    "log1p",
+    doc="log(1 + x), accurate near zero.",
+    dtypes=FLOATING,
+    kernel="log1p",
+    scalar=lambda s, x: s.log1p(x),
+    grad={"x": lambda g, x: g / (1 + x)},
+    samples=uniform(-0.8, 9),
+    known={-1.0: -inf, 1e-20: 1e-20, e - 1: 1.0, inf: inf},
+)
+
+power = Elementwise(
+    "power",
+    doc="x to the power y.",
+    dtypes=NUMERIC,
+    kernel="power",
+    scalar=lambda s, x, y: s.power(x, y),
+    scalar_kinds="f",
+    # The inner `where`s keep 0 * inf out of the derivatives of x**0 and of 0**y.
+    grad={
+        "x": lambda g, x, y: g * (y * where((y == 0) & (x == 0), 1, x) ** (y - 1)),
+        "y": lambda g, x, out: g * (out * log(where(x == 0, 1, x))),
+    },
+    samples=(uniform(1, 3), uniform(0, 3)),
+    known={(2.0, 3.0): 8.0, (0.0, 0.0): 1.0, (-2.0, 3.0): -8.0, (-1.0, 0.5): nan},
+)
+
+_SHORTCUTS = {
+    1: copy,
+    2: square,
+    3: lambda x: x * x * x,
+    0.5: sqrt,
+    -1: lambda x: 1 / x,
+    -0.5: lambda x: 1 / sqrt(x),
+}
+#: The exponents that `small_power` accepts.
+SMALL_POWERS = frozenset(_SHORTCUTS)
+
+
+@composite(
+    samples=[
+        Sample(floats(3, 4), exponent=2, expect=lambda x: x**2),
+        Sample(floats(3, 4), exponent=3, expect=lambda x: x**3),
+        Sample(uniform(1, 2, 5), exponent=-0.5, floating=True, expect=lambda x: x**-0.5),
+    ]
+)
+def small_power(x: Node, *, exponent: float, floating: bool = False) -> Node:
+    """x to a power that has a cheaper formula. `floating` says that the exponent was a float."""
+    number = constant(float(exponent) if floating else int(exponent))
+    x = x.astype(common_dtype([x, number]))
+    if dtypes.rank(x.dtype) < 2 and exponent < 0:
+        return x**number
+    return _SHORTCUTS[exponent](x)  # type: ignore[operator]
+
+
+sin = Elementwise(
+    "sin",
+    doc="The sine.",
+    dtypes=FLOATING,
+    kernel="sin",
+    scalar=lambda s, x: s.sin(x),
+    grad={"x": lambda g, x: g * cos(x)},
+    samples=uniform(-7, 7),
+    known={-0.0: -0.0, pi / 6: 0.5, inf: nan},
+)
+
+cos: Elementwise = Elementwise(
+    "cos",
+    doc="The cosine.",
+    dtypes=FLOATING,
+    kernel="cos",
+    scalar=lambda s, x: s.cos(x),
+    grad={"x": lambda g, x: g * -sin(x)},
+    samples=uniform(-7, 7),
+    known={0.0: 1.0, pi / 3: 0.5, inf: nan},
+)
+
+tanh = Elementwise(
+    "tanh",
+    doc="The hyperbolic tangent.",
+    dtypes=FLOATING,
+    kernel="tanh",
+    scalar=lambda s, x: s.tanh(x),
+    grad={"x": lambda g, out: g * (1 - out * out)},
+    samples=uniform(-3, 3),
+    known={-inf: -1.0, -0.0: -0.0, math.log(2): 0.6, inf: 1.0},
+)
+
+
+def _erf(xp: Any, x: Any) -> Any:
+    from scipy import special  # SciPy takes long to import, so it waits until it is needed
+
+    return special.erf(x.astype(dtypes.widened(x.dtype), copy=False))
+
+
+erf = Elementwise(
+    "erf",
+    doc="The error function.",
+    dtypes=REAL_FLOATING,
+    kernel=_erf,
+    scalar=lambda s, x: s.erf(x),
+    grad={"x": lambda g, x: g * (2 / math.sqrt(pi) * exp(-(x * x)))},
+    samples=uniform(-3, 3),
+    known={-inf: -1.0, 0.0: 0.0, 0.5: math.erf(0.5), inf: 1.0},
+)
