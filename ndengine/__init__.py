@@ -5,7 +5,7 @@
 array([2., 2.])
 """
 
-from ndengine import autograd, engine, npx, random, settings
+from ndengine import autograd, engine, gluon, initializer, npx, optimizer, random, settings
 from ndengine import numpy as np
 from ndengine.errors import MXNetError
 from ndengine.imperative import Imperative
@@ -13,9 +13,10 @@ from ndengine.storage.device import Device, cpu, current_device, gpu, num_gpus
 from ndengine.version import VERSION
 
 __version__ = VERSION
+init = initializer
 Context, current_context = Device, current_device
 
 __all__ = [
     "Context", "Device", "Imperative", "MXNetError", "autograd", "cpu", "current_context",
-    "current_device", "engine", "gpu", "np", "npx", "num_gpus", "random", "settings",
+    "current_device", "engine", "gluon", "gpu", "init", "initializer", "optimizer", "np", "npx", "num_gpus", "random", "settings",
 ]  # fmt: skip

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndengine import imperative, modes
+from ndengine.compiler.plan import Call, trace
 from ndengine.errors import TraceError
 from ndengine.imperative import Completed
 from ndengine.ndarray import Alias, NDArray, Storage, detached, wrap
@@ -84,29 +85,25 @@ class Tracer:
         snapshot.settle(x)
         return snapshot
 
-    def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
-        """Trace one op."""
+    def node_of(self, op: Op, x: Any) -> Any:
+        """What `op` is applied to in the graph, for a `DCInfo` or a Python scalar."""
         if modes.thread.modes.recording and modes.thread.modes.intercept is self:
             raise TraceError(f"{op.name}: autograd cannot record while compute is deferred.")
-        given = type(inputs)(inputs) if isinstance(inputs, Completed) else None
-        operands = [
-            self.operand(x) if isinstance(x, NDArray) else x
-            for x in imperative.convert(inputs, cls)
-        ]
-        cls = next(
-            (type(x) for x in operands if isinstance(x, NDArray) and type(x) is not NDArray), cls
-        )
+        return x.node if isinstance(x, DCInfo) else constant(x)
+
+    def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
+        """Trace one op."""
+        operands = imperative.convert(inputs, cls)
+        cls = next((type(x) for x in operands if isinstance(x, NDArray)), cls)
+        operands = [self.operand(x) if isinstance(x, NDArray) else x for x in operands]
         follows_mode = op.unpack(attrs).get("train", False) is None
         completed, attrs = imperative.complete(
-            op,
-            operands if given is None else Completed(operands),
-            imperative.freeze(op, attrs),
-            self.new_key,
+            op, operands, imperative.freeze(op, attrs), self.new_key
         )
         infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
-        nodes = [x.node if isinstance(x, DCInfo) else x for x in infos]
+        nodes = tuple(self.node_of(op, x) for x in infos)
         if op.dynamic:
-            return self.apply_dynamic(op, completed, infos, attrs, cls)
+            return self.apply_dynamic(op, completed, nodes, attrs, cls)
         result = op.apply(nodes, attrs)
         made = result if isinstance(result, Node) else result[0].inputs[0]
         made.notes = _notes(follows_mode)
@@ -115,8 +112,15 @@ class Tracer:
             return self._handle(cls, info, completed)
         parts = [self._handle(cls, DCInfo(self, node, (info,)), ()) for node in result]
         count = len(parts) - len(op.mutated) - (op.create_state is not None)
-        self.updated(op, [completed[k] for k in op.mutated], parts[count:])
-        return parts[0] if count == 1 < len(parts) and not op.variadic else parts[:count]
+        if op.mutated:
+            graph, _ = trace(Call(op, attrs, tuple(x.spec for x in nodes), len(nodes)))
+            changed = {target for target, _ in graph.stores}
+            for k, value in zip(op.mutated, parts[count:], strict=False):
+                # An array that is not deferred changes when the op is computed.
+                if graph.inputs[k] in changed and completed[k]._data is None:
+                    fitted = self.apply(indexing.stored, (completed[k], value), (False,), cls)
+                    self.assign(op.name, completed[k], fitted)
+        return parts[0] if op.has_one_output(result) else parts[:count]
 
     def _handle(self, cls: type[NDArray], info: DCInfo, operands: Sequence[Any]) -> NDArray:
         node = info.node
@@ -137,13 +141,17 @@ class Tracer:
         return array
 
     def apply_dynamic(
-        self, op: Op, operands: Sequence[Any], infos: list[Any], attrs: Attrs, cls: type[NDArray]
+        self,
+        op: Op,
+        operands: Sequence[Any],
+        inputs: tuple[Node, ...],
+        attrs: Attrs,
+        cls: type[NDArray],
     ) -> Any:
         """Trace an op whose shape depends on the data, by computing it now."""
         with modes.changed(intercept=None):
             result = imperative.invoke(op, operands, attrs, cls)
         arrays = [result] if isinstance(result, NDArray) else result
-        inputs = tuple(x.node if isinstance(x, DCInfo) else constant(x) for x in infos)
         nodes = op.make_nodes(
             inputs, attrs, Inferred(tuple(x._spec for x in arrays), arrays is result)
         )
@@ -151,12 +159,6 @@ class Tracer:
             array._dc = DCInfo(self, node)
             array._dc.settle(array)
         return result
-
-    def updated(self, op: Op, targets: Sequence[NDArray], values: Sequence[NDArray]) -> None:
-        """Note the new values of the inputs that an op mutates."""
-        for target, value in zip(targets, values, strict=False):
-            if target._data is None:  # a real array changes when the op is computed
-                self.assign(op.name, target, value)
 
     def assign(self, name: str, target: NDArray, value: NDArray) -> None:
         """Trace a write. `value` has the shape and dtype of `target`."""

@@ -41,6 +41,10 @@ class TraceError(MXNetError):
     """Code cannot be turned into a graph."""
 
 
+class NotTraceable(TraceError):
+    """The code is fine, but has to run eagerly. A hybridized block then does just that."""
+
+
 class UnsupportedError(MXNetError, NotImplementedError):
     """The request makes sense, but ndengine does not implement it."""
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ndengine import conversion, dispatch, tape
 from ndengine.compiler.plan import Call, Plan, Write, make_plan
-from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError
+from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.modes import NumpyShape, OptConstraint, thread
 from ndengine.ndarray import NDArray, wrap
 from ndengine.ops import elementwise, indexing
@@ -473,6 +473,8 @@ class Imperative:
         An array that was computed under `record` keeps its history. Any other becomes a leaf.
         """
         if variable._data is None:
+            if thread.modes.intercept is not None:
+                raise NotTraceable("attach_grad: gradients cannot be attached to a traced array.")
             variable.wait_to_read()
         info = history_of(variable)
         if req is OpReq.kNullOp or gradient is None:

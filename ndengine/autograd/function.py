@@ -7,15 +7,11 @@ from typing import Any
 
 from ndengine import imperative, modes, tape
 from ndengine.autograd.replay import Flows, PlainPass, RecordedPass, check_saved
-from ndengine.errors import AutogradError, DTypeError, ShapeError, TraceError
+from ndengine.errors import AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.ndarray import NDArray, detached, storage_of
 from ndengine.ops import creation
 from ndengine.storage.spec import Spec
 from ndengine.tape import AGInfo, Part
-
-
-class NotTraceable(TraceError):
-    """The code is fine, but has to run eagerly. A hybridized block then does just that."""
 
 
 class Function:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ndengine import imperative, modes
 from ndengine.autograd.replay import PlainPass, Raw, RecordedPass, between, walk
-from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError, TraceError
+from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.imperative import Imperative, history_of, invoke
 from ndengine.ndarray import FREE, NDArray, wrap
 from ndengine.ops import creation, elementwise, shape
@@ -70,7 +70,7 @@ def _start(
     name: str, heads: list[NDArray], head_grads: Any, mode: PlainPass
 ) -> list[tuple[AGInfo, Any]]:
     if modes.thread.modes.intercept is not None:
-        raise TraceError(f"{name}: gradients cannot be taken while a graph is being traced.")
+        raise NotTraceable(f"{name}: gradients cannot be taken while a graph is being traced.")
     seeds = [None] * len(heads) if head_grads is None else as_list(name, head_grads)
     if len(seeds) != len(heads):
         raise ArgumentError(f"{name}: got {len(heads)} heads, but {len(seeds)} head gradients.")

@@ -102,22 +102,21 @@ class RecordedPass(PlainPass):
         operands = [self._restore(info, rule, k) for k in positions] + [
             x for x in parts if x is not None
         ]
-        gradients = dict(
-            zip(reached, imperative.invoke(op, operands) if reached else (), strict=True)
-        )
+        results = imperative.invoke(op, operands) if reached else []
+        gradients = dict(zip(reached, [results] if len(reached) == 1 else results, strict=True))
         return [(info.parents[k], gradients.get(k)) for k in which]
 
     def _restore(self, info: AGInfo, rule: Derivative, position: int) -> Any:
         """An operand or an output of the recorded call, with its history."""
         place, plan = rule.keeps.index(position), rule.plan
-        spec = [*plan.call.specs, *plan.outputs][position]
+        spec = [*plan.call.specs, *rule.forward.outputs][position]
         if spec.weak:
             return info.saved[place]
         check_saved(rule.name, [info.guards[place]])
         array = wrap(self.cls, info.saved[place], spec)
         array._var = info.guards[place][0]
         number = position - len(plan.call.specs)
-        if number >= 0:
+        if 0 <= number < plan.visible:
             array._ag = info if plan.single else tape.entry(Part(number, plan.visible), (info,))
         elif position in rule.wanted:
             array._ag = info.parents[rule.wanted.index(position)]

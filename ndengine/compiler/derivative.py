@@ -13,6 +13,7 @@ from ndengine.compiler import rewrite
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.program import Program
 from ndengine.compiler.reverse import gradients
+from ndengine.errors import AutogradError
 from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, graph_op
@@ -59,6 +60,10 @@ class Derivative:
         #: A cache for whoever calls `backward` and `backward_op`.
         self.backwards: dict[object, Any] = {}
         self.parents = range(len(wanted))
+        if set(wanted) & set(plan.written):
+            raise AutogradError(
+                f"{self.name}: it changes an input that has a gradient or a history. Call it under `autograd.pause()`."
+            )
         changed = {target for target, _ in graph.stores}
         self._known = {x: k for k, x in enumerate(graph.inputs) if x not in changed}
         self._whole: dict[Node, Node] = {}
@@ -73,22 +78,22 @@ class Derivative:
         full = self._gradient_graph(seeds, self.parents)
         self._saved = self._find_residuals(full)
         hidden = [x for x in self._saved if x not in self._known]
+        # Hidden outputs have no history, so a recorded backward computes them again from inputs.
+        self._origins = dict(self._known)
+        sources = {*ordered(hidden, stop=self._origins), *(x for x in graph.inputs if x.spec.weak)}
+        hidden += [
+            x for x in graph.inputs if x in changed and x in sources and x not in set(hidden)
+        ]
         self.forward = plan
         if hidden:
             longer = Graph(graph.inputs, [*graph.outputs, *hidden], graph.stores)
             self.forward = Plan(plan.call, longer, plan.single, plan.visible)
             self._known |= {x: k for k, x in enumerate(hidden, len(graph.inputs) + plan.visible)}
+            self._origins |= {x: self._known[x] for x in hidden if x in changed}
         self.keeps = [self._known[x] for x in self._saved]
         self.needed = len(self.keeps)
-        # Hidden outputs have no history, so a recorded backward computes them again from inputs.
-        self._visible = {
-            x: k for x, k in self._known.items() if k < len(graph.inputs) + plan.visible
-        }
-        sources = set(ordered(hidden, stop=self._visible)) | {
-            x for x in graph.inputs if x.spec.weak
-        }
         self.keeps += sorted(
-            {k for x, k in self._visible.items() if x in sources} - set(self.keeps)
+            {k for x, k in self._origins.items() if x in sources} - set(self.keeps)
         )
 
     def _gradient_graph(self, seeds: Sequence[Spec | None], parents: Sequence[int]) -> Graph:
@@ -142,7 +147,7 @@ class Derivative:
 
         Also returns the positions that its first inputs stand for, and the parents it reaches.
         """
-        saved = {x: k for x, k in self._visible.items() if k in self.keeps}
+        saved = {x: k for x, k in self._origins.items() if k in self.keeps}
         graph, reached = self._close(self._gradient_graph(seeds, parents), saved)
         return (
             graph_op(f"{self.name}_backward", graph),

@@ -64,7 +64,7 @@ def trace(call: Call) -> tuple[Graph, bool]:
                 )
     except MXNetError as error:
         raise blame(op.name, error) from None
-    single = isinstance(result, Node) or (count == 1 < len(results) and not op.variadic)
+    single = op.has_one_output(result)
     return Graph(operands, [] if call.writes else outputs, stores), single and not call.writes
 
 
@@ -77,11 +77,11 @@ class Plan(Program):
     def __init__(self, call: Call, graph: Graph, single: bool, visible: int) -> None:
         op = call.op
         self.call, self.graph, self.single, self.visible = call, graph, single, visible
-        self.is_view = single and graph.outputs[0].offset is not None
         self.derivatives: dict[int, Any] = {}
         position = {x: k for k, x in enumerate(graph.inputs)}
         self.written = [position[x] for x, _ in graph.stores]
         self.returns_one = single and len(graph.outputs) == 1
+        self.is_view = self.returns_one and not op.mutated and graph.outputs[0].offset is not None
         super().__init__(graph, single=self.returns_one, aliases=self.is_view, hot=op.hot)
         self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]
         placed = (x.spec.device for x in (*graph.results, *graph.inputs) if x.spec.device)

@@ -57,7 +57,15 @@ def fully_connected(
     num_hidden: int | None = None,
     no_bias: bool | None = None,
     flatten: bool = True,
+    activation: str | None = None,
 ) -> ndarray:
     """x @ weight.T + bias."""
     inputs = (x, weight) if bias is None or no_bias else (x, weight, bias)
+    if activation is not None and num_hidden is None:
+        return invoke(activations.dense, inputs, (flatten, activation), ndarray)
     return invoke(products.fully_connected, inputs, (num_hidden, flatten), ndarray)
+
+
+def sparse_cross_entropy(data: Any, label: Any, axis: int = -1) -> ndarray:
+    """The negative log-probability of each label, under the softmax of data along an axis."""
+    return invoke(activations.sparse_cross_entropy, (data, label), (axis,), ndarray)

@@ -11,9 +11,12 @@ import numpy as np
 from ndengine.errors import ArgumentError
 from ndengine.ops.elementwise import absolute, where
 from ndengine.ops.families import REAL, REAL_FLOATING, Elementwise, composite, normal_axis
+from ndengine.ops.indexing import pick
 from ndengine.ops.node import Node
+from ndengine.ops.products import fully_connected
 from ndengine.ops.reduction import fold_max, fold_sum
-from ndengine.ops.samples import Sample, floats, uniform
+from ndengine.ops.samples import Sample, floats, integers, uniform
+from ndengine.ops.shape import squeeze
 from ndengine.ops.transcendental import exp, expm1, log, tanh
 from ndengine.storage import dtypes
 
@@ -126,3 +129,36 @@ def log_softmax(x: Node, *, axis: int = -1) -> Node:
     """The logarithm of softmax, computed without overflow or underflow."""
     shifted = _shifted(x, axis)
     return (shifted - log(fold_sum(exp(shifted), _line(x, axis)))).astype(dtypes.to_float(x.dtype))
+
+
+@composite(
+    samples=[
+        Sample(
+            floats(3, 4),
+            floats(5, 4),
+            floats(5),
+            act_type="tanh",
+            expect=lambda x, w, b: np.tanh(x @ w.T + b),
+        ),
+    ]
+)
+def dense(
+    x: Node, weight: Node, bias: Node | None = None, *, flatten: bool = True, act_type: str = "relu"
+) -> Node:
+    """`fully_connected`, then `activation`. As one op, it takes one kernel and one tape entry."""
+    result = fully_connected.body(x, weight, bias, flatten=flatten)
+    return activation(result.source()[0], act_type).reshape(result.shape)
+
+
+@composite(
+    samples=[
+        Sample(
+            floats(5, 3),
+            integers(0, 3, 5),
+            expect=lambda x, y: -np.log(_normalised(x))[range(5), y],
+        ),
+    ]
+)
+def sparse_cross_entropy(x: Node, label: Node, *, axis: int = -1) -> Node:
+    """The negative log-probability of each label, under the softmax of x along an axis."""
+    return squeeze(-pick(log_softmax(x, axis), label, axis=axis, keepdims=True), axis)

@@ -100,7 +100,7 @@ to_device = Elementwise(
 @composite(
     aliases=True,
     grad=no_gradient("x"),
-    samples=[Sample(floats(3), expect=lambda x: x)],
+    samples=[Sample(floats(3), expect=lambda x: x, differentiable=False)],
 )
 def stop_gradient(x: Node) -> Node:
     """The same values, with no gradient flowing back through them."""

@@ -260,11 +260,12 @@ def composite(name: str | None = None, **declaration: Any) -> Callable[[Function
 
 
 def graph_op(name: str, graph: Graph, **declaration: Any) -> Composite:
-    """A whole graph as one op, which is not registered. It has a list of results."""
+    """A whole graph as one op, which is not registered."""
     position = {x: k for k, x in enumerate(graph.inputs)}
 
-    def body(*inputs: Node) -> list[Node]:
-        return replay(graph.results, dict(zip(graph.inputs, inputs, strict=True)))
+    def body(*inputs: Node) -> Any:
+        results = replay(graph.results, dict(zip(graph.inputs, inputs, strict=True)))
+        return results[0] if len(results) == 1 and not graph.stores else results
 
     mutates = [position[target] for target, _ in graph.stores]
     return Composite(name, body=body, mutates=mutates, registered=False, **declaration)

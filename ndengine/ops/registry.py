@@ -253,6 +253,11 @@ class Op:
             )
         return self.make_nodes(nodes, attrs, self.inferred(specs, attrs))
 
+    def has_one_output(self, result: Any) -> bool:
+        """Whether callers get one array, not a list, from a call whose nodes are `result`."""
+        hidden = len(self.mutated) + (self.create_state is not None)
+        return isinstance(result, Node) or (hidden > 0 and len(result) == hidden + 1)
+
     def make_nodes(self, inputs: tuple[Node, ...], attrs: Attrs, inferred: Inferred) -> Any:
         """Build the nodes for a call whose inference is done."""
         node = Node(self, inputs, attrs, inferred.specs, inferred.offset)

@@ -41,7 +41,8 @@ class Sample:
     """One call of an op. Each input is a `Draw`, a NumPy array or a Python scalar.
 
     `expect` is the outside witness: a function of the NumPy inputs that gives the outputs, followed
-    by the new values of any mutated inputs. `raises` is the error that a bad call must give.
+    by the new values of any mutated inputs. `raises` is the error that a bad call must give. Unless
+    `differentiable` is false, the gradient has to agree with finite differences.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class Sample:
         *inputs: Any,
         expect: Callable[..., Any] | None = None,
         raises: type[Exception] | None = None,
+        differentiable: bool = True,
         **attrs: Any,
     ) -> None:
         self.inputs, self.attrs, self.expect, self.raises = inputs, attrs, expect, raises
+        self.differentiable = differentiable

@@ -5,13 +5,16 @@ The hyperparameters that a schedule may change are inputs, so changing them comp
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from ndengine import settings
 from ndengine.ops.elementwise import clip
-from ndengine.ops.families import composite
+from ndengine.ops.families import Composite, composite
 from ndengine.ops.node import Node
+from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.samples import Sample, floats, uniform
 from ndengine.ops.transcendental import sqrt
 
@@ -125,3 +128,25 @@ def adam_update(
     mean = beta1 * mean + (1 - beta1) * grad
     var = beta2 * var + (1 - beta2) * (grad * grad)
     return weight - lr * mean / (sqrt(var) + epsilon), mean, var
+
+
+@functools.lru_cache(maxsize=256)
+def update_all(rule: Op, attrs: Attrs, count: int, width: int) -> Op:
+    """One op that applies `rule` in place to `count` weights.
+
+    Its inputs are `width` arrays for each weight (itself, its gradient, its state), followed by the
+    hyperparameters that they share.
+    """
+
+    def body(*inputs: Node) -> list[Node]:
+        updated: list[Node] = []
+        for start in range(0, count * width, width):
+            result = rule.apply((*inputs[start : start + width], *inputs[count * width :]), attrs)
+            updated += [result] if isinstance(result, Node) else result
+        return updated
+
+    mutates = [start + k for start in range(0, count * width, width) for k in (0, *rule.mutated)]
+    return Composite(rule.name, body=body, mutates=mutates, hot=True, registered=False)
+
+
+settings.on_change.append(update_all.cache_clear)

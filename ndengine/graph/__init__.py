@@ -1,0 +1,1 @@
+"""Graphs that users hold: the cached op behind `hybridize`, symbols, passes and executors."""

@@ -1,0 +1,232 @@
+"""`CachedOp`: trace a function of arrays once for each signature, then run it as a single op.
+
+The trace becomes a composite op, so a call is one plan, one engine task and one tape entry, and its
+backward is one program. Arrays that the function finds by itself, such as parameters, become extra
+inputs: each call sees their current values. Python values that it finds by itself are frozen.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ndengine import modes, settings
+from ndengine.deferred import DCInfo, Tracer, deferred_array
+from ndengine.errors import NotTraceable, TraceError
+from ndengine.imperative import draw_key, invoke
+from ndengine.modes import thread
+from ndengine.ndarray import NDArray
+from ndengine.ops.elementwise import stop_gradient
+from ndengine.ops.families import graph_op
+from ndengine.ops.node import Graph, Node, placeholder
+from ndengine.ops.registry import Op, constant
+from ndengine.storage import random
+from ndengine.storage.device import Device, current_device
+from ndengine.storage.spec import Spec
+
+#: How many signatures one `CachedOp` keeps.
+MAX_TRACES = 64
+_PLAIN = (type(None), bool, int, float, str)
+
+_generation = 0
+
+
+def invalidate_all() -> None:
+    """Make every `CachedOp` trace again, because something that a trace may have frozen changed."""
+    global _generation
+    _generation += 1
+
+
+settings.on_change.append(invalidate_all)
+
+
+def flatten(value: Any, arrays: list[Any]) -> Any:
+    """Move the arrays in nested lists, tuples and dicts to `arrays`; return the rest, hashable."""
+    if isinstance(value, NDArray):
+        arrays.append(value)
+        return NDArray, type(value)
+    if type(value) in (list, tuple):
+        return type(value), tuple(flatten(item, arrays) for item in value)
+    if type(value) is dict:
+        return dict, tuple((key, flatten(item, arrays)) for key, item in value.items())
+    if type(value) in _PLAIN:
+        return repr(value), value  # the text tells 1 from 1.0, and 0.0 from -0.0
+    raise NotTraceable(f"a {type(value).__name__} cannot go into or out of a graph.")
+
+
+def unflatten(layout: Any, arrays: Iterator[Any]) -> Any:
+    """Undo `flatten`."""
+    kind, content = layout
+    if kind is NDArray:
+        array = next(arrays)
+        array.__class__ = content
+        return array
+    if kind is dict:
+        return {key: unflatten(item, arrays) for key, item in content}
+    return kind(unflatten(item, arrays) for item in content) if kind in (list, tuple) else content
+
+
+class Recorder(Tracer):
+    """Traces one call. Its arrays stand for any values, so they can never be read."""
+
+    def __init__(self) -> None:
+        self.recording = thread.modes.recording
+        self.captured: dict[int, tuple[NDArray, NDArray, Node]] = {}
+        self.keys: list[tuple[Device | None, Node]] = []
+
+    def variable(self, cls: type[NDArray], spec: Spec) -> tuple[NDArray, Node]:
+        """A new input of the graph."""
+        node = placeholder(spec)
+        return deferred_array(cls, DCInfo(self, node)), node
+
+    def operand(self, x: NDArray) -> NDArray:
+        if x._dc is not None and x._dc.tracer is self:
+            return x
+        if id(x) not in self.captured:
+            if x._data is None:
+                x.wait_to_read()
+            self.captured[id(x)] = x, *self.variable(type(x), x._spec)
+        return self.captured[id(x)][1]
+
+    def new_key(self, device: Any) -> NDArray:
+        key, node = self.variable(NDArray, random.KEY)
+        self.keys.append((device, node))
+        return key
+
+    def node_of(self, op: Op, x: Any) -> Any:
+        if not isinstance(x, DCInfo):
+            return constant(x)
+        paused = self.recording and not thread.modes.recording and x.node.spec is not random.KEY
+        return stop_gradient(x.node) if paused else x.node
+
+    def apply_dynamic(self, op: Op, *_: Any) -> Any:  # type: ignore[override]
+        raise NotTraceable(f"{op.name}: the shape of its result depends on the data.")
+
+    def compute(self, array: NDArray) -> None:
+        raise TraceError(
+            f"the values of a traced array ({array._spec}) cannot be read in Python, because the"
+            " graph has to work for any values. Use `np.where` in place of `if`, or do not"
+            " hybridize this block."
+        )
+
+    def result(self, x: NDArray) -> Node:
+        """The node that an array stands for now."""
+        return self.info_of(self.operand(x)).node
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A traced call. The graph's inputs are the arguments, `captured`, and one key for each device."""
+
+    graph: Graph
+    captured: tuple[NDArray, ...]
+    key_devices: tuple[Device | None, ...]
+    layout: Any
+
+
+def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+    """Call `function` on stand-ins for the arrays among its arguments."""
+    arrays: list[NDArray] = []
+    layout = flatten((tuple(args), kwargs), arrays)
+    recorder = Recorder()
+    variables = [recorder.variable(type(x), x._spec) for x in arrays]
+    traced_args, traced_kwargs = unflatten(layout, (array for array, _ in variables))
+    results: list[NDArray] = []
+    with modes.changed(intercept=recorder):
+        layout = flatten(function(*traced_args, **traced_kwargs), results)
+        outputs = [recorder.result(x) for x in results]
+    if not outputs or any(recorder.result(array) is not node for array, node in variables):
+        raise NotTraceable("it changes an argument in place, or returns no array.")
+    captured = list(recorder.captured.values())
+    stores = []
+    for real, stand_in, node in captured:
+        if (value := recorder.result(stand_in)) is not node:
+            if real._var.shared and sum(other._var is real._var for other, _, _ in captured) > 1:
+                raise NotTraceable("it changes an array of which it also holds a view.")
+            stores.append((node, value))
+    inputs = [entry[-1] for entry in (*variables, *captured, *recorder.keys)]
+    devices = tuple(device for device, _ in recorder.keys)
+    return Trace(Graph(inputs, outputs, stores), tuple(x for x, _, _ in captured), devices, layout)
+
+
+class CachedOp:
+    """A function of arrays that runs as one compiled op, and returns what the function would.
+
+    It traces again for new shapes, dtypes, devices, modes or plain Python arguments. A function
+    that cannot be a graph, because it uses boolean masks or an `autograd.Function`, runs as it is.
+    `rewrite`, if given, maps each traced `Graph` to the one that is compiled.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str = "CachedOp",
+        rewrite: Callable[[Graph], Graph] | None = None,
+    ) -> None:
+        self.function, self.name, self.rewrite = function, name, rewrite
+        self._traces: dict[Any, tuple[Op, Trace, Any] | None] = {}
+        self._generation = _generation
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedOp, (self.function, self.name, self.rewrite)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = thread.modes
+        if state.intercept is not None:  # this call is part of a larger graph
+            return self.function(*args, **kwargs)
+        arrays: Sequence[Any] = args
+        signature: list[Any] = [state.training, state.recording, current_device()]
+        for x in args:
+            if not isinstance(x, NDArray) or kwargs:
+                arrays = []
+                break
+            signature.append(x._spec)
+            signature.append(type(x))
+        if not arrays:
+            arrays = []
+            try:
+                signature[3:] = flatten((args, kwargs), arrays), *(x._spec for x in arrays)
+            except NotTraceable:
+                return self.function(*args, **kwargs)
+        key = tuple(signature)
+        entry = self._traces.get(key) if self._generation == _generation else None
+        if entry is None and (entry := self._trace(key, args, kwargs)) is None:
+            return self.function(*args, **kwargs)
+        op, traced, cls = entry
+        operands = (*arrays, *traced.captured)
+        if traced.key_devices:
+            operands += tuple(map(draw_key, traced.key_devices))
+        result = invoke(op, operands)
+        if type(result) is cls:
+            return result
+        return unflatten(traced.layout, iter([result] if isinstance(result, NDArray) else result))
+
+    def _trace(
+        self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Op, Trace, Any] | None:
+        with self._lock:
+            if self._generation != _generation:
+                self._traces = {}
+            if key not in self._traces:
+                try:
+                    traced = trace(self.function, args, kwargs)
+                except NotTraceable as reason:
+                    settings.report(1, f"{self.name} runs eagerly: {reason}".__str__)
+                    entry = None
+                else:
+                    graph = self.rewrite(traced.graph) if self.rewrite else traced.graph
+                    kind, content = traced.layout
+                    entry = (
+                        graph_op(self.name, graph, hot=True),
+                        traced,
+                        content if kind is NDArray else None,
+                    )
+                if len(self._traces) >= MAX_TRACES:
+                    del self._traces[next(iter(self._traces))]
+                self._traces[key] = entry
+            # Tracing may itself have initialised parameters, which is no reason to trace again.
+            self._generation = _generation
+            return self._traces[key]
