@@ -5,7 +5,7 @@
 array([2., 2.])
 """
 
-from ndengine import autograd, engine, gluon, initializer, npx, optimizer, random, settings
+from ndengine import autograd, engine, gluon, initializer, nd, npx, optimizer, random, settings
 from ndengine import numpy as np
 from ndengine.errors import MXNetError
 from ndengine.imperative import Imperative
@@ -14,9 +14,10 @@ from ndengine.version import VERSION
 
 __version__ = VERSION
 init = initializer
+ndarray = nd  # `from ndengine.ndarray import ...` still reaches the module of the handle
 Context, current_context = Device, current_device
 
 __all__ = [
     "Context", "Device", "Imperative", "MXNetError", "autograd", "cpu", "current_context",
-    "current_device", "engine", "gluon", "gpu", "init", "initializer", "optimizer", "np", "npx", "num_gpus", "random", "settings",
+    "current_device", "engine", "gluon", "gpu", "init", "initializer", "optimizer", "np", "npx", "nd", "num_gpus", "random", "settings",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from ndengine.ops import (  # noqa: F401
     activation,
+    classic,
     creation,
     elementwise,
     indexing,

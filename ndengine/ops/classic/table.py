@@ -1,0 +1,94 @@
+"""`Classic`: one of MXNet's operators, as a composite with MXNet's inputs and attributes.
+
+The annotation of each attribute says how a string from a model file is read; see `attributes`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ndengine.errors import ArgumentError
+from ndengine.ops.families import Composite
+from ndengine.ops.node import Node
+from ndengine.ops.registry import Attrs, Function, Op, call_by_name
+
+#: Every operator, under each of its names.
+TABLE: dict[str, Classic] = {}
+_PREFIX = "nd."
+
+
+@dataclass(eq=False, repr=False)
+class Classic(Composite):
+    """An entry of the table. Its functions take the attributes that they need, by name.
+
+    Attributes:
+        uses: Gives the names of the inputs that a call has. By default, all the declared ones.
+        outputs: Gives the number of outputs, not counting mutated inputs. By default, one.
+        implies: Gives the values of hidden attributes, such as `train`, that others settle.
+        ignores: Attributes that are accepted and dropped, because they cannot change the result.
+        renames: {another spelling: attribute}, for those that MXNet renamed between versions.
+    """
+
+    _: KW_ONLY
+    uses: Function | None = None
+    outputs: Function | None = None
+    implies: Function | None = None
+    ignores: Sequence[str] = ()
+    renames: Mapping[str, str] | None = None
+
+    @functools.cached_property
+    def annotations(self) -> dict[str, str]:
+        """The annotation of each attribute, as text."""
+        return {p.name: str(p.annotation) for p in self._parameters() if p.name in self.attrs}
+
+
+def classic(*names: str, **declaration: Any) -> Callable[[Function], Classic]:
+    """Declare a function of nodes as an operator. Its main name is the first, or its own."""
+
+    def declare(body: Function) -> Classic:
+        main, *others = names or (body.__name__.rstrip("_"),)
+        fields = {"doc": inspect.getdoc(body) or ""} | declaration
+        op = Classic(_PREFIX + main, body=body, **fields)
+        alias(op, main, *others)
+        return op
+
+    return declare
+
+
+def alias(op: Classic, *names: str) -> None:
+    """Enter an operator under more names."""
+    for name in names:
+        if TABLE.setdefault(name, op) is not op:
+            raise ArgumentError(f"{op.name}: the name {name!r} belongs to {TABLE[name].name}.")
+
+
+def mxnet_name(op: Op) -> str:
+    """The name under which MXNet writes an operator."""
+    return op.name.removeprefix(_PREFIX)
+
+
+def input_names(op: Classic, attrs: Attrs) -> tuple[str, ...]:
+    """The inputs of a call, without the random key. If variadic, the last stands for many."""
+    if op.uses is None:
+        return op.inputs[op.random :]
+    return tuple(call_by_name(op.uses, op.unpack(attrs)))
+
+
+def output_count(op: Classic, attrs: Attrs) -> int:
+    """How many outputs the caller gets."""
+    return 1 if op.outputs is None else call_by_name(op.outputs, op.unpack(attrs))
+
+
+def at_least_1d(x: Node) -> Node:
+    """The classic API has no 0-d arrays: a single number has shape (1,)."""
+    return x if x.ndim else x.reshape((1,))
+
+
+def one_of(name: str, value: Any, choices: Any) -> None:
+    """Refuse an attribute that is not among `choices`."""
+    if value not in choices:
+        raise ArgumentError(f"{name} must be one of {list(choices)}, not {value!r}.")
