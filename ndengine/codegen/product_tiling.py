@@ -37,7 +37,7 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
     col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
     nanoseconds = 2 * batch * step.rows * step.cols * terms / _FLOPS_PER_NANOSECOND
     threads = thread_budget()
-    step.parallel = threads > 1 and nanoseconds >= tiling.PARALLEL_FROM / 2
+    step.parallel = threads > 1 and nanoseconds >= tiling.PARALLEL_FROM
     if step.parallel and batch < 4 * threads:
         wanted = threads // math.gcd(threads, batch)
 

@@ -21,7 +21,7 @@ from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Shape, dense_strides
 
 #: Less work than this, in nanoseconds, is not worth sharing among threads.
-PARALLEL_FROM = 4000
+PARALLEL_FROM = 10_000
 #: A longer fold is cut into pieces, which are then folded in turn: this is pairwise summation.
 FOLD_COLS, FOLD_ROWS = 1 << 14, 256
 
