@@ -2,8 +2,10 @@
 
 from ndengine.ops import (  # noqa: F401
     activation,
+    choices,
     classic,
     creation,
+    distributions,
     elementwise,
     indexing,
     products,
