@@ -71,6 +71,9 @@ class Tracer:
         """The key for a random op. It is drawn now, so values do not depend on when they are read."""
         return imperative.draw_key(device)
 
+    def note_constant(self, array: NDArray) -> None:
+        """Hear that the traced code has just made `array` from Python or NumPy data."""
+
     def info_of(self, x: NDArray) -> DCInfo:
         """The traced value that an array holds at this moment."""
         info, alias = x._dc, x._alias
