@@ -13,7 +13,7 @@ from typing import Any
 
 from ndengine import settings
 from ndengine.codegen.target import host
-from ndengine.compiler import rewrite
+from ndengine.compiler import layout
 from ndengine.compiler.fusion import has_native_kernel, loops_over
 from ndengine.compiler.lowering import Lowering
 from ndengine.compiler.writer import Writer
@@ -45,7 +45,7 @@ class Program:
     ) -> None:
         settings.report(1, lambda: str(graph))
         self._options = single, aliases
-        graph = rewrite.primitives(graph)
+        graph = layout.primitives(graph)
         everything = ordered(graph.results)
         used = set(everything)
         #: The positions of the inputs whose values matter, and not just their shapes.

@@ -6,6 +6,7 @@ from typing import Any
 
 from ndengine.engine import wait_for_all as waitall  # noqa: F401
 from ndengine.imperative import invoke
+from ndengine.npx.nn import *  # noqa: F403
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import activation as activations
 from ndengine.ops import indexing, products, random

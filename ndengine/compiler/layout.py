@@ -1,0 +1,82 @@
+"""Keep images channel-last between the layers of a channel-first network.
+
+An op that treats all axes alike gives the same values on permuted operands. So `channels_first`
+sinks through it, until it meets the `reorder` in front of the next convolution and both vanish.
+A graph is carried before it is differentiated, so what backward needs is saved channel-last too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ndengine.compiler import rewrite
+from ndengine.ops.families import Elementwise, Reduction
+from ndengine.ops.layout import Axiswise, channels_first, channels_last, last_order, reorder
+from ndengine.ops.node import Graph, Node, ordered, rebuild, replay
+from ndengine.ops.shape import join
+
+
+def _permuted_attrs(node: Node, order: tuple[int, ...]) -> tuple[Any, ...] | None:
+    """The attributes of `node` for operands whose axes are in that order, if it can have such."""
+    if isinstance(node.op, Elementwise):
+        return node.attrs
+    if isinstance(node.op, Reduction | Axiswise):
+        return tuple(sorted(map(order.index, node.attrs[0]))), *node.attrs[1:]
+    return (order.index(node.attrs[0]),) if node.op is join else None
+
+
+def _on_parameters(nodes: list[Node]) -> list[Node]:
+    """The elementwise work that needs no image, such as the scales of a BatchNorm in inference."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        cheap = node.offset is not None or isinstance(node.op, Elementwise) or not node.inputs
+        is_vector = node.size <= max(node.shape, default=1)
+        if cheap and is_vector and all(x in found for x in node.inputs):
+            found[node] = None
+    return list(found)
+
+
+def carry(graph: Graph) -> Graph:
+    """Sink each `channels_first`. Composites that have no gradient rule must have been opened."""
+    nodes = ordered(graph.results)
+    if not any(node.op is channels_first for node in nodes):
+        return graph
+    moved: dict[int, tuple[Node, Node]] = {}
+
+    def to_last(x: Node, ndim: int) -> Node:
+        if not x.ndim:
+            return x
+        if x.ndim < ndim:
+            return channels_last(x.reshape((1,) * (ndim - x.ndim) + x.shape))
+        if id(x) not in moved:
+            moved[id(x)] = x, channels_last(x)
+        return moved[id(x)][1]
+
+    def apply(node: Node, inputs: list[Node]) -> Any:
+        assert node.op is not None
+        order = last_order(node.ndim)
+        if node.op is reorder and node.attrs[0] == order:
+            return to_last(inputs[0], node.ndim)
+        largest = max((x.size for x in inputs), default=0)
+        led = any(
+            x.op is channels_first and (x.ndim, x.size) == (node.ndim, largest) for x in inputs
+        )
+        attrs = _permuted_attrs(node, order) if led else None
+        if attrs is None or not rewrite.is_dense_call(node, inputs):
+            return rebuild(node, inputs)
+        result = node.op.apply([to_last(x, node.ndim) for x in inputs], attrs)
+        return (
+            channels_first(result) if isinstance(result, Node) else [*map(channels_first, result)]
+        )
+
+    # Done first, that work is ready in time for a convolution to use it in its epilogue.
+    early = _on_parameters(nodes)
+    given = dict(zip(early, replay(early, {}), strict=True))
+    return graph.with_results(replay(graph.results, given, apply))
+
+
+def primitives(graph: Graph) -> Graph:
+    """`rewrite.primitives`, with the layout carried."""
+    graph = rewrite.primitives(graph)
+    carried = carry(graph)
+    return graph if carried is graph else rewrite.primitives(carried)
