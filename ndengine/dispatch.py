@@ -93,9 +93,7 @@ def _write_inline(plan: Plan, operands: Sequence[Any], buffers: Sequence[Any]) -
             if var.readers or not var.readable:
                 return None
         for k in plan.written:
-            var = operands[k]._var
-            if var is not FREE:
-                var.version += 1
+            storage_of(operands[k]).version += 1
         try:
             return plan.run(*buffers)
         except Exception as error:  # the stores come last, so the operands are as they were

@@ -6,23 +6,26 @@ that happens on the hot path; everything else was done once, when the plan was m
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ndengine import conversion, dispatch, tape
+from ndengine import conversion, dispatch, shortcuts, tape
 from ndengine.compiler.plan import Call, Plan, Write, make_plan
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.modes import NumpyShape, OptConstraint, thread
 from ndengine.ndarray import NDArray, wrap
 from ndengine.ops import elementwise, indexing
-from ndengine.ops.registry import Attrs, Op, OpReq
+from ndengine.ops.registry import Attrs, Op, OpReq, remember
+from ndengine.shortcuts import Shortcut
 from ndengine.storage import dtypes, random
 from ndengine.storage.device import current_device
 from ndengine.storage.spec import SCALARS, Shape
 from ndengine.tape import FREED, AGInfo, Mark
 
+_CALLS_PER_SHORTCUT, _LONGEST_CHAIN = 8, 8
 _UNUSED_KEY = np.zeros((), dtypes.UINT64)
 
 
@@ -34,6 +37,22 @@ def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] 
     modes = thread.modes
     if modes.intercept is not None:
         return modes.intercept.apply(op, inputs, attrs, cls)
+    try:
+        hint = (
+            attrs,
+            modes.recording,
+            getattr(inputs[0], "_spec", None),
+            getattr(inputs[-1], "_spec", None),
+        )
+        shortcut = op.shortcuts.get(hint)
+    except (TypeError, IndexError):  # an attribute is a list, or there are no operands
+        hint = shortcut = None
+    return shortcut(inputs, cls) if shortcut else _invoke(op, attrs, hint, inputs, cls)
+
+
+def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[NDArray]) -> Any:
+    """The general path. Now and then it leaves a shortcut under `hint`."""
+    recording = thread.modes.recording
     if op.implicit and not isinstance(inputs, Completed):
         return _invoke_converted(op, inputs, attrs, cls)
     signature, buffers, ready, first = [attrs], [], True, None
@@ -67,19 +86,14 @@ def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] 
         plan = make_plan(Call(op, attrs, key[1:], len(inputs)), key)  # type: ignore[arg-type]
 
     derivative = None
-    if modes.recording:
+    if recording:
         parents, mask = histories(inputs)
         if mask:
-            derivative = plan.derivatives.get(mask) or tape.derivative_for(plan, mask)
+            derivative = tape.derivative_for(plan, mask)
             plan = derivative.forward
-    if ready and plan.plain:
-        try:
-            result = wrap(cls, plan.run(*buffers), plan.output)
-        except Exception as error:
-            result = dispatch.failed(plan, error, cls)[0]
-        if derivative is not None:
-            result._ag = tape.record(derivative, parents, (*inputs, result))
-        return result
+    if ready and _is_hot(plan) and hint is not None:
+        general = functools.partial(_invoke, op, attrs, hint)
+        _add_shortcut(op, hint, general, plan, inputs, cls, derivative, recording)
     outputs = dispatch.execute(plan, inputs, buffers, ready, cls)
     if derivative is not None:
         info = tape.record(derivative, parents, (*inputs, *outputs))
@@ -88,6 +102,35 @@ def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] 
         else:
             tape.attach_outputs(info, outputs[: plan.visible])
     return outputs[0] if plan.single else outputs[: plan.visible]
+
+
+def _is_hot(plan: Plan) -> bool:
+    plan.calls += 1
+    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline
+
+
+def _add_shortcut(op: Op, hint: Any, general: Shortcut, *call: Any) -> None:
+    """Calls that share a hint try their shortcuts in turn, and then the general path."""
+    earlier = op.shortcuts.get(hint)
+    depth = getattr(earlier, "depth", 0) % _LONGEST_CHAIN
+    shortcut: Any = shortcuts.build(*call, earlier if depth else general)  # type: ignore[call-arg]
+    shortcut.depth = depth + 1
+    remember(op.shortcuts, hint, shortcut)
+
+
+def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
+    """The method for `a += b` and its kin."""
+
+    def method(self: NDArray, other: Any) -> Any:
+        modes = thread.modes
+        if not modes.recording and modes.intercept is None:
+            shortcut = op.shortcuts.get((self._spec, getattr(other, "_spec", None)))
+            if shortcut:
+                shortcut((self, other), type(self))
+                return self
+        return invoke_into(op, (self, other), (), self)
+
+    return method
 
 
 def binary_operator(op: Op, *, swap: bool = False) -> Callable[[Any, Any], Any]:
@@ -385,6 +428,19 @@ def write(
     if plan is None:
         writes = tuple(Write(position, adding) for position in positions)
         plan = make_plan(Call(op, attrs, key[-len(operands) :], len(inputs), writes), key)
+    if (
+        ready
+        and positions == [0]
+        and len(operands) == len(inputs) == 2
+        and not (attrs or adding)
+        and _is_hot(plan)
+    ):
+
+        def general(operands: Sequence[Any], _: Any) -> None:
+            write(op, operands, (), operands[:1], False)
+
+        hint = outs[0]._spec, getattr(operands[1], "_spec", None)
+        _add_shortcut(op, hint, general, plan, operands, type(outs[0]), None, False)
     dispatch.execute(plan, operands, buffers, ready, NDArray)
     return None
 

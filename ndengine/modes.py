@@ -31,12 +31,14 @@ class Modes:
     compute, hybridize and symbols get their graphs from ordinary array code.
     """
 
-    __slots__ = ("constraint", "intercept", "numpy_shape", "recording", "training")
+    __slots__ = ("constraint", "intercept", "numpy_shape", "outer", "recording", "training")
 
     def __init__(self) -> None:
         self.recording = self.training = self.numpy_shape = False
         self.constraint = OptConstraint.Nothing
         self.intercept: Any = None
+        #: What the enclosing autograd scopes have to restore, as a linked list.
+        self.outer: Any = None
 
 
 class _PerThread(threading.local):

@@ -17,6 +17,9 @@ from ndengine.ndarray import FREE, NDArray, Storage, storage_of
 #: The `rule` of an entry whose history backward has freed.
 FREED = "freed"
 
+#: The guard of something that cannot change.
+UNGUARDED = FREE, FREE.version
+
 _new = object.__new__
 #: Counts down, so that a heap gives the latest entry first.
 next_order = itertools.count(0, -1).__next__
@@ -100,7 +103,7 @@ def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[A
             guards.append((var, var.version))
         else:
             saved.append(x)
-            guards.append((FREE, 0))
+            guards.append(UNGUARDED)
     return entry(derivative, parents, saved, guards)
 
 

@@ -118,4 +118,6 @@ def cases_of(op):
 
 
 def all_cases():
-    return [case for op in registry.values() for case in cases_of(op)]
+    # MXNet's names are translations onto these ops; test_classic.py compares each with MXNet.
+    ops = [op for op in registry.values() if op.samples or not op.name.startswith("nd.")]
+    return [case for op in ops for case in cases_of(op)]

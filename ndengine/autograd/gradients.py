@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from ndengine.tape import FREED, AGInfo, Mark
 Arrays = NDArray | Sequence[NDArray]
 
 _ones: dict[Spec, Raw] = {}
+_plain_pass = functools.cache(PlainPass)
 
 
 def as_list(name: str, arrays: Any) -> list[Any]:
@@ -105,22 +107,39 @@ def _fitted(name: str, seed: NDArray, head: NDArray) -> NDArray:
     return invoke(creation.full, (seed,), (head.shape, head.dtype, head.device))
 
 
-def _deliver(info: AGInfo, mark: Mark, g: Raw | None) -> None:
-    grad = mark.grad
-    if g is None:
-        if dtypes.rank(grad.dtype) < 2:
-            raise AutogradError(
-                f"backward: an array of {grad.dtype} has no gradient. Convert it to a float dtype before `attach_grad()`."
+def _deliver(found: dict[AGInfo, Raw | None]) -> None:
+    for info, g in found.items():
+        mark = info.mark
+        if mark is None:
+            continue
+        grad = mark.grad
+        if g is None:
+            _deliver_zero(mark)
+        elif g[0] is grad._data:
+            pass  # it was computed there
+        elif (
+            g[2]
+            and g[1] is grad._spec
+            and info.rule is None
+            and not (mark.adding or grad._var.shared)
+        ):
+            grad._data, grad._var = g[0], FREE  # nobody can tell this from a copy
+        else:
+            imperative.write(
+                elementwise.copy, (wrap(NDArray, g[0], g[1]),), (), (grad,), mark.adding
             )
-        if not mark.adding:
-            imperative.write(creation.full_like, (grad, 0), (None, None), (grad,), False)
-    elif (
-        g[2] and g[1] is grad._spec and info.rule is None and not (mark.adding or grad._var.shared)
-    ):
-        grad._data, grad._var = g[0], FREE  # nobody can tell this from a copy
-    else:
-        imperative.write(elementwise.copy, (wrap(NDArray, g[0], g[1]),), (), (grad,), mark.adding)
-    mark.fresh = True
+        mark.fresh = True
+
+
+def _deliver_zero(mark: Mark) -> None:
+    grad = mark.grad
+    if dtypes.rank(grad.dtype) < 2:
+        raise AutogradError(
+            f"backward: an array of {grad.dtype} has no gradient. Convert it to a float dtype before"
+            " `attach_grad()`."
+        )
+    if not mark.adding:
+        imperative.write(creation.full_like, (grad, 0), (None, None), (grad,), False)
 
 
 def backward(
@@ -131,21 +150,16 @@ def backward(
     `head_grads` weight the heads, and default to ones. The graph is freed unless `retain_graph` is
     set. `train_mode` is the mode in which the `backward` methods of custom functions run.
     """
-    heads = as_list("backward", heads)
+    heads = [heads] if isinstance(heads, NDArray) else as_list("backward", heads)
     if not heads:
         return
-    mode = PlainPass(type(heads[0]), train_mode)
+    mode = _plain_pass(type(heads[0]), bool(train_mode))
     if head_grads is not None:
         # A head gradient may be one of the arrays that are about to be written.
         with modes.changed(recording=False):
-            head_grads = [
-                x if x is None else invoke(elementwise.copy, (x,))
-                for x in as_list("backward", head_grads)
-            ]
-    for info, g in walk(
-        _start("backward", heads, head_grads, mode), mode, retain=retain_graph
-    ).items():
-        _deliver(info, info.mark, g)  # type: ignore[arg-type]
+            given = as_list("backward", head_grads)
+            head_grads = [x if x is None else invoke(elementwise.copy, (x,)) for x in given]
+    _deliver(walk(_start("backward", heads, head_grads, mode), mode, retain_graph))
 
 
 def grad(
@@ -185,7 +199,7 @@ def grad(
         flows = _start("grad", head_list, head_grads, mode)
         needed = between((info for info, _ in flows), targets)
         retain = create_graph if retain_graph is None else retain_graph
-        found = walk(flows, mode, retain=retain, targets=targets, needed=needed)
+        found = walk(flows, mode, retain, targets, needed)
         for x, info in zip(wanted, infos, strict=True):
             g = found.get(info)  # type: ignore[arg-type]
             # Going through the variable gives the result its class, and a history even if constant.

@@ -14,8 +14,9 @@ from typing import Any
 from ndengine import engine, imperative, tape
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import Call, make_plan
+from ndengine.compiler.pycode import PyCode, listed
 from ndengine.errors import AutogradError, blame
-from ndengine.ndarray import NDArray, wrap
+from ndengine.ndarray import FREE, NDArray, wrap
 from ndengine.ops.elementwise import add, copy
 from ndengine.storage.spec import Spec
 from ndengine.tape import FREED, AGInfo, Part
@@ -23,6 +24,11 @@ from ndengine.tape import FREED, AGInfo, Part
 #: A gradient in a plain pass: a buffer, its spec, and whether nothing else holds that buffer.
 Raw = tuple[Any, Spec, bool]
 Flows = Iterable[tuple[AGInfo, Any]]
+#: Takes an entry, its gradient and the leaves' gradients so far, and gives its parents' gradients.
+Step = Callable[[AGInfo, Any, dict[AGInfo, Any]], Flows]
+
+#: A smaller gradient is quicker to allocate afresh than to place in its `grad`.
+_DIRECT_FROM = 1024
 
 
 def check_saved(name: str, guards: Iterable[tuple[Any, int]]) -> None:
@@ -38,41 +44,64 @@ def check_saved(name: str, guards: Iterable[tuple[Any, int]]) -> None:
             engine.wait_for_var(var)
 
 
+def _destination(leaf: AGInfo, spec: Spec, leaves: dict[AGInfo, Any]) -> Any:
+    """The `grad` buffer of a leaf, if its first gradient can be computed straight into it."""
+    mark = leaf.mark
+    if mark is None or mark.adding or leaf.rule is not None or leaf in leaves:
+        return None
+    if mark.grad._var is not FREE or mark.grad._spec is not spec:
+        return None
+    leaves[leaf] = None
+    return mark.grad._data
+
+
+def _plain_step(
+    rule: Derivative, seeds: Sequence[Spec | None], which: Sequence[int], delivering: bool
+) -> Step:
+    """Write the function that takes a gradient through an entry with this rule."""
+    program, reached, specs, unreached = rule.backward(seeds, which)
+    code = PyCode(
+        program=program,
+        name=rule.name,
+        blame=blame,
+        check_saved=check_saved,
+        destination=_destination,
+    )
+    code.add("s = info.saved; p = info.parents; guards = info.guards")
+    for place, k in enumerate(rule.keeps[: rule.needed]):
+        if k >= len(rule.plan.call.specs) or not rule.plan.call.specs[k].weak:
+            code.add(f"var, version = guards[{place}]")
+            code.add(
+                "if var.version != version or not var.readable: check_saved(name, [(var, version)])"
+            )
+    args = [f"s[{place}]" for place in range(rule.needed)]
+    args += ["g[0]"] if rule.plan.single else [f"g[{k}][0]" for k, spec in enumerate(seeds) if spec]
+    flows = [f"(p[{k}], None)" for k in unreached]
+    for n, (k, spec, owned) in enumerate(zip(reached, specs, program.owned, strict=True)):
+        flows.append(f"(p[{k}], (r{n}, {code.refer(spec)}, {owned}))")
+        if delivering and owned and spec.nbytes >= _DIRECT_FROM:
+            args.append(f"o{n}=destination(p[{k}], {code.refer(spec)}, leaves)")
+    code.add(
+        f"try: {listed(f'r{n}' for n in range(len(reached)))} = program.run({', '.join(args)})",
+        "except Exception as error: raise blame('the gradient of ' + name, error) from error",
+        f"return {listed(flows)}",
+    )
+    return code.function("info", "g", "leaves")
+
+
 class PlainPass:
     """Gradients are `Raw`. Nothing is wrapped, recorded or queued."""
 
     def __init__(self, cls: type[NDArray], training: bool) -> None:
         self.cls, self.training = cls, training
 
-    def through(self, info: AGInfo, rule: Derivative, g: Any, which: Sequence[int]) -> Flows:
-        """The gradients of the parents numbered `which`."""
-        if type(g) is tuple:
-            key, seeds = g[1], g[:1]
-        else:
-            key = tuple(None if part is None else part[1] for part in g)
-            seeds = tuple(part[0] for part in g if part is not None)
-        if which is not rule.parents:
-            key = key, which
-        backward = rule.backwards.get(key)
-        if backward is None:
-            specs = [part and part[1] for part in ([g] if type(g) is tuple else g)]
-            backward = rule.backwards[key] = rule.backward(specs, which)
-        program, reached, specs, unreached = backward
-        saved, parents = info.saved, info.parents
-        if saved:
-            saved = saved[: rule.needed]
-            check_saved(rule.name, info.guards[: rule.needed])
-        try:
-            buffers = program.run(*saved, *seeds)
-        except Exception as error:
-            raise blame(f"the gradient of {rule.name}", error) from error
-        if not unreached and which is rule.parents:
-            return zip(parents, zip(buffers, specs, program.owned))  # noqa: B905
-        gradients = zip(buffers, specs, program.owned, strict=True)
-        return [
-            *zip((parents[k] for k in reached), gradients, strict=True),
-            *((parents[k], None) for k in unreached),
-        ]
+    def step(self, rule: Derivative, g: Any, which: Sequence[int] | None) -> Step:
+        """What gives the gradients of the parents numbered `which`. None means all, for delivery."""
+        seeds = tuple(part and part[1] for part in (g if type(g) is list else [g]))
+        key = g[1] if which is None and type(g) is tuple else (seeds, which)
+        if key not in rule.backwards:
+            rule.backwards[key] = _plain_step(rule, seeds, which or rule.parents, which is None)
+        return rule.backwards[key]
 
     def add(self, a: Raw, b: Raw) -> Raw:
         """The sum of two gradients."""
@@ -93,7 +122,10 @@ class PlainPass:
 class RecordedPass(PlainPass):
     """Gradients are arrays with a history of their own."""
 
-    def through(self, info: AGInfo, rule: Derivative, g: Any, which: Sequence[int]) -> Flows:
+    def step(self, rule: Derivative, g: Any, which: Sequence[int] | None) -> Step:
+        return lambda info, g, _: self._through(info, rule, g, which or rule.parents)
+
+    def _through(self, info: AGInfo, rule: Derivative, g: Any, which: Sequence[int]) -> Flows:
         parts = g if type(g) is list else [g]
         key = "recorded", tuple(None if x is None else x._spec for x in parts), tuple(which)
         if key not in rule.backwards:
@@ -133,54 +165,60 @@ class RecordedPass(PlainPass):
 
 
 def walk(
-    heads: Flows,
+    flows: Flows,
     mode: PlainPass,
-    *,
     retain: bool,
     targets: Container[AGInfo] | None = None,
     needed: Container[AGInfo] | None = None,
 ) -> dict[AGInfo, Any]:
-    """The gradients of the `targets` that the heads reach; by default, of every marked entry.
+    """Start from some gradients, and find those of the leaves and the `targets` that they reach.
 
+    By default the targets are the marked entries, and a gradient may be left in its mark's buffer.
     If `needed` is given, only those entries are visited.
     """
     pending: dict[AGInfo, Any] = {}
-    heap: list[tuple[int, AGInfo]] = []
     found: dict[AGInfo, Any] = {}
-    flows = heads
+    heap: list[tuple[int, AGInfo]] = []
+    which = None
     while True:
         for parent, g in flows:
-            if parent not in pending:
-                pending[parent] = g
-                heappush(heap, (parent.order, parent))
+            table = found if parent.rule is None else pending
+            if parent not in table:
+                table[parent] = g
+                if table is pending:
+                    heappush(heap, (parent.order, parent))
             elif g is not None:
-                pending[parent] = _sum(pending[parent], g, mode.add)
+                held = table[parent]
+                table[parent] = (
+                    mode.add(held, g) if type(held) is tuple else _sum(held, g, mode.add)
+                )
         if not heap:
             return found
         info = heappop(heap)[1]
-        g, rule, parents, flows = pending.pop(info), info.rule, info.parents, ()
+        g, rule = pending.pop(info), info.rule
         if info.mark is not None if targets is None else info in targets:
             found[info] = g
-        if rule is None:
-            continue
         if rule is FREED:
             raise AutogradError(
                 "backward: part of this graph was freed by an earlier backward pass. Pass"
                 " `retain_graph=True` to that one, or compute the values again under `record`."
             )
-        which: Sequence[int] = rule.parents if type(rule) is Derivative else range(len(parents))
         if needed is not None:
-            which = tuple(k for k in which if parents[k] in needed)
+            which = tuple(k for k, parent in enumerate(info.parents) if parent in needed)
             if not which:
+                flows = ()
                 continue
         if g is None:
-            flows = [(parents[k], None) for k in which]
+            flows = [(info.parents[k], None) for k in which or range(len(info.parents))]
         elif type(rule) is Derivative:
-            flows = mode.through(info, rule, g, which)
+            step = rule.backwards.get(g[1]) if which is None and type(g) is tuple else None
+            flows = (step or mode.step(rule, g, which))(info, g, found)
         elif type(rule) is Part:
-            flows = [(parents[0], [g if k == rule.number else None for k in range(rule.count)])]
+            flows = [
+                (info.parents[0], [g if k == rule.number else None for k in range(rule.count)])
+            ]
         else:
-            flows = rule.through(info, g, which, mode)
+            flows = rule.through(info, g, which or range(len(info.parents)), mode)
         if not retain:
             info.rule = FREED
             info.saved = info.guards = info.parents = ()

@@ -1,26 +1,23 @@
 """Write the Python function that carries out a `Lowering`.
 
 The function is straight-line code: allocate, call, delete. Neighbouring generated steps become one
-native call, whose temporaries share an arena. Only names made here go into the text; every kernel,
-shape and attribute is passed in as an object.
+native call, whose temporaries share an arena.
 """
 
 from __future__ import annotations
 
 import contextvars
-import functools
 import itertools
-from collections.abc import Callable, Iterable
-from types import CodeType
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ndengine import settings
 from ndengine.codegen import runtime
 from ndengine.codegen.tiling import COUNTER, Memory
 from ndengine.compiler import memory as arenas
 from ndengine.compiler.lowering import Action, Lowering
+from ndengine.compiler.pycode import PyCode, listed
 from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
 from ndengine.ops.node import Node
@@ -54,19 +51,13 @@ def _adopt(result: Any, spec: Spec, shape: Shape, destination: Any, *inputs: Any
     return array if shape == spec.shape else array.reshape(shape)
 
 
-@functools.lru_cache(maxsize=1024)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<ndengine program>", "exec")
-
-
 class Writer:
     """Builds `function(*inputs, *outputs)`. It allocates the outputs that it is not given."""
 
     def __init__(self, lowering: Lowering, *, single: bool) -> None:
         self.lowering = lowering
         self.arena_bytes = 0
-        self._lines: list[str] = []
-        self._objects: dict[str, Any] = {"quiet": _QUIET.copy, "adopt": _adopt}
+        self.code = PyCode(quiet=_QUIET.copy, adopt=_adopt)
         self._names: dict[Memory, str] = {}
         self._shapes: dict[Memory, Shape] = {}
         self._weak: set[Memory] = set()
@@ -85,18 +76,8 @@ class Writer:
         parameters = [*self._names.values(), *(f"o{k}=None" for k in range(len(lowering.outputs)))]
         self._write_actions()
         results = [self._value(node, f"r{k}") for k, node in enumerate(lowering.outputs)]
-        self._lines.append(
-            f"return {results[0]}" if single else f"return ({''.join(r + ', ' for r in results)})"
-        )
-        self.text = "\n    ".join([f"def run({', '.join(parameters)}):", *self._lines])
-        settings.report(2, lambda: self.text)
-        exec(_compiled(self.text), self._objects)
-        self.function: Callable[..., Any] = self._objects.pop("run")
-
-    def _refer(self, thing: Any) -> str:
-        name = f"c{len(self._objects)}"
-        self._objects[name] = thing
-        return name
+        self.code.add(f"return {results[0] if single else listed(results)}")
+        self.function = self.code.function(*parameters)
 
     def _memory(self, node: Node) -> Memory:
         return self.lowering.memory_of(node.source()[0])
@@ -127,7 +108,7 @@ class Writer:
                 self._write_reference(block[0])
             names = [name for m in ending if (name := self._names.get(m, "")).startswith("m")]
             if names and number + 1 < len(blocks):
-                self._lines.append(f"del {', '.join(names)}")
+                self.code.add(f"del {', '.join(names)}")
 
     def _name(self, memory: Memory, spec: Spec) -> tuple[str, Spec]:
         name, spec = self._outputs.get(memory) or (f"m{len(self._names)}", spec)
@@ -137,8 +118,8 @@ class Writer:
     def _allocate(self, memory: Memory) -> None:
         if memory not in self._names:
             name, spec = self._name(memory, self._owner[memory].spec)
-            line = f"{name} = {self._refer(pool.allocator(spec.shape, spec.dtype))}()"
-            self._lines.append(f"if {name} is None: {line}" if memory in self._outputs else line)
+            line = f"{name} = {self.code.refer(pool.allocator(spec.shape, spec.dtype))}()"
+            self.code.add(f"if {name} is None: {line}" if memory in self._outputs else line)
 
     def _constant(self, node: Node) -> Any:
         number = node.attrs[0].value
@@ -153,16 +134,16 @@ class Writer:
             views.append(node)
             node = node.inputs[0]
         if node.op is literal:
-            text = self._refer(self._constant(node))
+            text = self.code.refer(self._constant(node))
         else:
             memory = self._memory(node)
             text = self._names[memory]
             if self._shapes[memory] != node.shape:
-                text = f"{text}.reshape({self._refer(node.shape)})"
+                text = f"{text}.reshape({self.code.refer(node.shape)})"
         for view in reversed(views):
             assert view.op is not None
-            kernel = self._refer(view.op.reference([view.inputs[0].spec], view.attrs))
-            self._lines.append(f"{temporary} = {kernel}({text})")
+            kernel = self.code.refer(view.op.reference([view.inputs[0].spec], view.attrs))
+            self.code.add(f"{temporary} = {kernel}({text})")
             text = temporary
         return text
 
@@ -172,32 +153,30 @@ class Writer:
         op, single = node.op, results[0] is node
         args = [self._value(x, f"x{k}") for k, x in enumerate(node.inputs)]
         specs = [x.spec for x in node.inputs]
-        call = f"quiet().run({', '.join([self._refer(op.reference(specs, node.attrs)), *args])}"
+        call = f"quiet().run({', '.join([self.code.refer(op.reference(specs, node.attrs)), *args])}"
         if op.takes_out and all(spec.stype == "default" for spec in specs):
             in_place = self._memory(node) in self._names if single else False
             for result in results:
                 self._allocate(self._memory(result))
             outs = [self._value(result, "") for result in results]
             if op.overwrites and not in_place:
-                self._lines.append(f"{outs[0]}[...] = {args[0]}")
+                self.code.add(f"{outs[0]}[...] = {args[0]}")
             waiting = ".result()" if op.exec_type is ExecType.kAsync else ""
-            self._lines.append(
-                f"{call}, out={outs[0] if single else '(' + ', '.join(outs) + ',)'}){waiting}"
-            )
+            self.code.add(f"{call}, out={outs[0] if single else listed(outs)}){waiting}")
         else:
-            self._lines.append(f"t = {call})")
+            self.code.add(f"t = {call})")
             for k, result in enumerate(results):
                 name, held = self._name(self._memory(result), result.spec)
                 given = name if self._memory(result) in self._outputs else "None"
                 terms = [
                     "t" if single else f"t[{k}]",
-                    self._refer(result.spec),
-                    self._refer(held.shape),
+                    self.code.refer(result.spec),
+                    self.code.refer(held.shape),
                     given,
                 ]
-                self._lines.append(f"{name} = adopt({', '.join(terms + args)})")
-            self._lines.append("del t")
-        self._lines += [f"del {name}" for name in args if name.startswith("x")]
+                self.code.add(f"{name} = adopt({', '.join(terms + args)})")
+            self.code.add("del t")
+        self.code.add(*(f"del {name}" for name in args if name.startswith("x")))
 
     def _write_native(
         self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
@@ -212,7 +191,7 @@ class Writer:
                 continue
             if owner is not None and owner.op is literal:
                 array = np.array(self._constant(owner), owner.dtype)
-                self._refer(array)
+                self.code.refer(array)
                 places[memory] = runtime.ZERO_SLOT, array.ctypes.data
             elif memory in ending and memory not in self._names:
                 sizes[memory] = memory.nbytes
@@ -228,9 +207,9 @@ class Writer:
         slot = runtime.STACK_SLOT
         if total > runtime.MAX_STACK_BYTES:
             slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
-            args.append(f"{self._refer(pool.allocator((total,), UINT8))}()")
+            args.append(f"{self.code.refer(pool.allocator((total,), UINT8))}()")
         places |= {memory: (slot, offset) for memory, offset in offsets.items()}
         long_running = sum(action.nanoseconds for action in actions) > _LONG_RUNNING
         on_stack = total if slot == runtime.STACK_SLOT else 0
         function = runtime.bind(steps, places.__getitem__, on_stack, long_running=long_running)
-        self._lines.append(f"{self._refer(function)}({', '.join(args)})")
+        self.code.add(f"{self.code.refer(function)}({', '.join(args)})")

@@ -11,7 +11,7 @@ from ndengine.autograd.gradients import request
 from ndengine.errors import DTypeError, ShapeError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
-from ndengine.imperative import Imperative, binary_operator, invoke, invoke_into
+from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
 from ndengine.ndarray import NDArray, detached
 from ndengine.ops import creation, elementwise, products, shape, transcendental
 from ndengine.ops import indexing as indexing_ops
@@ -22,11 +22,7 @@ from ndengine.storage.device import Device
 
 def _three_ways(op: Op) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
     """The methods for `a + b`, `b + a` and `a += b`."""
-
-    def in_place(self: NDArray, other: Any) -> Any:
-        return invoke_into(op, (self, other), (), self)
-
-    return binary_operator(op), binary_operator(op, swap=True), in_place
+    return binary_operator(op), binary_operator(op, swap=True), in_place_operator(op)
 
 
 def power_call(x: Any, exponent: Any) -> tuple[Op, tuple[Any, ...], tuple[Any, ...]]:

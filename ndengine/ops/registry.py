@@ -174,6 +174,7 @@ class Op:
     samples: Any = ()
     registered: bool = True
     plans: dict[Any, Any] = field(default_factory=dict, init=False)
+    shortcuts: dict[Any, Any] = field(default_factory=dict, init=False)
     _inferred: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -374,6 +375,7 @@ def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
 def _forget_plans() -> None:
     for op in registry.values():
         op.plans.clear()
+        op.shortcuts.clear()
         op._inferred.clear()
 
 

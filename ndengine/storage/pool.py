@@ -23,7 +23,7 @@ from ndengine.errors import OutOfMemoryError
 
 Array = np.ndarray[Any, Any]
 
-SMALLEST = 16 << 10
+SMALLEST = 32 << 10
 IDLE_LIMIT = 1 << 30
 _ALIGNMENT = 64
 _SLACK = 16 << 20

@@ -1,0 +1,126 @@
+"""Shortcuts: `invoke` with its loops unrolled, for a call that keeps coming back.
+
+For small arrays, the general path costs more than the arithmetic. A shortcut checks that a call is
+just like the one it was made from, with nothing pending, and then runs and records it in straight-line
+code. It decides nothing for itself: on any surprise it hands the call to `otherwise`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ndengine import engine, tape
+from ndengine.compiler.derivative import Derivative
+from ndengine.compiler.plan import Plan
+from ndengine.compiler.pycode import PyCode, listed
+from ndengine.errors import blame
+from ndengine.ndarray import FREE, NDArray, share, storage_of
+
+#: Takes the operands, and the class for a result that has no array operand to follow.
+Shortcut = Callable[[Sequence[Any], type[NDArray]], Any]
+
+
+def _checks(
+    code: PyCode, plan: Plan, operands: Sequence[Any], wanted: Sequence[int] | None
+) -> list[str]:
+    """What has to hold. `wanted` lists the operands with a history, if the call is recorded."""
+    checks = []
+    written = listed(f"v{k}" for k in plan.written)
+    for k, x in enumerate(operands):
+        checks.append(f"type(a{k}) is {code.refer(type(x))}")
+        if not isinstance(x, NDArray):
+            continue
+        checks += [f"a{k}._spec is {code.refer(x._spec)}", f"(v{k} := a{k}._var).readable"]
+        if wanted is not None:
+            checks.append(f"(a{k}._alias is None or a{k}._alias.history is a{k}._alias.root._ag)")
+            live = f"(g{k} := a{k}._ag) is not None and g{k}.rule is not FREED"
+            checks.append(live if k in wanted else f"a{k}._ag is None")
+    checks += [f"v{k} is not FREE and not v{k}.readers" for k in plan.written]
+    checks += [f"(v{k} is FREE or v{k} not in {written})" for k in plan.only_read if plan.written]
+    return checks
+
+
+def _recording(code: PyCode, derivative: Derivative, operands: Sequence[Any]) -> list[str]:
+    """Lines that do what `tape.record` does. Hidden outputs need no handle and no variable."""
+    lines, saved, guards = [], [], []
+    for k in derivative.keeps:
+        number = k - len(operands)
+        if number >= derivative.plan.visible or (
+            number < 0 and not isinstance(operands[k], NDArray)
+        ):
+            saved.append(f"a{k}" if number < 0 else f"d{number}")
+            guards.append("UNGUARDED")
+            continue
+        array = f"a{k}" if number < 0 else f"o{number}"
+        lines += [
+            f"if (v{k} := {array}._var) is FREE: v{k} = storage_of({array})",
+            f"v{k}.saved = True",
+        ]
+        saved.append(f"{array}._data")
+        guards.append(f"(v{k}, v{k}.version)")
+    parents = listed(f"g{k}" for k in derivative.wanted)
+    entry = f"entry({code.refer(derivative)}, {parents}, {listed(saved)}, {listed(guards)})"
+    outputs = listed(f"o{k}" for k in range(derivative.plan.visible))
+    return [
+        *lines,
+        f"o0._ag = {entry}" if derivative.plan.single else f"attach_outputs({entry}, {outputs})",
+    ]
+
+
+def build(
+    plan: Plan,
+    operands: Sequence[Any],
+    cls: type[NDArray],
+    derivative: Derivative | None,
+    recording: bool,
+    otherwise: Shortcut,
+) -> Shortcut:
+    """A shortcut for running `plan`, which is inline, on operands like these."""
+    code = PyCode(
+        plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame, new=object.__new__,
+        share=share, storage_of=storage_of, entry=tape.entry, attach_outputs=tape.attach_outputs,
+        FREE=FREE, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
+    )  # fmt: skip
+    wanted = derivative.wanted if derivative else () if recording else None
+    checks = _checks(code, plan, operands, wanted)
+    if not any(type(x) is cls for x in operands):
+        checks.append("default is cls")
+    buffers = ", ".join(
+        f"a{k}._data" if isinstance(x, NDArray) else f"a{k}" for k, x in enumerate(operands)
+    )
+    results = "d0" if plan.returns_one else listed(f"d{k}" for k in range(len(plan.outputs)))
+    give_up = "return otherwise(operands, default)"
+    code.add(
+        f"try: {listed(f'a{k}' for k in range(len(operands)))} = operands",
+        f"except ValueError: {give_up}",
+    )
+    if plan.written:
+        code.add(
+            "with engine.lock:",
+            f"    if usual := {' and '.join(checks)}:",
+            *(f"        v{k}.version += 1" for k in plan.written),
+            f"        try: {results} = plan.run({buffers})",
+            "        except Exception as error: raise blame(plan.call.op.name, error) from error",
+            f"if not usual: {give_up}",
+        )
+    else:
+        code.add(
+            f"if not ({' and '.join(checks)}): {give_up}",
+            f"try: {results} = plan.run({buffers})",
+            f"except Exception: {give_up}",
+        )
+    for k, spec in enumerate(map(code.refer, plan.outputs[: plan.visible])):
+        if plan.is_view:
+            code.add(f"o0 = share(cls, d0, {spec}, a0)")
+        else:  # what `wrap` does
+            code.add(f"o{k} = new(cls); o{k}._data = d{k}; o{k}._spec = {spec}; o{k}._var = FREE")
+            code.add(f"o{k}._alias = o{k}._ag = o{k}._dc = None")
+    if derivative:
+        code.add(*_recording(code, derivative, operands))
+    code.add(
+        "return o0"
+        if plan.single
+        else f"return [{', '.join(f'o{k}' for k in range(plan.visible))}]"
+    )
+    return code.function("operands", "default")
