@@ -11,8 +11,6 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,14 +31,6 @@ wait_for_var = default.wait_for_var
 wait_for_all = default.wait_for_all
 delete_variable = default.delete_variable
 set_bulk_size = default.set_bulk_size
-
-atexit.register(default.at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=default.before_fork,
-        after_in_parent=default.after_fork_in_parent,
-        after_in_child=default.after_fork_in_child,
-    )
 
 
 def new_variable() -> Var:

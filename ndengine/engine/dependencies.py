@@ -2,16 +2,18 @@
 
 A task waits for the last writer of everything it touches, and for the readers of what it writes.
 `link` and `unlink` may be repeated without harm, so a caller that Ctrl-C interrupts halfway
-through either one simply calls it again.
+through either one calls it again before it lets go of the lock.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Callable, Hashable
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ndengine.errors import MXNetError
+from ndengine.errors import DTypeError, MXNetError, blame
 
 
 class ExecType(enum.Enum):
@@ -23,12 +25,25 @@ class ExecType(enum.Enum):
     kCrossDeviceCopy = "on the copy lane, outside the thread budget, so it overlaps with compute"
 
 
-@dataclass(eq=False, slots=True)
 class Failure:
     """One task's error, shared by every variable that it spoils."""
 
-    name: str
-    error: BaseException
+    def __init__(self, name: str, error: BaseException) -> None:
+        self.name, self.error = name, error
+
+    def let_frames_go(self) -> None:
+        """Turn the traceback into a note. Its frames would keep the task's arrays alive."""
+        error = self.error
+        with contextlib.suppress(AttributeError):  # a frozen dataclass can be an exception
+            if error.__traceback__ is not None:
+                error.__notes__ = ["In the task:\n" + "".join(traceback.format_exception(error))]
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+
+    def restated(self) -> MXNetError:
+        """A new exception for a wait to raise."""
+        error = blame(self.name, self.error)
+        error.__cause__ = self.error
+        return error
 
 
 class Var:
@@ -49,7 +64,10 @@ class Var:
 
 @dataclass(eq=False, slots=True)
 class Task:
-    """A pushed function and its place in the dependency graph."""
+    """A pushed function and its place in the dependency graph.
+
+    `serial` grows with each push, except that a task has the serial of the task that pushed it.
+    """
 
     function: Callable[..., object] | None
     reads: tuple[Var, ...]
@@ -60,6 +78,7 @@ class Task:
     priority: int
     threads: int
     nbytes: int
+    serial: int
     started: bool = False
     finished: bool = False
     blockers: set[Task] = field(default_factory=set)
@@ -74,29 +93,46 @@ def check_alive(task: Task) -> None:
     """Refuse a task that touches a deleted variable."""
     for var in (*task.reads, *task.writes):
         if not isinstance(var, Var):
-            raise MXNetError(f"{task.name}: expected engine variables, got {type(var).__name__}.")
+            raise DTypeError(f"{task.name}: expected engine variables, got {type(var).__name__}.")
         if var.deleted:
             raise MXNetError(f"{task.name}: one of its variables has been deleted.")
 
 
-def _follow(task: Task, earlier: Task | None) -> None:
-    if earlier is not None and earlier is not task:
-        earlier.dependents.append(task)
-        task.blockers.add(earlier)
+def conflicts(reads: Iterable[Var], writes: Iterable[Var]) -> Iterator[Task]:
+    """The unfinished tasks that a new one with these variables would have to follow."""
+    for var in reads:
+        if var.writer:
+            yield var.writer
+    for var in writes:
+        if var.writer:
+            yield var.writer
+        yield from var.readers or ()
+
+
+def downstream(tasks: Iterable[Task]) -> set[Task]:
+    """`tasks`, and all that cannot start until one of them has finished."""
+    found = set(tasks)
+    stack = list(found)
+    while stack:
+        fresh = set(stack.pop().dependents) - found
+        found |= fresh
+        stack += fresh
+    return found
 
 
 def link(task: Task) -> None:
     """Place `task` after the unfinished tasks that it conflicts with."""
+    for earlier in conflicts(task.reads, task.writes):
+        if earlier is not task:
+            earlier.dependents.append(task)
+            task.blockers.add(earlier)
     for var in task.writes:
         if var.writer is not task:
             var.readable = False
-            for earlier in (var.writer, *(var.readers or ())):
-                _follow(task, earlier)
             var.version += 1
             var.writer, var.readers = task, None
     for var in task.reads:
         if var.writer is not task:
-            _follow(task, var.writer)
             if var.readers is None:
                 var.readers = set()
             var.readers.add(task)
@@ -114,5 +150,4 @@ def unlink(task: Task, failure: Failure | None) -> list[Task]:
             var.readers.discard(task)
     for later in task.dependents:
         later.blockers.discard(task)
-    task.finished = True
     return [later for later in task.dependents if not later.blockers]

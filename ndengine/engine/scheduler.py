@@ -4,72 +4,90 @@ Each push lists the variables it reads and those it writes. Reads of a variable 
 write has it alone. The engine knows nothing of arrays, ops or gradients.
 
 Invariants:
-  * One lock guards all the state here, and it is never held while a task runs.
+  * One lock guards all the state here, and the engine never holds it while a task runs.
   * A failed task marks what it writes. Tasks that read those variables are skipped and pass the
     failure on. A task that writes a variable without reading it replaces the mark.
   * Threads that wait do not run other tasks, so Ctrl-C never lands in the middle of one. A worker
-    that waits gives up its share of the budget, so tasks may themselves push and wait.
+    that waits gives up its place in its lane, so tasks may themselves push and wait.
+  * Ctrl-C may land anywhere else. An interrupted push has either happened whole or not at all.
   * Idle workers sleep on a lock.
 
-Start reading at `Engine.push`.
+Start reading at `Engine.push`. See docs/engine.md for the rules as users see them.
 """
 
 from __future__ import annotations
 
-import heapq
+import atexit
+import functools
 import itertools
+import operator
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
 
 from ndengine import settings
-from ndengine.engine.dependencies import ExecType, Failure, Task, Var, check_alive, link, unlink
-from ndengine.engine.threads import thread_budget
-from ndengine.errors import ArgumentError, MXNetError, blame
+from ndengine.engine.dependencies import (
+    ExecType,
+    Failure,
+    Task,
+    Var,
+    check_alive,
+    conflicts,
+    downstream,
+    link,
+    unlink,
+)
+from ndengine.engine.lanes import COPY_LANE, Lane, Lanes
+from ndengine.errors import ArgumentError, DTypeError, MXNetError
 
 #: A push waits while unfinished tasks hold more than this.
 QUEUE_BYTES = 64 << 20
+#: A fork stops waiting for pending work when no task has finished for this many seconds.
+FORK_PATIENCE = 10.0
 _TASK_BYTES = 1 << 10
-_FAILURES_KEPT = 100
-_COPY_LANE = "copy"
-
-
-@dataclass(eq=False)
-class _Lane:
-    """The ready tasks of one device, and the workers that take them."""
-
-    name: str
-    wake: threading.Condition
-    ready: list[tuple[int, int, Task]] = field(default_factory=list)
-    idle: int = 0
-    running: int = 0
+_FAILURES_SHOWN = 10
 
 
 class _PerThread(threading.local):
-    task: Task | None = None
+    #: The tasks that this thread is in the middle of, outermost first.
+    tasks: tuple[Task, ...] = ()
+    #: Set on workers only.
+    lane: Lane | None = None
     bulk_size = 0
+
+
+def _in_full(step: Callable[..., None], *args: object) -> None:
+    """Do a step that is safe to repeat. If Ctrl-C cuts it short, finish it before giving way."""
+    try:
+        step(*args)
+    except BaseException:
+        step(*args)
+        raise
 
 
 class Engine:
     """A dependency engine. The package has one, `ndengine.engine.default`."""
 
     def __init__(self) -> None:
-        self._pending: dict[Task, None] = {}
-        self._unreported: dict[Failure, None] = {}
-        self._held: list[Task] = []
-        self._bytes = 0
-        self._order = itertools.count()
+        self._serials = itertools.count()
         self._thread = _PerThread()
-        self._forget_threads()
+        self._had_workers = False
+        self._start_afresh()
+        self._watch_forks()
+        atexit.register(self._at_exit)
 
-    def _forget_threads(self) -> None:
+    def _start_afresh(self) -> None:
         #: Whoever writes a variable without pushing holds this, so that no update is lost.
         self.lock = threading.RLock()
         self._progress = threading.Condition(self.lock)
-        self._lanes: dict[Hashable, _Lane] = {}
-        self._threads_in_use = 0
-        self._gate_closed = False
+        self._lanes = Lanes(self._work)
+        self._pending: dict[Task, None] = {}
+        self._unreported: dict[Failure, None] = {}
+        #: Pushed, but not yet shown to the workers.
+        self._held: list[Task] = []
+        self._bytes = 0
+        self._forking: list[int] = []
 
     def push(
         self,
@@ -82,229 +100,230 @@ class Engine:
         exec_type: ExecType = ExecType.kSync,
         name: str | None = None,
         nbytes: int = 0,
-        threads: int = 1,
+        threads: int = 0,
     ) -> None:
         """Run `function` after the earlier tasks that it conflicts with.
 
         List a variable under both `reads` and `writes` if the function updates it. Among ready
         tasks of one device, the highest `priority` starts first. `nbytes` is the memory that the
-        task holds while queued, and `threads` the share of the budget that it uses while it runs.
+        task holds while queued, and `threads` is how many cores of the budget it keeps busy.
         A kAsync function receives a callback, to be called once with no argument or an exception.
         """
-        copying = exec_type is ExecType.kCrossDeviceCopy
         name = name or getattr(function, "__name__", None) or "task"
+        if not callable(function) or not isinstance(exec_type, ExecType):
+            raise DTypeError(
+                f"push: expected a function and an ExecType: {function!r}, {exec_type!r}."
+            )
+        hash(device)  # a worker that met a bad lane, priority or count would have nobody to tell
+        outer, copying = self._thread.tasks, exec_type is COPY_LANE
         task = Task(
             function, tuple(reads), tuple(writes), name, exec_type,
-            _COPY_LANE if copying else device, priority, 0 if copying else threads,
-            nbytes + _TASK_BYTES,
+            COPY_LANE if copying else device, operator.index(priority),
+            0 if copying else operator.index(threads), nbytes + _TASK_BYTES,
+            outer[0].serial if outer else next(self._serials),
         )  # fmt: skip
-        synchronous = settings.current.engine == "sync"
-        task.started = here = synchronous or exec_type is ExecType.kLocal
-        with self.lock:
-            if self._thread.task is None:  # a task that waited for room could wait for itself
-                self._wait(lambda: self._has_room(task))
-            check_alive(task)
-            if not here:
-                self._enqueue(task)
-                return
-        self._run_here(task)
+        here = False
+        try:
+            with self.lock:
+                if not outer and not self._has_room(task):  # a task could be waiting for itself
+                    self._wait(lambda: self._has_room(task))
+                check_alive(task)
+                task.started = here = self._runs_here(task)
+                _in_full(self._admit, task)
+                if not here:
+                    self._hand_over(task)
+                elif task.blockers:
+                    self._wait(lambda: not task.blockers)
+            if here:
+                self._run_here(task)
+        except BaseException:
+            self._recover(task, here)
+            raise
 
     def _has_room(self, task: Task) -> bool:
-        if self._gate_closed:
-            return False
         # Two tasks always fit, so that even the largest can overlap.
-        return len(self._pending) < 2 or self._bytes + task.nbytes <= QUEUE_BYTES
+        fits = len(self._pending) < 2 or self._bytes + task.nbytes <= QUEUE_BYTES
+        return fits and not self._forking
+
+    def _runs_here(self, task: Task) -> bool:
+        local = task.exec_type is ExecType.kLocal
+        if not local and settings.current.engine != "sync":
+            return False
+        earlier = conflicts(task.reads, task.writes)
+        if local:
+            self._refuse_deadlock(earlier)
+        return local or not self._follows_this_thread(earlier)
 
     def _admit(self, task: Task) -> None:
         if task not in self._pending:
             self._pending[task] = None
             self._bytes += task.nbytes
         link(task)
-        if not task.blockers and not task.started:
+        if not task.started:
             self._held.append(task)
 
-    def _enqueue(self, task: Task) -> None:
-        try:
-            self._admit(task)
-        except BaseException:
-            self._admit(task)
+    def _hand_over(self, task: Task) -> None:
+        if len(self._held) >= self._thread.bulk_size:
             self._release_held()
-            raise
-        if self._held and len(self._held) >= self._thread.bulk_size:
-            self._release_held()
-            # Python would let a woken worker wait 5 ms for the interpreter lock; hand it over.
-            if not task.blockers and self._may_start(task):
-                self._progress.wait_for(lambda: task.started, timeout=0.001)
-
-    def _run_here(self, task: Task) -> None:
-        task.threads = 0
-        try:
-            with self.lock:
-                self._admit(task)
-                self._wait(lambda: not task.blockers)
-        except BaseException:  # interrupted before it began, so a worker takes it over
-            with self.lock:
-                task.started = False
-                self._admit(task)
-                self._release_held()
-            raise
-        escaped = self._execute(task)
-        if escaped is not None and not isinstance(escaped, Exception):
-            raise escaped
-        with self.lock:
-            self._wait(lambda: task.finished)
-
-    # Choosing where and when a ready task runs
+            # Python would let a woken worker wait 5 ms for the interpreter lock; give it up now.
+            if self._lanes.is_next(task):
+                self._sleep(lambda: task.started, timeout=0.001)
 
     def _release_held(self) -> None:
-        while self._held:
-            self._make_ready(self._held[0])
-            del self._held[0]
-        self._wake_workers()
+        if self._held and not self._had_workers:
+            # Fork handlers run latest first. Tasks must finish before other handlers take locks,
+            # such as the compiler's or those of `logging`, that the tasks may need.
+            self._had_workers = True
+            self._watch_forks()
+        for task in self._held:
+            if not task.blockers:
+                self._lanes.add(task)
+        self._held.clear()
+        self._lanes.wake()
 
-    def _make_ready(self, task: Task) -> None:
-        lane = self._lanes.get(task.lane)
-        if lane is None:
-            lane = self._lanes[task.lane] = _Lane(str(task.lane), threading.Condition(self.lock))
-        heapq.heappush(lane.ready, (-task.priority, next(self._order), task))
-
-    def _may_start(self, task: Task) -> bool:
-        if task.lane == _COPY_LANE:
-            return not self._lanes[task.lane].running
-        # Even with one CPU, a task that blocks on I/O should not hold up every other.
-        room = max(2, thread_budget()) - self._threads_in_use
-        return not self._threads_in_use or task.threads <= room
-
-    def _next_task(self, lane: _Lane) -> Task | None:
-        while lane.ready and lane.ready[0][2].started:
-            heapq.heappop(lane.ready)
-        if lane.ready and self._may_start(lane.ready[0][2]):
-            return lane.ready[0][2]
-        return None
-
-    def _wake_workers(self, except_in: _Lane | None = None) -> None:
-        for lane in self._lanes.values():
-            if lane is except_in or self._next_task(lane) is None:
-                continue
-            if lane.idle:
-                lane.wake.notify()
-            else:
-                name = f"ndengine-{lane.name}"
-                threading.Thread(target=self._work, args=(lane,), name=name, daemon=True).start()
-                lane.idle += 1
-
-    def _occupy(self, task: Task, sign: int) -> None:
-        self._threads_in_use += sign * task.threads
-        self._lanes[task.lane].running += sign
-
-    def _work(self, lane: _Lane) -> None:
-        self._thread.task = None
+    def _recover(self, task: Task, here: bool) -> None:
+        """Leave nothing stranded by a push that was interrupted."""
         with self.lock:
-            while True:
-                while (task := self._next_task(lane)) is None:
-                    lane.wake.wait()
-                task.started = True
-                lane.idle -= 1
-                self._occupy(task, 1)
-                self._wake_workers()
-                self._progress.notify_all()
-                self.lock.release()
-                try:
-                    self._execute(task, lane)
-                finally:
-                    self.lock.acquire()
-                self._occupy(task, -1)
-                lane.idle += 1
-                self._wake_workers(except_in=lane)
+            if here and task in self._pending:
+                if task.function is not None:  # it has not begun, so a worker takes it over
+                    task.started = False
+                    self._held.append(task)
+                elif task.exec_type is not ExecType.kAsync:
+                    self._retire(task, Failure(task.name, KeyboardInterrupt()))
+            self._release_held()
 
-    def _execute(self, task: Task, lane: _Lane | None = None) -> BaseException | None:
-        """Run a task that has no blockers, and return what it raised. `lane` is the caller's."""
+    # Running
+
+    def _work(self, lane: Lane) -> None:
+        self._thread.lane = lane
+        task, failure, done = None, None, False
+        while self._thread.lane is lane:  # which ends only in the child of a task that forked
+            with self.lock:
+                if task is not None:
+                    lane.running.discard(task)
+                    if done:
+                        self._settle(task, failure)
+                task, failure = self._lanes.take(lane), None
+                self._lanes.wake()
+                self._progress.notify_all()
+            if task is None:
+                lane.bell.get()
+            else:
+                done, failure = self._execute(task)
+
+    def _run_here(self, task: Task) -> None:
+        inherited = task.inherited_failure()
+        done, failure = self._execute(task)
+        with self.lock:
+            if done:
+                _in_full(self._retire, task, failure)
+            if failure and failure is not inherited and not isinstance(failure.error, Exception):
+                self._unreported.pop(failure, None)
+                raise failure.error  # Ctrl-C, or sys.exit
+            if task.exec_type is not ExecType.kLocal and not self._thread.tasks:
+                self._wait_for_family(lambda serial: serial == task.serial)
+            elif not task.finished:
+                self._wait(lambda: task.finished)
+
+    def _execute(self, task: Task) -> tuple[bool, Failure | None]:
+        """Run a task that has no blockers. Say whether it is over, and how it failed."""
+        outer, failure = self._thread.tasks, task.inherited_failure()
+        # Once `function` goes out of scope, its arrays return to the pool: before anyone is told.
         function, task.function = task.function, None
         assert function is not None
-        outer = self._thread.task
-        failure, escaped = task.inherited_failure(), None
         try:
-            # A task run by its pusher inherits that thread's share of the budget, if it has one.
-            self._thread.task = task if lane or outer is None else outer
+            self._thread.tasks = (*outer, task)
             if failure is None and task.exec_type is ExecType.kAsync:
-                function(lambda error=None: self._complete(task, error))
-                return None
+                function(functools.partial(self._complete, task))
+                return False, None
             if failure is None:
                 function()
         except BaseException as error:
-            failure, escaped = self._new_failure(task, error), error
+            return True, self._new_failure(task, error)
         finally:
-            self._thread.task = outer
-        del function  # its arrays go back to the pool before anyone is told
-        self._finish(task, failure, lane)
-        return escaped
+            self._thread.tasks = self._thread.tasks[: len(outer)]
+        return True, failure
 
     def _new_failure(self, task: Task, error: BaseException) -> Failure:
         failure = Failure(task.name, error)
+        if settings.current.engine != "sync" and isinstance(error, Exception):
+            failure.let_frames_go()  # but a debugger needs them
         with self.lock:
-            if len(self._unreported) < _FAILURES_KEPT:
-                self._unreported[failure] = None
+            self._unreported[failure] = None
         return failure
 
-    def _complete(self, task: Task, error: BaseException | None) -> None:
-        if task.finished:
-            raise MXNetError(f"{task.name}: its completion callback was called twice.")
-        self._finish(task, None if error is None else self._new_failure(task, error))
-
-    def _finish(self, task: Task, failure: Failure | None, lane: _Lane | None = None) -> None:
+    def _complete(self, task: Task, error: object = None) -> None:
+        if error is not None and not isinstance(error, BaseException):
+            error = TypeError(f"its completion callback takes an exception, not {error!r}.")
         with self.lock:
             if task.finished:
-                return
-            try:
-                self._retire(task, failure, lane)
-            except BaseException:
-                self._retire(task, failure, lane)
-                raise
+                raise MXNetError(f"{task.name}: its completion callback was called too late.")
+            _in_full(self._retire, task, None if error is None else self._new_failure(task, error))
 
-    def _retire(self, task: Task, failure: Failure | None, lane: _Lane | None) -> None:
-        for later in unlink(task, failure):
-            if not later.started:
-                self._make_ready(later)
+    def _settle(self, task: Task, failure: Failure | None) -> None:
         if task in self._pending:
+            for later in unlink(task, failure):
+                if not later.started:
+                    self._lanes.add(later)
             del self._pending[task]
             self._bytes -= task.nbytes
-        task.dependents = []
-        self._progress.notify_all()
-        self._wake_workers(except_in=lane)  # that lane's own worker is about to look
+            task.finished, task.dependents = True, []
 
-    # Waiting
+    def _retire(self, task: Task, failure: Failure | None) -> None:
+        self._settle(task, failure)
+        self._progress.notify_all()
+        self._lanes.wake()
+
+    # Waiting. Each of these is called with the lock held.
+
+    def _sleep(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
+        try:
+            return self._progress.wait_for(done, timeout)
+        except BaseException:
+            # A Condition can be interrupted between giving up the lock and its own `try`.
+            if not self.lock._is_owned():  # type: ignore[attr-defined]
+                self.lock.acquire()
+            raise
 
     def _wait(self, done: Callable[[], bool]) -> None:
-        """Sleep until `done()`. The caller holds the lock."""
-        if done():
-            return
-        task = self._thread.task
-        lent = task if task is not None and (task.threads or task.lane == _COPY_LANE) else None
-        if lent is not None and lent.lane not in self._lanes:
-            lent = None
-        if lent is not None:
-            self._occupy(lent, -1)
-        try:
-            self._release_held()
-            self._progress.wait_for(done)
-        finally:
-            if lent is not None:
-                self._occupy(lent, 1)
+        lane, tasks = self._thread.lane, self._thread.tasks
+        place = lane.running if lane and tasks and not done() else set()
+        place.difference_update(tasks)
+        self._release_held()
+        self._sleep(done)
+        place.update(tasks[:1])
+
+    def _follows_this_thread(self, tasks: Iterable[Task]) -> bool:
+        """Whether one of `tasks` cannot finish until the caller's own task has."""
+        mine = [task for task in self._thread.tasks if not task.finished]
+        return bool(mine) and not downstream(mine).isdisjoint(tasks)
+
+    def _refuse_deadlock(self, tasks: Iterable[Task]) -> None:
+        if self._follows_this_thread(tasks):
+            name = self._thread.tasks[-1].name
+            raise MXNetError(f"{name}: a task cannot wait for itself, or for work that follows it.")
 
     def _wait_for_tasks(self, tasks: list[Task]) -> None:
-        if self._thread.task in tasks:
-            raise MXNetError(f"{self._thread.task.name}: a task cannot wait for itself.")
-
         def done() -> bool:
             while tasks and tasks[-1].finished:
                 tasks.pop()
             return not tasks
 
+        self._refuse_deadlock(tasks)
         self._wait(done)
 
-    def _raise(self, failure: Failure) -> None:
-        self._unreported.pop(failure, None)
-        raise blame(failure.name, failure.error)
+    def _wait_for_family(self, chosen: Callable[[int], bool]) -> None:
+        """Wait for the tasks with the chosen serials, and so for all that those push."""
+        while tasks := [task for task in self._pending if chosen(task.serial)]:
+            self._wait_for_tasks(tasks)
+
+    def _holds(self, var: Var, *, alone: bool) -> bool:
+        """Whether the caller's task has its turn at `var`, and has pushed no write to it."""
+        for task in self._thread.tasks:
+            if not task.finished and (var in task.writes or (var in task.reads and not alone)):
+                writer = var.writer
+                return writer is None or writer is task or writer.serial != task.serial
+        return False
 
     def wait_for_var(self, var: Var, *, readers: bool = False) -> None:
         """Wait for the writes to `var` pushed so far, and raise the failure that spoiled it.
@@ -312,23 +331,20 @@ class Engine:
         With `readers`, also wait for the tasks that read it, so that the caller may overwrite it.
         """
         with self.lock:
-            tasks = [var.writer] if var.writer else []
-            self._wait_for_tasks([*tasks, *(var.readers or ())] if readers else tasks)
+            if self._holds(var, alone=readers):
+                return
+            self._wait_for_tasks(list(conflicts([var], [var] * readers)))
             if var.failure is not None:
-                self._raise(var.failure)
+                self._unreported.pop(var.failure, None)
+                raise var.failure.restated()
 
     def wait_for_all(self) -> None:
-        """Wait for every task pushed so far, and raise the first failure that no wait has raised."""
+        """Wait for every task pushed so far, and raise the first failure not yet raised."""
         with self.lock:
-            self._wait_for_tasks(list(self._pending))
-            if not self._unreported:
-                return
-            first, *others = self._unreported
-            self._unreported.clear()
-        error = blame(first.name, first.error)
-        for other in others:
-            error.add_note(f"Also failed: {blame(other.name, other.error)}")
-        raise error
+            self._wait_for_family(next(self._serials).__gt__)
+            failures, self._unreported = list(self._unreported), {}
+        if failures:
+            raise _summary(failures)
 
     def delete_variable(self, var: Var, on_delete: Callable[[], object] | None = None) -> None:
         """Refuse new uses of `var`, and call `on_delete` after those that are pending."""
@@ -336,11 +352,11 @@ class Engine:
         var.deleted = True
 
     def set_bulk_size(self, size: int) -> int:
-        """Let this thread gather `size` ready tasks before it wakes a worker; return the old size.
+        """Let this thread gather `size` tasks before it wakes a worker; return the old size.
 
-        Any wait releases the tasks gathered so far.
+        A wait that has to block releases the tasks gathered so far.
         """
-        if size < 0:
+        if operator.index(size) < 0:
             raise ArgumentError(f"set_bulk_size: the size cannot be negative, got {size}.")
         previous, self._thread.bulk_size = self._thread.bulk_size, size
         with self.lock:
@@ -349,36 +365,55 @@ class Engine:
 
     # The life of the process
 
-    def before_fork(self) -> None:
+    def _watch_forks(self) -> None:
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._before_fork,
+                after_in_parent=self._after_fork_in_parent,
+                after_in_child=self._after_fork_in_child,
+            )
+
+    def _before_fork(self) -> None:
         """Finish the pending work and keep the lock, so that the child inherits a settled state."""
         self.lock.acquire()
-        if self._thread.task is None:
-            self._gate_closed = True
-            self._wait(lambda: not self._pending)
+        again = threading.get_ident() in self._forking
+        self._forking.append(threading.get_ident())
+        if not again and not self._thread.tasks:
+            self._release_held()
+            # A task may be waiting for something that this thread does only after the fork.
+            while self._pending and self._progress.wait(FORK_PATIENCE):
+                pass
 
-    def after_fork_in_parent(self) -> None:
-        """Undo `before_fork`."""
-        self._gate_closed = False
+    def _after_fork_in_parent(self) -> None:
+        self._forking.remove(threading.get_ident())
         self._progress.notify_all()
         self.lock.release()
 
-    def after_fork_in_child(self) -> None:
-        """Start again without workers. Work is left over only if a task itself forked."""
-        self._forget_threads()
+    def _after_fork_in_child(self) -> None:
+        """Start again without workers. Failures that nobody has seen are the parent's to report."""
         lost = Failure("fork", MXNetError("this value was still being computed in the parent."))
         for task in self._pending:
             unlink(task, lost)
-        self._pending.clear()
-        self._held.clear()
-        self._bytes = 0
-        self._thread.task = None
+            task.finished = True
+        self._thread.tasks, self._thread.lane = (), None
+        self._start_afresh()
 
-    def at_exit(self) -> None:
+    def _at_exit(self) -> None:
         """Finish the pending work, unless Ctrl-C is the reason to exit, and print lost failures."""
         if getattr(sys, "last_type", None) is KeyboardInterrupt:
             return
         try:
-            while self._pending or self._unreported:
-                self.wait_for_all()
+            self.wait_for_all()
         except MXNetError as error:
-            print(f"ndengine: a failure was never waited for: {error}", file=sys.stderr)
+            lines = [f"ndengine: a failure was never waited for: {error}"]
+            print(*lines, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+
+
+def _summary(failures: list[Failure]) -> MXNetError:
+    """The first failure, with notes on the others."""
+    error = failures[0].restated()
+    for other in failures[1:_FAILURES_SHOWN]:
+        error.add_note(f"Also failed: {other.restated()}")
+    if len(failures) > _FAILURES_SHOWN:
+        error.add_note(f"So did {len(failures) - _FAILURES_SHOWN} more tasks.")
+    return error

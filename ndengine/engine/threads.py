@@ -22,7 +22,7 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), member: str = "/") -> floa
     for paths in (*files, version_1):
         try:
             allowed, period = " ".join(path.read_text() for path in paths).split()
-        except OSError:
+        except (OSError, ValueError):
             continue
         if allowed.isdecimal():  # "max" and "-1" mean no limit
             quota = min(quota, int(allowed) / int(period))
