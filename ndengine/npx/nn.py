@@ -8,14 +8,14 @@ from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import require_default
 from ndengine.imperative import invoke
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import attention, normalization, rectifiers, recurrent, resampling
+from ndengine.ops import attention, ctc, normalization, rectifiers, recurrent, resampling
 from ndengine.ops import convolution as convolutions
 from ndengine.ops import embedding as embeddings
 from ndengine.ops import pooling as pools
 from ndengine.ops.layout import Sizes
 
 __all__ = [
-    "adaptive_avg_pooling", "batch_norm", "convolution", "deconvolution", "embedding",
+    "adaptive_avg_pooling", "batch_norm", "convolution", "ctc_loss", "deconvolution", "embedding",
     "group_norm", "instance_norm", "l2_normalization", "layer_norm", "leaky_relu", "lrn", "pooling",
     "rnn", "scaled_dot_product_attention", "upsampling",
 ]  # fmt: skip
@@ -166,7 +166,7 @@ def l2_normalization(data: Any, eps: float = 1e-10, mode: str = "instance") -> n
 def lrn(
     data: Any, nsize: int, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2
 ) -> ndarray:
-    """`x / (knorm + alpha * mean(x * x)) ** beta`, with the mean over nsize neighbouring channels."""
+    """`x / (knorm + alpha * mean(x * x)) ** beta`, averaging nsize neighbouring channels."""
     return invoke(normalization.lrn, (data,), (nsize, alpha, beta, knorm), ndarray)
 
 
@@ -178,7 +178,7 @@ def leaky_relu(
     lower_bound: float = 0.125,
     upper_bound: float = 0.334,
 ) -> ndarray:
-    """An activation: leaky or elu (slope), prelu (gamma), rrelu (bounds), selu, gelu or gelu_tanh."""
+    """One of leaky or elu (slope), prelu (gamma), rrelu (bounds), selu, gelu and gelu_tanh."""
     if (act_type == "prelu") != (gamma is not None):
         raise ArgumentError(f"leaky_relu: gamma goes with prelu, and only so; got {act_type!r}.")
     if act_type == "prelu":
@@ -202,7 +202,7 @@ def embedding(
 
 
 def upsampling(*data: Any, scale: int, multi_input_mode: str = "concat") -> ndarray:
-    """Repeat each pixel `scale` times each way. Several images are joined or summed at that size."""
+    """Repeat each pixel `scale` times each way. Several images are then joined or summed."""
     return invoke(resampling.upsampling, data, (scale, multi_input_mode), ndarray)
 
 
@@ -257,3 +257,21 @@ def scaled_dot_product_attention(
     """
     inputs = (query, key, value) if mask is None else (query, key, value, mask)
     return invoke(attention.attention, inputs, (scale, causal), ndarray)
+
+
+def ctc_loss(
+    data: Any,
+    label: Any,
+    data_lengths: Any = None,
+    label_lengths: Any = None,
+    use_data_lengths: bool = False,
+    use_label_lengths: bool = False,
+    blank_label: str = "first",
+) -> ndarray:
+    """The connectionist temporal classification loss of each sequence.
+
+    data is `(time, batch, alphabet)`, before softmax. The blank is the "first" letter and labels
+    are padded with 0, or it is the "last" and they are padded with -1.
+    """
+    inputs = [x for x in (data, label, data_lengths, label_lengths) if x is not None]
+    return invoke(ctc.ctc_loss, inputs, (use_data_lengths, use_label_lengths, blank_label), ndarray)

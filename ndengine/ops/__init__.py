@@ -7,6 +7,7 @@ from ndengine.ops import (  # noqa: F401
     classic,
     convolution,
     creation,
+    ctc,
     distributions,
     elementwise,
     embedding,

@@ -143,8 +143,8 @@ def attention(
     ranked = min(x.ndim for x in operands) >= 2
     if not ranked or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise ShapeError(
-            "it needs shapes (..., queries, features), (..., keys, features) and (..., keys, values),"
-            f" not {query.shape}, {key.shape} and {value.shape}."
+            "it needs shapes (..., queries, features), (..., keys, features) and"
+            f" (..., keys, values), not {query.shape}, {key.shape} and {value.shape}."
         )
     batch, (dtype, wide) = (
         broadcast_shapes(*(x.shape[:-2] for x in operands)),

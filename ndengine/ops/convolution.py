@@ -1,7 +1,7 @@
 """Convolution and deconvolution.
 
 The three primitives are the three derivatives of one trilinear form, so each one's gradients are
-the other two. Their images are channel-last, and their weights `(*kernel, inputs / groups, outputs)`.
+the other two. Images are channel-last, and weights are `(*kernel, inputs / groups, outputs)`.
 """
 
 from __future__ import annotations
@@ -131,7 +131,7 @@ def _parameter_shapes(
     channels, sizes = x.shape[-1 if last else 1], per_axis("kernel", kernel, x.ndim - 2, 1)
     if groups < 1 or channels % groups or filters % groups:
         raise ArgumentError(
-            f"num_group={groups} must divide both the {channels} channels and the {filters} filters."
+            f"num_group={groups} must divide the {channels} channels and the {filters} filters."
         )
     whole, split = (channels, filters) if transposed else (filters, channels)
     weight = (whole, *sizes, split // groups) if last else (whole, split // groups, *sizes)
@@ -259,7 +259,7 @@ def deconvolution(
 ) -> Node:
     """The transpose of `convolution`, with a weight of `(channels, filters / groups, *kernel)`.
 
-    `pad` trims both ends of each axis and `adj` extends the far one, unless `target_shape` is given.
+    `pad` trims both ends of each axis and `adj` extends the far one, or `target_shape` sets both.
     """
 
     def place(target: Shape, sizes: Shape) -> Window:

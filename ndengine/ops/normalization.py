@@ -294,7 +294,7 @@ def instance_norm(x: Node, gamma: Node, beta: Node, *, eps: float = 1e-3) -> Nod
     ]
 )
 def l2_normalization(x: Node, *, eps: float = 1e-10, mode: str = "instance") -> Node:
-    """`x / sqrt(sum(x * x) + eps)`, summed over each "instance", or its "channel" or "spatial" axes."""
+    """`x / sqrt(sum(x * x) + eps)`, over each "instance" or its "channel" or "spatial" axes."""
     choices = {"instance": range(1, x.ndim), "channel": range(1, 2), "spatial": range(2, x.ndim)}
     if mode not in choices:
         raise ArgumentError(f"mode must be one of {list(choices)}, not {mode!r}.")

@@ -19,6 +19,7 @@ from ndengine.ops.node import Node
 from ndengine.ops.samples import Sample, floats, uniform
 from ndengine.ops.transcendental import erf, exp, expm1, tanh
 from ndengine.storage import dtypes
+from ndengine.storage.spec import Shape, Spec
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _ROOT_HALF, _PEAK_DENSITY = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
@@ -81,8 +82,13 @@ def leaky_relu(x: Node, *, act_type: str = "leaky", slope: float = 0.25) -> Node
     return _KINDS[act_type](x.astype(wide), slope).astype(dtype)
 
 
+def slope_shapes(x: Spec) -> dict[str, Shape]:
+    """The shape of the slopes that `prelu` learns by default."""
+    return {"gamma": x.shape[1:2] or (1,)}
+
+
 @composite(
-    fill=lambda x: {"gamma": x.shape[1:2] or (1,)},
+    fill=slope_shapes,
     samples=[
         Sample(floats(2, 3, 4), floats(3), expect=lambda x, a: np.where(x > 0, x, x * a[:, None])),
         Sample(floats(2, 3), floats(2), raises=ValueError),

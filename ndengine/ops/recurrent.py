@@ -179,8 +179,8 @@ def rnn_sweep(
 ) -> list[Node]:
     """One direction of one layer of `rnn`, on inputs that have been through their own weights.
 
-    `extra` is an LSTM's cell state or a GRU's recurrent bias. Where `active` is false the state stays.
-    It gives the stacked states, then each step's recurrent sum, then each step's cell state.
+    `extra` is an LSTM's cell state or a GRU's recurrent bias. Where `active` is false, the state
+    stays. It gives the stacked states, then each step's recurrent sum, then each one's cell state.
     """
     return _unrolled((x, weight, h, extra, active), mode, reverse)
 

@@ -1,4 +1,4 @@
-"""Enlarging and cropping channel-first images."""
+"""Resizing channel-first images."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.convolution import deconvolution
-from ndengine.ops.creation import broadcast_to
+from ndengine.ops.creation import broadcast_to, positions
+from ndengine.ops.elementwise import floor, maximum
 from ndengine.ops.families import composite
-from ndengine.ops.layout import Sizes, channels_first, channels_last, per_axis
+from ndengine.ops.indexing import take
+from ndengine.ops.layout import Sizes, channels_first, channels_last, float_dtypes, per_axis
 from ndengine.ops.node import Node
 from ndengine.ops.samples import Sample, floats
 from ndengine.ops.shape import concatenate
-from ndengine.storage.spec import Shape
+from ndengine.storage.dtypes import FLOAT64
+from ndengine.storage.spec import Shape, Spec
 
 
 def _image_size(x: Node) -> Shape:
@@ -58,40 +61,52 @@ def upsampling(x: Node, *others: Node, scale: int, multi_input_mode: str = "conc
     return functools.reduce(operator.add, parts)
 
 
+def bilinear_shapes(x: Node | Spec, scale: int) -> dict[str, Shape]:
+    """The shape of the weight of `bilinear_upsampling`."""
+    return {"weight": (x.shape[1], 1, *[2 * scale - scale % 2] * 2)}
+
+
 @composite(
-    fill=lambda x, scale: {"weight": (x.shape[1], 1, *[2 * scale - scale % 2] * 2)},
+    fill=bilinear_shapes,
     samples=[
         Sample(floats(2, 3, 2, 2), floats(3, 1, 1, 1), scale=1, expect=lambda x, w: x * w[:, 0])
     ],
 )
 def bilinear_upsampling(x: Node, weight: Node, *, scale: int) -> Node:
-    """Enlarge each channel by a deconvolution, which interpolates if `init.Bilinear` set its weight."""
+    """Enlarge each channel by a deconvolution, whose weight `init.Bilinear` usually sets."""
     _image_size(x)
-    kernel = 2 * scale - scale % 2
+    kernel = bilinear_shapes(x, scale)["weight"][2:]
     return deconvolution.body(
         x, weight, kernel=kernel, stride=scale, pad=scale // 2, num_group=x.shape[1]
     )
 
 
+def _interpolated(x: Node, axis: int, size: int, align_corners: bool) -> Node:
+    old, index = x.shape[axis], positions(size).astype(FLOAT64)
+    if align_corners:
+        place = index * ((old - 1) / max(1, size - 1))
+    else:
+        place = maximum((index + 0.5) * (old / size) - 0.5, 0)
+    before = floor(place)
+    low, high = (take(x, before + step, axis, "clip") for step in (0, 1))
+    share = (place - before).astype(x.dtype).reshape((size, *[1] * (x.ndim - 1 - axis)))
+    return low * (1 - share) + high * share
+
+
 @composite(
     samples=[
-        Sample(floats(2, 3, 4, 5), h_w=(2, 3), center_crop=True, expect=lambda x: x[..., 1:3, 1:4]),
-        Sample(floats(1, 1, 4, 5), floats(1, 1, 2, 2), offset=(3, 0), raises=ValueError),
+        Sample(
+            floats(2, 3, 1, 2),
+            size=(1, 3),
+            expect=lambda x: np.stack([x[..., 0], x.mean(-1), x[..., 1]], -1),
+        )
     ]
 )
-def crop(
-    x: Node,
-    like: Node | None = None,
-    *,
-    offset: Sizes = (0, 0),
-    h_w: Sizes = (0, 0),
-    center_crop: bool = False,
-) -> Node:
-    """Cut out a rectangle of size h_w, or the size of `like`, at an offset or at the centre."""
-    height, width = _image_size(x)
-    rows, cols = per_axis("h_w", h_w, 2, 1) if like is None else _image_size(like)
-    centre = (height - rows) // 2, (width - cols) // 2
-    top, left = centre if center_crop else per_axis("offset", offset, 2, 0)
-    if top + rows > height or left + cols > width:
-        raise ShapeError(f"a crop of {(rows, cols)} at {(top, left)} does not fit in {x.shape}.")
-    return x[..., top : top + rows, left : left + cols]
+def bilinear_resize(x: Node, *, size: Sizes, align_corners: bool = True) -> Node:
+    """Interpolate to a size, matching the corner pixels' centres or else their outer edges."""
+    _image_size(x)
+    dtype, wide = float_dtypes(x)
+    x = x.astype(wide)
+    for axis, length in enumerate(per_axis("size", size, 2, 1), 2):
+        x = _interpolated(x, axis, length, align_corners)
+    return x.astype(dtype)
