@@ -165,8 +165,9 @@ def generate_block(name: str, target: Target) -> list[Function]:
                     source = b + k * b_depth + j * b_col
                     f.call("i64", pack_b, source, b_stride, b_panel, packed_b_depth, depth, width)
                 with f.loop(0, count, height) as i:
-                    edges = f.select(count - i < height, f.value(2), 0)
-                    edges += f.convert("zext", width < panel, "i64")
+                    edges = 2 * (f.min(count - i, height) - 1) + f.convert(
+                        "zext", width < panel, "i64"
+                    )
                     f.call(
                         "i64", inner_functions[edges],
                         a_start + i * a_row, a_row, f.select(a_packed, a_width, a_depth),
@@ -218,8 +219,9 @@ def block_parameters(
     strides: tuple[int, int, int, int, int],
     pack_a: Packing,
     pack_b: Packing,
+    tile_rows: int,
 ) -> list[int]:
-    """The tile function's parameters, for tiles that start at multiples of the register tile.
+    """The tile function's parameters, for tiles whose widths are multiples of a panel.
 
     `sizes` are the rows, columns and terms of the whole product. `strides`, in bytes, are A's by row
     and by term, B's by term and by column, and C's by row. A is packed only if its columns are
@@ -227,7 +229,9 @@ def block_parameters(
     """
     rows, cols, terms = sizes
     item = shape.dtype.itemsize
-    heights = (shape.rows if rows >= shape.rows else 0, rows % shape.rows)
+    tiles = min(rows, tile_rows), rows % tile_rows
+    used = {height for n in tiles for height in (min(n, shape.rows), n % shape.rows)}
+    heights = [height if height in used else 0 for height in range(1, shape.rows + 1)]
     widths = (shape.panel if cols >= shape.panel else 0, cols % shape.panel)
     return [
         terms, _depth_step(shape, terms), item, shape.rows, shape.panel, *strides,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from ndengine.codegen import gemm, scalar, tiling
@@ -36,7 +37,7 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
     widest = max(shape.panel, _B_BLOCK_BYTES // (min(terms, gemm.DEPTH) * item))
     col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
     nanoseconds = 2 * batch * step.rows * step.cols * terms / _FLOPS_PER_NANOSECOND
-    threads = thread_budget()
+    threads, step.nanoseconds = thread_budget(), nanoseconds
     step.parallel = threads > 1 and nanoseconds >= tiling.PARALLEL_FROM
     if step.parallel and batch < 4 * threads:
         wanted = threads // math.gcd(threads, batch)
@@ -87,13 +88,25 @@ def matmul(a: Operand, b: Operand, out: Operand, epilogue: Body | None) -> list[
     pointers = [
         a.pointer([*a_batch, a_row, 0], step),
         b.pointer([*b_batch, 0, b_col], step),
-        out.pointer(out.spread(out.shape), step),
+        out.pointer(out.spread(out.shape), step, writes=True),
         _per_thread(a_bytes * copy_a, step),
         _per_thread(b_bytes * (pack_b is not Packing.NONE), step),
     ]
     strides = (a_row * item, a_term * item, b_term * item, b_col * item, out.strides[-2] * item)
-    parameters = gemm.block_parameters(shape, (rows, cols, terms), strides, pack_a, pack_b)
-    step.calls.append(Call(gemm.block_address(), pointers, parameters))
+    pointers[0].row_bytes = ((terms - 1) * a_term + 1) * item
+    parameters = functools.partial(
+        gemm.block_parameters, shape, (rows, cols, terms), strides, pack_a, pack_b
+    )
+    step.calls.append(
+        Call(gemm.block_address(), pointers, parameters(step.tile_rows), parameters_for=parameters)
+    )
+    # Each thread would read all of B, which is fine if it stays in cache and needs no packing.
+    step.by_rows = (
+        not batch
+        and pack_a is pack_b is Packing.NONE
+        and terms * cols * item <= _B_BLOCK_BYTES
+        and step.nanoseconds < tiling.CHAINED_UP_TO
+    )
     if epilogue:
         step.calls.append(epilogue.call(step, [x.spread(out.shape) for x in epilogue.operands]))
     return [*before, step]

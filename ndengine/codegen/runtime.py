@@ -43,26 +43,39 @@ class Pointer:
 
     `strides` has one entry for each outer axis, then one for a step to the next tile of rows and
     one for the next tile of columns. Scratch memory has none, and `per_thread` instead.
+    The remaining fields say what one row touches, for `chains`.
     """
 
     memory: Any
     offset: int = 0
     strides: Sequence[int] = ()
     per_thread: int = 0
+    row_stride: int = 0
+    row_bytes: int = 0
+    writes: bool = False
 
 
 @dataclass(slots=True)
 class Call:
-    """A tile function, with its operands and its integer parameters."""
+    """A tile function, with its operands and its integer parameters.
+
+    `cols`, if not 0, replaces the tile's own. If the parameters depend on how many rows a tile has,
+    `parameters_for` gives them for another number.
+    """
 
     function: int
     pointers: list[Pointer]
     parameters: list[int]
+    cols: int = 0
+    parameters_for: Callable[[int], list[int]] | None = None
 
 
 @dataclass(slots=True)
 class Step:
-    """Tiles that are independent of each other, and so may run in parallel."""
+    """Tiles that are independent of each other, and so may run in parallel.
+
+    `by_rows` allows any other cut into tiles of whole rows. `nanoseconds` is the cost on one core.
+    """
 
     outer: Sequence[int]
     rows: int
@@ -71,6 +84,8 @@ class Step:
     tile_cols: int
     parallel: bool
     calls: list[Call] = field(default_factory=list)
+    by_rows: bool = False
+    nanoseconds: float = 0.0
 
     @property
     def grid(self) -> list[int]:
@@ -87,7 +102,7 @@ def _encode(step: Step, locate: Callable[[Any], tuple[int, int]]) -> list[int]:
     words += [step.rows, step.tile_rows, step.cols, step.tile_cols, *grid]
     for call in step.calls:
         assert len(call.pointers) <= MAX_POINTERS
-        words += [call.function, len(call.pointers), len(call.parameters)]
+        words += [call.function, len(call.pointers), len(call.parameters), call.cols]
         for pointer in call.pointers:
             slot, start = locate(pointer.memory)
             words += [slot, start + pointer.offset, pointer.per_thread]
@@ -116,7 +131,7 @@ def _run_tiles(name: str) -> Function:
         cursor = Cell(grid + axes * ir.WORD)
         with f.loop(0, step[4]):
             call = cursor.get()
-            cursor.set(call + 3 * ir.WORD)
+            cursor.set(call + 4 * ir.WORD)
             with f.loop(0, call[1]) as k:
                 entry = cursor.get()
                 address = Cell(slots[entry[0]] + entry[1] + entry[2] * thread)
@@ -124,7 +139,8 @@ def _run_tiles(name: str) -> Function:
                     address.set(address.get() + index[axis] * entry[axis + 3])
                 pointers[k] = address.get()
                 cursor.set(entry + (axes + 3) * ir.WORD)
-            f.call("i64", call[0], pointers, cursor.get(), rows, cols)
+            own_cols = f.select(call[3].differs(0), call[3], cols)
+            f.call("i64", call[0], pointers, cursor.get(), rows, own_cols)
             cursor.set(cursor.get() + call[2] * ir.WORD)
     return f
 

@@ -22,6 +22,8 @@ from ndengine.storage.spec import Shape, dense_strides
 
 #: Less work than this, in nanoseconds, is not worth sharing among threads.
 PARALLEL_FROM = 10_000
+#: A longer step is left out of chains, so that threads can balance its load.
+CHAINED_UP_TO = 200_000
 #: A longer fold is cut into pieces, which are then folded in turn: this is pairwise summation.
 FOLD_COLS, FOLD_ROWS = 1 << 14, 256
 
@@ -70,11 +72,12 @@ class Operand:
         own = (step if size > 1 else 0 for size, step in zip(self.shape, self.strides, strict=True))
         return (*[0] * (len(shape) - len(self.shape)), *own)
 
-    def pointer(self, strides: Sequence[int], step: Step) -> Pointer:
+    def pointer(self, strides: Sequence[int], step: Step, writes: bool = False) -> Pointer:
         """Where this array is in each tile, given its strides along the step's axes."""
         *outer, row, col = (stride * self.unit for stride in strides)
         grid = [*outer, row * step.tile_rows, col * step.tile_cols]
-        return Pointer(self.memory, self.offset * self.unit, grid)
+        row_bytes = col * (step.cols - 1) + self.unit
+        return Pointer(self.memory, self.offset * self.unit, grid, 0, row, row_bytes, writes)
 
 
 @dataclass
@@ -107,7 +110,7 @@ class Body:
             parameters += [row * operand.unit, col * operand.unit]
         span = Span.ANY if axis != 1 else loops.span_for(step.tile_cols, host())
         function = Loop(accesses, self.stores, axis, span).address()
-        pointers = [x.pointer(s, step) for x, s in zip(self.operands, strides, strict=True)]
+        pointers = [x.pointer(strides[k], step, k in written) for k, x in enumerate(self.operands)]
         return Call(function, pointers, parameters)
 
 
@@ -142,7 +145,10 @@ def _arrange(shape: Shape, folded: Sequence[int], body: Body, *, whole_rows: boo
     if whole_rows:
         axes.sort(key=lambda axis: axis.folded)
     idle = _Axis(1, False, (0,) * len(spread))
-    *outer, cols = _merged(axes) or [idle]
+    merged = _merged(axes) or [idle]
+    if len(merged) == 1 < len(axes) and not folded and merged[0].size // axes[0].size >= 64:
+        merged = [axes[0], *_merged(axes[1:])]  # long rows cost nothing, and `chains` needs them
+    *outer, cols = merged
     crossing = [k for k, stride in enumerate(cols.strides) if abs(stride) > 1]
 
     def suits_rows(axis: _Axis) -> tuple[bool, bool, int]:
@@ -187,6 +193,8 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
     ):
         step.tile_rows, step.tile_cols = min(rows.size, 128), min(cols.size, 128)  # a transposition
     cost = math.prod(shape) * body.nanoseconds()
+    whole_rows = not outer and axis != 0 and step.grid == [1, 1]
+    step.by_rows, step.nanoseconds = whole_rows and cost < CHAINED_UP_TO, cost
     share(step, cost, rows_by=int(axis != 0), cols_by=0 if axis == 1 else 64)
     strides = list(zip(*(a.strides for a in axes), strict=True))
     if uses_folds and step.tile_cols > loops.lanes_for(host()):
@@ -195,6 +203,7 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
     if axis is None or (sum(a.folded for a in axes) == 1 and step.grid[axis - 2] == 1):
         step.calls.append(body.call(step, strides, axis))
         return [step]
+    step.by_rows = False
     return _fold_in_stages(step, body, axes, strides, axis - 2)
 
 
@@ -248,5 +257,8 @@ def _fold_in_stages(
 
 def copy(source: Operand, destination: Operand) -> list[Step]:
     """Steps that copy, broadcast and cast."""
+    if replace(source, strides=()) == replace(destination, strides=()):
+        if source.spread(source.shape) == destination.spread(source.shape):
+            return []  # the compiler had it computed there
     value = scalar.cast(scalar.operand(0, source.dtype), destination.dtype)
     return loop(destination.shape, Body([source, destination], [(1, value)]))

@@ -19,7 +19,9 @@ from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.node import Graph, Node, ordered
 from ndengine.ops.registry import call_by_name, literal, output
+from ndengine.ops.shape import join
 from ndengine.storage.dtypes import FLOAT64
+from ndengine.storage.spec import Shape, Spec
 
 _BYTES_PER_NANOSECOND = 25
 #: These go into a kernel's code. Other numbers are operands, so that kernels can be shared.
@@ -76,6 +78,7 @@ class Lowering:
         by_python = (x for group in self.groups if not group.generated for x in group.reads)
         self._seen_by_python = self._returned | {x.source()[0] for x in by_python}
         self._reusable: set[Node] = set()
+        self._place_parts(nodes)
         self.actions = [
             self._generated(g) if g.generated else self._reference(g) for g in self.groups
         ]
@@ -120,6 +123,25 @@ class Lowering:
             self.targets[assignment] = target
             self.memory[assignment] = self.memory[target]
 
+    def _place_parts(self, nodes: list[Node]) -> None:
+        """Have loops write the parts of a concatenation straight to their place in it."""
+        #: The strides and offset of each such part, in the memory of the whole.
+        self.within: dict[Node, tuple[Shape, int]] = {}
+        self._wholes: set[Node] = set()
+        looped = {x for group in self.groups for x in group.roots} - self._seen_by_python
+        uses = Counter(x for node in nodes for x in node.inputs)
+        heads = (g.head for g in self.groups if g.generated and g.head is not None)
+        for whole in (x for x in heads if x.op is join):
+            (axis,), strides, start = whole.attrs, whole.spec.strides, 0
+            for part in whole.inputs:
+                # Other readers count on the strides in the part's spec.
+                fits = uses[part] == 1 or Spec(part.shape, part.dtype, None, strides).contiguous
+                if fits and part in looped and part not in self.memory:
+                    self.memory[part] = self.memory_of(whole)
+                    self.within[part] = strides, start * strides[axis]
+                    self._wholes.add(whole)
+                start += part.shape[axis]
+
     def memory_of(self, node: Node) -> Memory:
         """Where `node` lives, if it is not a view."""
         if node not in self.memory:
@@ -132,7 +154,9 @@ class Lowering:
         # A Python scalar reaches generated code as a float.
         dtype = FLOAT64 if node.spec.weak and node.op is None else node.dtype
         memory = COUNTER if counter else self.memory_of(source)
-        return Operand(memory, dtype, node.shape, node.spec.strides, offset)
+        strides, start = self.within.get(source, (None, 0))
+        strides = strides if strides and node is source else node.spec.strides
+        return Operand(memory, dtype, node.shape, strides, start + offset)
 
     def _results(self, head: Node) -> list[Node]:
         if not any((head, k) in self._parts for k in range(len(head.specs))):
@@ -151,7 +175,8 @@ class Lowering:
         """Let `node` have the memory of a candidate that nothing reads after this group."""
         for x in candidates:
             dies = x in self._reusable and self._last_use.get(x, group) is group
-            if dies and x.shape == node.shape and x.dtype.itemsize == node.dtype.itemsize:
+            alone = x not in self.within and x not in self._wholes
+            if dies and alone and x.shape == node.shape and x.dtype.itemsize == node.dtype.itemsize:
                 if all(y is x or y.source()[0] is not x for y in group.reads):
                     self._reusable.remove(x)
                     self.memory[node] = self.memory[x]

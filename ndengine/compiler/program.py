@@ -70,7 +70,7 @@ class Program:
         self.specs = [node.spec for node in lowering.outputs]
         self.owned = lowering.owned
         self.nanoseconds = sum(action.nanoseconds for action in lowering.actions)
-        self.parallel = any(step.parallel for action in lowering.actions for step in action.steps)
+        self.parallel = writer.parallel
         self.generated_kernels = sum(action.node is None for action in lowering.actions)
         self.reference_kernels = len(lowering.actions) - self.generated_kernels
         self.run = writer.function

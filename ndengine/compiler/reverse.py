@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ndengine.compiler.sums import Sum
 from ndengine.errors import AutogradError
 from ndengine.ops.creation import zeros_like
 from ndengine.ops.node import Node, ordered
-from ndengine.ops.reduction import sum_to
 from ndengine.ops.registry import STATE, Op, call_by_name, output
 from ndengine.storage import dtypes
 
@@ -77,12 +77,11 @@ def gradients(
             parts[node.inputs[0], node.attrs[0]] = node
         if _carries_gradient(node) and any(x in active for x in node.inputs):
             active.add(node)
-    found: dict[Node, Node] = {}
+    found: dict[Node, Sum] = {}
 
     def include(x: Node, g: Node | None) -> None:
         if g is not None and x in active:
-            g = sum_to(g, x.shape).astype(x.dtype)
-            found[x] = found[x] + g if x in found else g
+            (found.get(x) or found.setdefault(x, Sum(x))).include(g)
 
     for node, seed in zip(outputs, seeds, strict=True):
         include(node, seed)
@@ -91,18 +90,20 @@ def gradients(
             continue
         keys = [(node, k) for k in range(len(node.specs))]
         if node in found:
-            g, out = found.pop(node), node
+            g, out = found.pop(node).result(), node
         elif any(key in parts and parts[key] in found for key in keys):
             out = [
                 parts[key] if key in parts else Node(output, (node,), key[1:], (spec,))
                 for key, spec in zip(keys, node.specs, strict=True)
             ]
             g = [
-                found.pop(x) if x in found else zeros_like(x) for x in out if x.dtype != STATE.dtype
+                found.pop(x).result() if x in found else zeros_like(x)
+                for x in out
+                if x.dtype != STATE.dtype
             ]
         else:
             continue
         wanted = [x in active for x in node.inputs]
         for x, gradient in zip(node.inputs, _input_gradients(node, g, out, wanted), strict=True):
             include(x, gradient)
-    return [found.get(x) for x in inputs]
+    return [found[x].result() if x in found else None for x in inputs]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import runtime
+from ndengine.codegen import chains, runtime
 from ndengine.codegen.tiling import COUNTER, Memory
 from ndengine.compiler import memory as arenas
 from ndengine.compiler.lowering import Action, Lowering
@@ -56,12 +56,14 @@ class Writer:
 
     def __init__(self, lowering: Lowering, *, single: bool) -> None:
         self.lowering = lowering
-        self.arena_bytes = 0
+        self.arena_bytes, self.parallel = 0, False
         self.code = PyCode(quiet=_QUIET.copy, adopt=_adopt)
         self._names: dict[Memory, str] = {}
         self._shapes: dict[Memory, Shape] = {}
         self._weak: set[Memory] = set()
-        self._owner = {memory: node for node, memory in lowering.memory.items()}
+        self._owner = {
+            m: node for node, m in lowering.memory.items() if node not in lowering.within
+        }
         for k, node in enumerate(lowering.inputs):
             self._names[lowering.memory[node]], self._shapes[lowering.memory[node]] = (
                 f"a{k}",
@@ -181,7 +183,8 @@ class Writer:
     def _write_native(
         self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
     ) -> None:
-        steps = [step for action in actions for step in action.steps]
+        steps = list(chains.chained([step for action in actions for step in action.steps]))
+        self.parallel |= any(step.parallel for step in steps)
         places = {COUNTER: (runtime.ZERO_SLOT, 0)}
         args: list[str] = []
         sizes: dict[Memory, int] = {}
