@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from ndengine.codegen import ir, jit
 from ndengine.codegen.emit import memory_type
 from ndengine.codegen.ir import Cell, Function, Reg
+from ndengine.codegen.runtime import Call, Pointer
 from ndengine.codegen.target import Target, host
 from ndengine.storage.dtypes import DType
 
@@ -136,6 +137,22 @@ def generate_pack(shape: Shape, how: Packing, name: str, target: Target) -> list
             for i, row in enumerate(transposed(f, square)):
                 f.store(row, corner, packed_stride * i)
     return [f]
+
+
+def generate_pack_tile(name: str, target: Target) -> list[Function]:
+    """Define a tile function that packs its whole tile. `pack_call` makes calls of it."""
+    f = Function(name, 4)
+    pointers, parameters, rows, cols = f.args
+    f.call("i64", parameters[0], pointers[0], parameters[1], pointers[1], parameters[2], rows, cols)
+    return [f]
+
+
+def pack_call(
+    shape: Shape, how: Packing, source: Pointer, stride: int, packed: Pointer, packed_stride: int
+) -> Call:
+    """A call that packs each tile, rounded up to whole vectors both ways; see `generate_pack`."""
+    function = jit.address("pack tile", generate_pack_tile)
+    return Call(function, [source, packed], [pack_address(shape, how), stride, packed_stride])
 
 
 def generate_block(name: str, target: Target) -> list[Function]:

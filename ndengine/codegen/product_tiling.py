@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 from ndengine.codegen import gemm, scalar, tiling
 from ndengine.codegen.gemm import Packing
@@ -61,17 +62,42 @@ def _per_thread(nbytes: int, step: Step) -> Pointer:
     return Pointer(Memory(nbytes * (thread_budget() if step.parallel else 1)), per_thread=nbytes)
 
 
-def matmul(a: Operand, b: Operand, out: Operand, epilogue: Body | None) -> list[Step]:
-    """Steps for `out = a @ b`, followed on each tile by `epilogue`. Rows of `out` are contiguous."""
+def _packed_once(b: Operand, shape: gemm.Shape) -> tuple[Step, Operand]:
+    """A step that lays a matrix out panel after panel, and the result as the kernel addresses it."""
+    terms, cols = b.shape
+    depth, item = -(-terms // shape.lanes) * shape.lanes, b.unit
+    panels = Operand.scratch((-(-cols // shape.panel), depth, shape.panel), b.dtype)
+    packed = panels.window(b.shape, (shape.panel, depth))
+    step = Step([], terms, cols, terms, shape.panel, terms * cols > 8 * tiling.PARALLEL_FROM)
+    how, stride = (
+        (Packing.COPY, b.strides[0]) if b.strides[1] == 1 else (Packing.TRANSPOSE, b.strides[1])
+    )
+    source, target = b.pointer(b.strides, step), packed.pointer(packed.strides, step)
+    step.calls.append(gemm.pack_call(shape, how, source, stride * item, target, shape.panel * item))
+    return step, packed
+
+
+def matmul(
+    a: Operand, b: Operand, out: Operand, epilogue: Body | None, shared: dict[Operand, Any]
+) -> list[Step]:
+    """Steps for `out = a @ b`, followed on each tile by `epilogue`. Rows of `out` are contiguous.
+
+    If `b` is a key of `shared`, other products use it too, so it is packed once and kept there.
+    """
     *batch, rows, cols = out.shape
     terms, item = a.shape[-1], a.dtype.itemsize
     if 1 in (rows, cols, terms):
         return _with_vector(a, b, out) + (tiling.loop(out.shape, epilogue) if epilogue else [])
+    shape, original = gemm.Shape.choose(a.dtype, cols), b
     before = []
-    if 1 not in b.strides[-2:]:
+    if shared.get(original) is None and 1 not in b.strides[-2:]:
         contiguous = Operand.scratch(b.shape, b.dtype)
         before, b = tiling.copy(b, contiguous), contiguous
-    shape = gemm.Shape.choose(a.dtype, cols)
+    if prepacked := original in shared and len(b.shape) == 2:
+        if shared[original] is None:
+            packing, shared[original] = _packed_once(b, shape)
+            before.append(packing)
+        b = shared[original]
     step = Step(batch, rows, cols, rows, cols, False)
     _choose_tiles(step, shape, terms)
 
@@ -81,6 +107,7 @@ def matmul(a: Operand, b: Operand, out: Operand, epilogue: Body | None) -> list[
     scattered = b_term * min(terms, gemm.DEPTH) * item > 32 << 10 or b_term * item % 64
     copy_b = scattered and step.tile_rows > 6 * shape.rows and b_term > shape.lanes
     pack_b = Packing.TRANSPOSE if b_col != 1 else Packing.COPY if copy_b else Packing.NONE
+    pack_b = Packing.NONE if prepacked else pack_b
     copy_a = a_row == 1 and a_term * item >= 512 and terms > 32
     pack_a = Packing.COPY if copy_a else Packing.NONE
 

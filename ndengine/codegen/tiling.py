@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ndengine.codegen import loops, scalar
+from ndengine.codegen import gemm, loops, scalar
 from ndengine.codegen.loops import Access, Loop, Span
 from ndengine.codegen.runtime import Call, Pointer, Step
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.target import host
 from ndengine.engine import thread_budget
-from ndengine.storage.dtypes import DType
+from ndengine.storage.dtypes import FLOAT32, FLOAT64, DType
 from ndengine.storage.spec import Shape, dense_strides
 
 #: Less work than this, in nanoseconds, is not worth sharing among threads.
@@ -26,6 +26,7 @@ PARALLEL_FROM = 10_000
 CHAINED_UP_TO = 200_000
 #: A longer fold is cut into pieces, which are then folded in turn: this is pairwise summation.
 FOLD_COLS, FOLD_ROWS = 1 << 14, 256
+_TRANSPOSED_TILE = 64
 
 
 class Memory:
@@ -191,7 +192,7 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
     elif axis is None and any(
         abs(c) > 1 == abs(r) for r, c in zip(rows.strides, cols.strides, strict=True)
     ):
-        step.tile_rows, step.tile_cols = min(rows.size, 128), min(cols.size, 128)  # a transposition
+        step.tile_rows, step.tile_cols = (min(a.size, _TRANSPOSED_TILE) for a in (rows, cols))
     cost = math.prod(shape) * body.nanoseconds()
     whole_rows = not outer and axis != 0 and step.grid == [1, 1]
     step.by_rows, step.nanoseconds = whole_rows and cost < CHAINED_UP_TO, cost
@@ -200,11 +201,41 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
     if uses_folds and step.tile_cols > loops.lanes_for(host()):
         step.calls.append(_with_row_scratch(step, body, strides))
         return [step]
+    if (
+        axis is None
+        and max(step.tile_rows, step.tile_cols) <= _TRANSPOSED_TILE
+        and min(rows.size, cols.size) >= 8
+    ):
+        return [_with_transposing(step, body, strides)]
     if axis is None or (sum(a.folded for a in axes) == 1 and step.grid[axis - 2] == 1):
         step.calls.append(body.call(step, strides, axis))
         return [step]
     step.by_rows = False
     return _fold_in_stages(step, body, axes, strides, axis - 2)
+
+
+def _with_transposing(step: Step, body: Body, strides: list[Shape]) -> Step:
+    """Turn each tile of a transposed input in scratch first: shuffles beat gathers severalfold."""
+    written, side = {k for k, _ in body.stores}, _TRANSPOSED_TILE
+    operands, turned = list(body.operands), {}
+    for k, x in enumerate(body.operands):
+        *_, row, col = strides[k]
+        if row == 1 < abs(col) and k not in written and x.unit in (4, 8):
+            operands[k] = Operand.scratch((thread_budget(), side, side), x.dtype)
+            scratch = turned[k] = Pointer(operands[k].memory, per_thread=side * side * x.unit)
+            shape = gemm.Shape.choose(FLOAT32 if x.unit == 4 else FLOAT64, side)
+            source = x.pointer(strides[k], step)
+            step.calls.append(
+                gemm.pack_call(
+                    shape, gemm.Packing.TRANSPOSE, source, col * x.unit, scratch, side * x.unit
+                )
+            )
+            strides[k] = (*[0] * len(step.outer), side, 1)
+    call = Body(operands, body.stores).call(step, strides)
+    call.pointers = [turned.get(k, pointer) for k, pointer in enumerate(call.pointers)]
+    step.calls.append(call)
+    step.by_rows &= not turned
+    return step
 
 
 def _with_row_scratch(step: Step, body: Body, strides: list[Shape]) -> Call:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ndengine.compiler import rewrite
+from ndengine.compiler import layout, rewrite
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.program import Program
 from ndengine.compiler.reverse import gradients
@@ -56,7 +56,8 @@ class Derivative:
 
     def __init__(self, plan: Plan, wanted: Sequence[int]) -> None:
         self.plan, self.wanted, self.name = plan, wanted, plan.call.op.name
-        self.graph = graph = rewrite.inline(plan.graph)
+        self.graph = graph = layout.carry(rewrite.inline(plan.graph))
+        self._parts: dict[tuple[Node, int], Node] = {}
         #: A cache for whoever calls `backward` and `backward_op`.
         self.backwards: dict[object, Any] = {}
         self.parents = range(len(wanted))
@@ -100,7 +101,7 @@ class Derivative:
         """A graph from the seeds, with the forward graph left dangling. Zero gradients are None."""
         nodes = [None if spec is None else placeholder(spec) for spec in seeds]
         inputs = [self.graph.inputs[self.wanted[k]] for k in parents]
-        found = gradients(self.graph.outputs, nodes, inputs)
+        found = gradients(self.graph.outputs, nodes, inputs, self._parts)
         return Graph([x for x in nodes if x is not None], found)  # type: ignore[arg-type]
 
     def _find_residuals(self, full: Graph) -> list[Node]:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ndengine.codegen import scalar, tiling
 from ndengine.codegen.runtime import Step
@@ -26,6 +27,8 @@ from ndengine.storage.spec import Shape, Spec
 _BYTES_PER_NANOSECOND = 25
 #: These go into a kernel's code. Other numbers are operands, so that kernels can be shared.
 _PLAIN_NUMBERS = (0, 1, -1, 2, 0.5)
+#: An operand that this many kernels reuse is worth preparing once for all of them.
+_SHARED_FROM = 3
 
 
 @dataclass
@@ -79,6 +82,8 @@ class Lowering:
         self._seen_by_python = self._returned | {x.source()[0] for x in by_python}
         self._reusable: set[Node] = set()
         self._place_parts(nodes)
+        self._reuses = Counter(x.inputs[k] for x in nodes if x.op for k in x.op.reuses)
+        self._shared: dict[Operand, Any] = {}
         self.actions = [
             self._generated(g) if g.generated else self._reference(g) for g in self.groups
         ]
@@ -127,7 +132,7 @@ class Lowering:
         """Have loops write the parts of a concatenation straight to their place in it."""
         #: The strides and offset of each such part, in the memory of the whole.
         self.within: dict[Node, tuple[Shape, int]] = {}
-        self._wholes: set[Node] = set()
+        self._not_to_reuse: set[Node] = set()
         looped = {x for group in self.groups for x in group.roots} - self._seen_by_python
         uses = Counter(x for node in nodes for x in node.inputs)
         heads = (g.head for g in self.groups if g.generated and g.head is not None)
@@ -139,7 +144,7 @@ class Lowering:
                 if fits and part in looped and part not in self.memory:
                     self.memory[part] = self.memory_of(whole)
                     self.within[part] = strides, start * strides[axis]
-                    self._wholes.add(whole)
+                    self._not_to_reuse.add(whole)
                 start += part.shape[axis]
 
     def memory_of(self, node: Node) -> Memory:
@@ -175,7 +180,7 @@ class Lowering:
         """Let `node` have the memory of a candidate that nothing reads after this group."""
         for x in candidates:
             dies = x in self._reusable and self._last_use.get(x, group) is group
-            alone = x not in self.within and x not in self._wholes
+            alone = x not in self.within and x not in self._not_to_reuse
             if dies and alone and x.shape == node.shape and x.dtype.itemsize == node.dtype.itemsize:
                 if all(y is x or y.source()[0] is not x for y in group.reads):
                     self._reusable.remove(x)
@@ -222,10 +227,15 @@ class Lowering:
         else:
             assert head.op is not None and head.op.native is not None
             scope = head.op.scope([self._operand(x) for x in head.inputs], head.attrs)
+            for x in (head.inputs[k] for k in head.op.reuses):
+                if self._reuses[x] >= _SHARED_FROM:
+                    self._shared.setdefault(self._operand(x), None)
+                    self._not_to_reuse.add(x.source()[0])
             outs = [self._operand(x) for x in results]
             scope |= {
                 "out": outs[0] if results[0] is head else outs,
                 "epilogue": body if stored else None,
+                "shared": self._shared,
             }
             steps += call_by_name(head.op.native, scope)
             nanoseconds += _estimate(head)

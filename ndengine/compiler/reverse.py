@@ -63,15 +63,19 @@ def _input_gradients(node: Node, g: Any, out: Any, wanted: list[bool]) -> Sequen
 
 
 def gradients(
-    outputs: Sequence[Node], seeds: Sequence[Node | None], inputs: Sequence[Node]
+    outputs: Sequence[Node],
+    seeds: Sequence[Node | None],
+    inputs: Sequence[Node],
+    parts: dict[tuple[Node, int], Node] | None = None,
 ) -> list[Node | None]:
     """The gradient of each input, given those of the outputs. None stands for zero.
 
-    Composite ops that have no rule must have been inlined.
+    Composite ops that have no rule must have been inlined. Calls that share `parts` use the same
+    node for a result that only a gradient rule reads.
     """
     nodes = ordered(outputs)
     active = {x for x in inputs if _carries_gradient(x)}
-    parts: dict[tuple[Node, int], Node] = {}
+    parts = {} if parts is None else parts
     for node in nodes:
         if node.op is output:
             parts[node.inputs[0], node.attrs[0]] = node
@@ -93,7 +97,7 @@ def gradients(
             g, out = found.pop(node).result(), node
         elif any(key in parts and parts[key] in found for key in keys):
             out = [
-                parts[key] if key in parts else Node(output, (node,), key[1:], (spec,))
+                parts.setdefault(key, Node(output, (node,), key[1:], (spec,)))
                 for key, spec in zip(keys, node.specs, strict=True)
             ]
             g = [

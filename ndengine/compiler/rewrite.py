@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Composite, Elementwise, broadcast_shapes
-from ndengine.ops.node import Graph, Node, ordered, rebuild, replay
+from ndengine.ops.node import Graph, Node, rebuild, replay
 from ndengine.ops.registry import DispatchMode, constant, literal
-
-#: An operand that this many calls share is laid out once in the form that they prefer.
-_SHARED_FROM = 3
 
 
 def is_dense_call(node: Node, inputs: Sequence[Node]) -> bool:
@@ -113,31 +108,5 @@ def primitives(graph: Graph) -> Graph:
                     result = _simplified(result)
             seen[key] = result, inputs  # keeping the inputs alive keeps their ids distinct
         return seen[key][0]
-
-    return _lay_out_shared(graph.with_results(replay(graph.results, {}, apply)))
-
-
-def _lay_out_shared(graph: Graph) -> Graph:
-    """Make a strided operand contiguous once, instead of in each of the calls that share it."""
-    uses = Counter(
-        node.inputs[k]
-        for node in ordered(graph.results)
-        if node.op is not None
-        for k in node.op.reuses
-        if node.inputs[k].spec.strides[-1] > 1
-    )
-    shared = {x for x, count in uses.items() if count >= _SHARED_FROM}
-    if not shared:
-        return graph
-    copies: dict[Node, Node] = {}
-
-    def apply(node: Node, inputs: list[Node]) -> Any:
-        assert node.op is not None
-        for k in node.op.reuses:
-            if node.inputs[k] in shared:
-                if inputs[k] not in copies:
-                    copies[inputs[k]] = copy(inputs[k])
-                inputs[k] = copies[inputs[k]]
-        return rebuild(node, inputs)
 
     return graph.with_results(replay(graph.results, {}, apply))

@@ -119,7 +119,10 @@ class Writer:
 
     def _allocate(self, memory: Memory) -> None:
         if memory not in self._names:
-            name, spec = self._name(memory, self._owner[memory].spec)
+            owner = self._owner.get(memory)
+            name, spec = self._name(
+                memory, Spec((memory.nbytes,), UINT8) if owner is None else owner.spec
+            )
             line = f"{name} = {self.code.refer(pool.allocator(spec.shape, spec.dtype))}()"
             self.code.add(f"if {name} is None: {line}" if memory in self._outputs else line)
 

@@ -141,7 +141,7 @@ class Op:
         native: Gives steps of generated code; see `ndengine.codegen.tiling`.
         native_if: Says whether `native` can handle these specs.
         takes_epilogue: `native` can apply the elementwise ops that follow while its tile is hot.
-        reuses: Inputs worth making contiguous once when several calls share them.
+        reuses: Inputs that `native` can prepare once, in `shared`, when several calls use them.
         simplify: Gives a cheaper node with the same value, or None.
         cost: Estimates nanoseconds on one core. By default, it follows the bytes moved.
         exact: The generated code gives the same bits as the reference kernel.
