@@ -20,7 +20,7 @@ from ndengine.codegen.target import Target, host
 from ndengine.storage.dtypes import DType
 
 #: How many terms are summed in registers before they are added to C.
-DEPTH = 256
+DEPTH = 512
 #: How many rows of A are copied at once. Every register tile's height divides it.
 A_ROWS = 48
 

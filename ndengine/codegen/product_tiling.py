@@ -9,11 +9,10 @@ from typing import Any
 from ndengine.codegen import gemm, scalar, tiling
 from ndengine.codegen.gemm import Packing
 from ndengine.codegen.runtime import Call, Pointer, Step
+from ndengine.codegen.target import second_level_cache
 from ndengine.codegen.tiling import Body, Memory, Operand
 from ndengine.engine import thread_budget
 
-#: A packed block of B should stay in the second-level cache.
-_B_BLOCK_BYTES = 512 << 10
 _FLOPS_PER_NANOSECOND = 150
 
 
@@ -29,13 +28,18 @@ def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
     return tiling.loop(shape, Body([left, right, result], [(2, value)]), [len(shape) - 2])
 
 
+def _block_bytes() -> int:
+    """How large a block of B can be and still stay in cache beside A and C."""
+    return second_level_cache() * 5 // 8
+
+
 def _even_parts(size: int, parts: int, multiple: int) -> int:
     return -(-size // (parts * multiple)) * multiple
 
 
 def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
     item, batch = shape.dtype.itemsize, math.prod(step.outer)
-    widest = max(shape.panel, _B_BLOCK_BYTES // (min(terms, gemm.DEPTH) * item))
+    widest = max(shape.panel, _block_bytes() // (min(terms, gemm.DEPTH) * item))
     col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
     nanoseconds = 2 * batch * step.rows * step.cols * terms / _FLOPS_PER_NANOSECOND
     threads, step.nanoseconds = thread_budget(), nanoseconds
@@ -46,9 +50,11 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
         def slowest_thread(parts: tuple[int, int]) -> float:
             rows = min(step.rows, _even_parts(step.rows, parts[0], shape.rows))
             cols = min(step.cols, _even_parts(step.cols, parts[1], shape.panel))
-            tiles = batch * -(-step.rows // rows) * -(-step.cols // cols)
+            bands, columns = batch * -(-step.rows // rows), -(-step.cols // cols)
             # Each tile fetches its own part of B and of A, which costs about this many rows' work.
-            return -(-tiles // threads) * (rows + 24) * (cols + 16)
+            if bands % threads == 0:
+                return bands // threads * (rows + 24) * (step.cols + 16 * columns)
+            return -(-bands * columns // threads) * (rows + 24) * (cols + 16)
 
         options = [
             (r, c) for r in range(1, wanted + 1) for c in range(col_parts, col_parts + wanted + 1)
@@ -131,7 +137,7 @@ def matmul(
     step.by_rows = (
         not batch
         and pack_a is pack_b is Packing.NONE
-        and terms * cols * item <= _B_BLOCK_BYTES
+        and terms * cols * item <= _block_bytes()
         and step.nanoseconds < tiling.CHAINED_UP_TO
     )
     if epilogue:

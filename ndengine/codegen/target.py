@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ndengine import settings
@@ -65,3 +66,13 @@ def host() -> Target:
     if settings.current.cpu != "avx2" or not (target.is_x86 and target.usable):
         raise ArgumentError("settings: NDENGINE_CPU can only be 'avx2', on a processor with AVX2.")
     return Target(target.triple, "x86-64-v3", "+avx,+avx2,+fma,+f16c")
+
+
+@functools.cache
+def second_level_cache() -> int:
+    """The bytes of one core's L2 cache, where Linux tells; otherwise a modest guess."""
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(text.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return 512 << 10
