@@ -26,7 +26,9 @@ from workloads import SUITES, Suite, Workload
 
 HERE = Path(__file__).resolve().parent
 ORACLE = HERE.parent.parent / "shared" / "real-mxnet"
-MXNET_PYTHON = shlex.split(os.environ.get("MXNET_PYTHON", "")) or [str(ORACLE), "2"] * ORACLE.exists()
+MXNET_PYTHON = (
+    shlex.split(os.environ.get("MXNET_PYTHON", "")) or [str(ORACLE), "2"] * ORACLE.exists()
+)
 TITLES = {"mx": "ndengine", "mxnet": "MXNet", "torch": "PyTorch", "jax": "JAX", "numpy": "NumPy"}
 
 
@@ -40,7 +42,10 @@ class Peer:
         env |= {"NDENGINE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         if name != "mxnet":  # these hold a current OpenBLAS back, though an old one may need them
             env = {k: v for k, v in env.items() if not k.startswith("OPENBLAS_")}
-        command = [*(MXNET_PYTHON if name == "mxnet" else [sys.executable]), str(HERE / "worker.py")]
+        command = [
+            *(MXNET_PYTHON if name == "mxnet" else [sys.executable]),
+            str(HERE / "worker.py"),
+        ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process: Any = subprocess.Popen(command, env=env, text=True, **pipes)
         self.process.send_signal(signal.SIGSTOP)
@@ -66,9 +71,14 @@ def duration(seconds: float) -> str:
     raise AssertionError
 
 
-def measure(workload: Workload, peers: list[Peer], rivals: int, rounds: int) -> tuple[list[str], float]:
+def measure(
+    workload: Workload, peers: list[Peer], rivals: int, rounds: int
+) -> tuple[list[str], float]:
     """A table row, and how many times faster the first peer is than the best of the next few."""
-    built = {peer: peer.ask(workload=dataclasses.asdict(workload), variant=peer.variant) for peer in peers}
+    built = {
+        peer: peer.ask(workload=dataclasses.asdict(workload), variant=peer.variant)
+        for peer in peers
+    }
     able = [peer for peer in peers if built[peer]]
     ours = np.array(built[peers[0]]["witness"])
     for peer in able:
@@ -81,19 +91,26 @@ def measure(workload: Workload, peers: list[Peer], rivals: int, rounds: int) -> 
     best = min(peers[1 : 1 + rivals], key=lambda peer: statistics.median(times[peer]))
     ratio = statistics.median(b / a for a, b in zip(times[peers[0]], times[best], strict=True))
     cells = [
-        f"{duration(statistics.median(times[p]))} ({duration(built[p]['first'])})" if p in times else "-"
+        f"{duration(statistics.median(times[p]))} ({duration(built[p]['first'])})"
+        if p in times
+        else "-"
         for p in peers
     ]
     return [workload.name, *cells, f"{ratio:.2f}x"], ratio
 
 
 def run(name: str, suite: Suite, options: argparse.Namespace) -> None:
-    others = [x for x in suite.others if not options.rivals_only and (MXNET_PYTHON or "mxnet" not in x)]
+    others = [
+        x for x in suite.others if not options.rivals_only and (MXNET_PYTHON or "mxnet" not in x)
+    ]
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         labels = (suite.ours, *suite.rivals, *others)
         peers = [stack.enter_context(contextlib.closing(Peer(x, cache))) for x in labels]
         rivals = ", ".join(peer.title for peer in peers[1 : 1 + len(suite.rivals)])
-        print(f"\n## {name}\n\nTime for a step (first step, empty cache). Lead over the best of: {rivals}.\n")
+        print(
+            f"\n## {name}\n\nTime for a step (first step, empty cache). Lead over the best of:"
+            f" {rivals}.\n"
+        )
         print("| Workload |", " | ".join(peer.title for peer in peers), "| Lead |")
         print("|---" * (len(peers) + 2) + "|")
         ratios = []
@@ -101,7 +118,9 @@ def run(name: str, suite: Suite, options: argparse.Namespace) -> None:
             row, ratio = measure(workload, peers, len(suite.rivals), options.rounds)
             print("|", " | ".join(row), "|", flush=True)
             ratios.append(ratio)
-        print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x.")
+        print(
+            f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x."
+        )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,11 @@ def main() -> None:
         first = seconds_per_step(1)
         result = np.ravel([peer.fetch(step()) for _ in range(_CHECKED_STEPS)][-1])
         # For a network, the mean loss after a few steps witnesses the gradients and the update too.
-        witness = [result.mean()] if workload.kind in models.NETWORKS else result[:: 1 + result.size // 99]
+        witness = (
+            [result.mean()]
+            if workload.kind in models.NETWORKS
+            else result[:: 1 + result.size // 99]
+        )
         deadline = time.perf_counter() + 0.3
         while (each := seconds_per_step(3)) and time.perf_counter() < deadline:
             pass

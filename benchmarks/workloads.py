@@ -47,7 +47,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Suite:
-    """Workloads on which `ours` is compared with the fastest of `rivals`; `others` are only shown."""
+    """Workloads on which `ours` has to beat the fastest of `rivals`. `others` are only shown."""
 
     ours: str
     rivals: tuple[str, ...]
@@ -81,7 +81,10 @@ SUITES = {
         ),
     ),
     "hybridized": Suite(
-        "mx:hybridized", _COMPILED_RIVALS, ("mxnet:hybridized",), (_SMALL_MLP, _LARGE_MLP, _RECURRENT)
+        "mx:hybridized",
+        _COMPILED_RIVALS,
+        ("mxnet:hybridized",),
+        (_SMALL_MLP, _LARGE_MLP, _RECURRENT),
     ),
     "gemm": Suite(
         "mx:eager",

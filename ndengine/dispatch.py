@@ -1,4 +1,4 @@
-"""Carry out a plan on arrays: at once if it is cheap and ready, and otherwise through the engine."""
+"""Carry out a plan on arrays: at once if it is cheap and ready, or else through the engine."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def execute(
 def _separate(
     plan: Plan, operands: Sequence[Any], buffers: Sequence[Any]
 ) -> tuple[Sequence[Any], Sequence[Any]]:
-    """A plan assumes that its operands do not overlap, so copy inputs that overlap what it writes."""
+    """Copy the inputs that overlap what a plan writes, as it assumes that none do."""
     written = {id(buffers[k]): k for k in plan.written}
     shared = {operands[k]._var: k for k in plan.written if operands[k]._var.shared}
     for k in plan.only_read:
@@ -74,7 +74,7 @@ def _separate(
 
 
 def _snapshot(x: NDArray) -> NDArray:
-    """A dense copy would change the plan's strides, so this copies all the memory that `x` spans."""
+    """A copy with the same strides, since the plan depends on them."""
     engine.wait_for_var(x._var)
     reaches = [(size - 1) * step for size, step in zip(x.shape, x._spec.strides, strict=True)]
     start = -sum(min(reach, 0) for reach in reaches)
@@ -119,6 +119,10 @@ def failed(plan: Plan, error: Exception, cls: type[NDArray]) -> list[NDArray]:
     return outputs
 
 
+def _is_part(x: NDArray) -> bool:
+    return x._var.shared and x._spec.size != x._var.size
+
+
 def _push(
     plan: Plan, operands: Sequence[Any], buffers: Sequence[Any], cls: type[NDArray]
 ) -> list[NDArray]:
@@ -128,7 +132,7 @@ def _push(
         storage_of(x) for x in (*outputs, *(operands[k] for k in plan.written))
     ]
     # A write through a view may leave part of the storage, and so any failure that spoiled it.
-    kept = (k for k in plan.written if operands[k]._var.shared)
+    kept = (k for k in plan.written if _is_part(operands[k]))
     arrays = [x for k in (*plan.reads, *kept) if isinstance(x := operands[k], NDArray)]
     # An operand that nothing else is using may be alive only because this task holds it.
     held = sum(x._spec.nbytes for x in arrays if x._var is FREE)

@@ -1,4 +1,4 @@
-"""The Imperative singleton, and `invoke`: the one road from a call to a plan, the engine and the tape.
+"""The Imperative singleton, and `invoke`: the one road from a call to the engine and the tape.
 
 `invoke` looks up the plan for its operands' specs, runs it, and records it if asked to. That is all
 that happens on the hot path; everything else was done once, when the plan was made.
@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ndengine import conversion, dispatch, shortcuts, tape
-from ndengine.compiler.plan import Call, Plan, Write, make_plan
+from ndengine.compiler.plan import Call, Plan, Write, make_plan, plan_for
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.modes import NumpyShape, OptConstraint, thread
 from ndengine.ndarray import NDArray, wrap
@@ -37,6 +37,7 @@ def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] 
     modes = thread.modes
     if modes.intercept is not None:
         return modes.intercept.apply(op, inputs, attrs, cls)
+    hint: Any
     try:
         hint = (
             attrs,
@@ -283,8 +284,7 @@ def _record_only(op: Op, inputs: Sequence[NDArray], attrs: Attrs) -> AGInfo | No
     parents, mask = histories(inputs)
     if not mask:
         return None
-    key = (attrs, *(x._spec for x in inputs))
-    plan = op.plans.get(key) or make_plan(Call(op, attrs, key[1:], len(inputs)), key)
+    plan = plan_for(op, attrs, tuple(x._spec for x in inputs))
     return tape.record(tape.derivative_for(plan, mask), parents, ())
 
 
@@ -295,7 +295,8 @@ def _window(x: NDArray) -> tuple[Shape, Shape, int]:
     root = x._alias.root
     if not root._spec.contiguous:
         raise AutogradError(
-            "a recorded write cannot go through a view of a detached, strided array. Copy that array first."
+            "a recorded write cannot go through a view of a detached, strided array. Copy that"
+            " array first."
         )
     moved = x._data.ctypes.data - root._data.ctypes.data
     return x.shape, x._spec.strides, moved // x.dtype.itemsize if x.size else 0
@@ -304,7 +305,8 @@ def _window(x: NDArray) -> tuple[Shape, Shape, int]:
 def _refuse_leaf(name: str, x: NDArray) -> None:
     if x._ag is not None and x._ag.rule is None:
         raise AutogradError(
-            f"{name}: an array with an attached gradient cannot be changed in place while recording."
+            f"{name}: an array with an attached gradient cannot be changed in place while"
+            " recording."
             " Change it under `autograd.pause()`, or change a copy."
         )
 

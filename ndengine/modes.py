@@ -10,7 +10,7 @@ from typing import Any
 
 
 class NumpyShape(enum.IntEnum):
-    """Whether shapes follow NumPy, where 0 is a size. Otherwise 0 in a symbol's shape is unknown."""
+    """Whether shapes follow NumPy, where 0 is a size. If not, 0 in a symbol's shape is unknown."""
 
     Off = 0
     ThreadLocalOn = 1

@@ -36,6 +36,8 @@ class Storage(Var):
     shared = False
     #: The tape has saved it, so giving the handle a new buffer is better than overwriting this one.
     saved = False
+    #: How many elements it has, if it is shared by views.
+    size = -1
 
 
 FREE = Storage()
@@ -156,7 +158,8 @@ def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:
     """A handle for a view of the buffer of `base`."""
     view = wrap(cls, data, spec)
     view._var = storage_of(base)
-    view._var.shared = True
+    if not view._var.shared:
+        view._var.shared, view._var.size = True, base._spec.size
     view._alias = Alias(base if base._alias is None else base._alias.root)
     return view
 
@@ -166,3 +169,8 @@ def detached(array: Handle, cls: type[Handle] | None = None) -> Handle:
     twin = share(cls or type(array), array._data, array._spec, array)
     twin._alias = None
     return twin
+
+
+def overlaps(a: NDArray, b: NDArray) -> bool:
+    """Whether two arrays lie in the same storage."""
+    return a is b or (a._var.shared and a._var is b._var)

@@ -1,8 +1,8 @@
 """Shortcuts: `invoke` with its loops unrolled, for a call that keeps coming back.
 
 For small arrays, the general path costs more than the arithmetic. A shortcut checks that a call is
-just like the one it was made from, with nothing pending, and then runs and records it in straight-line
-code. It decides nothing for itself: on any surprise it hands the call to `otherwise`.
+just like the one it was made from, with nothing pending, and then runs and records it in
+straight-line code. It decides nothing for itself: on any surprise it hands the call to `otherwise`.
 """
 
 from __future__ import annotations
@@ -78,9 +78,9 @@ def build(
 ) -> Shortcut:
     """A shortcut for running `plan`, which is inline, on operands like these."""
     code = PyCode(
-        plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame, new=object.__new__,
-        share=share, storage_of=storage_of, entry=tape.entry, attach_outputs=tape.attach_outputs,
-        FREE=FREE, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
+        plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame,
+        new=object.__new__, share=share, storage_of=storage_of, entry=tape.entry,
+        attach_outputs=tape.attach_outputs, FREE=FREE, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
     )  # fmt: skip
     wanted = derivative.wanted if derivative else () if recording else None
     checks = _checks(code, plan, operands, wanted)

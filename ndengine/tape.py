@@ -1,7 +1,7 @@
 """`AGInfo`: what recording leaves on an array. `ndengine.autograd` replays it.
 
-An entry refers to raw buffers and to earlier entries, never to arrays. So whatever backward does not
-need is freed as soon as the user lets go of it, and the tape makes no reference cycles.
+An entry refers to raw buffers and to earlier entries, never to arrays. So whatever backward does
+not need is freed as soon as the user lets go of it, and the tape makes no reference cycles.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ class AGInfo:
     """One recorded value, or the hub of an op with several outputs.
 
     Attributes:
-        rule: None for a leaf; a `Derivative`; a custom function's rule; the `Part` that an output is
+        rule: None for a leaf; a `Derivative`; a custom function's rule; the `Part` that an output
+            is
             of its hub; or `FREED`.
         parents: The entries of the inputs that have history.
         saved: The buffers that the rule needs.

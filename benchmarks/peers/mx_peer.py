@@ -43,7 +43,9 @@ def _layers(weights: Any) -> Any:
     net = mx.gluon.nn.HybridSequential()
     for weight in weights[::2]:
         units, inputs = weight.shape
-        net.add(mx.gluon.nn.Dense(units, None if weight is weights[-2] else "relu", in_units=inputs))
+        net.add(
+            mx.gluon.nn.Dense(units, None if weight is weights[-2] else "relu", in_units=inputs)
+        )
     return net
 
 

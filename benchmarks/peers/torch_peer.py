@@ -9,7 +9,9 @@ import torch
 from torch.nn import functional
 from workloads import LEARNING_RATE
 
-LIB = SimpleNamespace(linear=functional.linear, tanh=torch.tanh, sigmoid=torch.sigmoid, relu=torch.relu)
+LIB = SimpleNamespace(
+    linear=functional.linear, tanh=torch.tanh, sigmoid=torch.sigmoid, relu=torch.relu
+)
 
 
 def _training(network: Any, variant: str, x: Any, labels: Any, *weights: Any) -> Any:

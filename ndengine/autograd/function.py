@@ -8,8 +8,9 @@ from typing import Any
 from ndengine import imperative, modes, tape
 from ndengine.autograd.replay import Flows, PlainPass, RecordedPass, check_saved
 from ndengine.errors import AutogradError, DTypeError, NotTraceable, ShapeError
-from ndengine.ndarray import NDArray, detached, storage_of
+from ndengine.ndarray import NDArray, detached, overlaps, storage_of
 from ndengine.ops import creation
+from ndengine.ops.elementwise import copy
 from ndengine.storage.spec import Spec
 from ndengine.tape import AGInfo, Part
 
@@ -68,8 +69,11 @@ class Function:
         ):
             raise DTypeError(f"{name}: `forward` must return an array or a tuple of arrays.")
         self._recorded = True
-        # New handles, because `forward` may return one of its inputs, whose history must stay.
-        outputs = [detached(x) for x in returned]
+        outputs: list[NDArray] = []
+        with modes.changed(recording=False):
+            for x in returned:  # an output with its own history needs its own memory too
+                seen = any(overlaps(x, other) for other in (*arrays, *outputs))
+                outputs.append(imperative.invoke(copy, (x,)) if seen else detached(x))
         kept = [x for x in self.saved_tensors if isinstance(x, NDArray)]
         guards = [(storage_of(x), x._var.version) for x in kept]
         for x in kept:
@@ -106,7 +110,8 @@ class _Rule:
             if isinstance(x, NDArray) and as_input is None:
                 if as_output is None:
                     raise AutogradError(
-                        f"{self.name}: with `create_graph`, it may save only its inputs and outputs."
+                        f"{self.name}: with `create_graph`, it may save only its inputs and"
+                        " outputs."
                     )
                 x = detached(x)
                 x._ag = tape.entry(Part(as_output, len(self.output_specs)), (info,))
@@ -134,7 +139,8 @@ class _Rule:
             results = list(result) if isinstance(result, list | tuple) else [result]
             if len(results) != len(self.input_specs):
                 raise AutogradError(
-                    f"{self.name}: `backward` gave {len(results)} gradients for {len(self.input_specs)} array inputs."
+                    f"{self.name}: `backward` gave {len(results)} gradients for"
+                    f" {len(self.input_specs)} array inputs."
                 )
             return [(info.parents[k], self._checked(results, self.wanted[k], mode)) for k in which]
 
@@ -145,7 +151,8 @@ class _Rule:
         if not isinstance(g, NDArray) or g.shape != spec.shape:
             got = g.shape if isinstance(g, NDArray) else type(g).__name__
             raise ShapeError(
-                f"{self.name}: the gradient of input {k} must be an array of shape {spec.shape}, not {got}."
+                f"{self.name}: the gradient of input {k} must be an array of shape {spec.shape},"
+                f" not {got}."
             )
         return mode.from_array(
             imperative.invoke(creation.full, (g,), (spec.shape, spec.dtype, spec.device))

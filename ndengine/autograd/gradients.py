@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import imperative, modes
@@ -20,7 +20,7 @@ from ndengine.tape import FREED, AGInfo, Mark
 Arrays = NDArray | Sequence[NDArray]
 
 _ones: dict[Spec, Raw] = {}
-_plain_pass = functools.cache(PlainPass)
+_plain_pass: Callable[[type[NDArray], bool], PlainPass] = functools.cache(PlainPass)
 
 
 def as_list(name: str, arrays: Any) -> list[Any]:
@@ -52,7 +52,8 @@ def mark_variables(
     reqs = [grad_reqs] * len(variables) if isinstance(grad_reqs, str) else grad_reqs
     if not len(variables) == len(gradients) == len(reqs):
         raise ArgumentError(
-            f"mark_variables: got {len(variables)} variables, {len(gradients)} gradients and {len(reqs)} requests."
+            f"mark_variables: got {len(variables)} variables, {len(gradients)} gradients and"
+            f" {len(reqs)} requests."
         )
     for variable, gradient, req in zip(variables, gradients, reqs, strict=True):
         Imperative().mark_variable(variable, gradient, request(req))
@@ -128,6 +129,7 @@ def _deliver(found: dict[AGInfo, Raw | None]) -> None:
             imperative.write(
                 elementwise.copy, (wrap(NDArray, g[0], g[1]),), (), (grad,), mark.adding
             )
+            grad.wait_to_read()  # the engine does not know whose buffer that copy reads
         mark.fresh = True
 
 
@@ -135,7 +137,8 @@ def _deliver_zero(mark: Mark) -> None:
     grad = mark.grad
     if dtypes.rank(grad.dtype) < 2:
         raise AutogradError(
-            f"backward: an array of {grad.dtype} has no gradient. Convert it to a float dtype before"
+            f"backward: an array of {grad.dtype} has no gradient. Convert it to a float dtype"
+            " before"
             " `attach_grad()`."
         )
     if not mark.adding:
@@ -190,7 +193,8 @@ def grad(
     for k, (x, info) in enumerate(zip(wanted, infos, strict=True)):
         if info is None or dtypes.rank(x.dtype) < 2:
             raise AutogradError(
-                f"grad: variable {k} is not a float array that was recorded or given `attach_grad()`."
+                f"grad: variable {k} is not a float array that was recorded or given"
+                " `attach_grad()`."
             )
     targets = {info for info in infos if info is not None}
     mode = (RecordedPass if create_graph else PlainPass)(type(head_list[0]), train_mode)
@@ -205,4 +209,5 @@ def grad(
             # Going through the variable gives the result its class, and a history even if constant.
             value = 0 if g is None else g if create_graph else wrap(NDArray, g[0], g[1])
             results.append(invoke(creation.full_like, (x, value), (None, None)))
+            results[-1].wait_to_read()
     return results[0] if isinstance(variables, NDArray) else results

@@ -1,8 +1,9 @@
 """Walk the tape from some heads back to the leaves.
 
-The walk takes entries latest first from a heap, so it needs no recursion and no counting pass, and an
-entry is done only after everything that used it. A gradient of None is a zero that was never made.
-What a gradient is depends on the pass: raw buffers for a plain one, recorded arrays for `create_graph`.
+The walk takes entries latest first from a heap, so it needs no recursion and no counting pass, and
+an entry is done only after everything that used it. A gradient of None is a zero that was never
+made. What a gradient is depends on the pass: raw buffers for a plain one, recorded arrays for
+`create_graph`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 from ndengine import engine, imperative, tape
 from ndengine.compiler.derivative import Derivative
-from ndengine.compiler.plan import Call, make_plan
+from ndengine.compiler.plan import plan_for
 from ndengine.compiler.pycode import PyCode, listed
 from ndengine.errors import AutogradError, blame
 from ndengine.ndarray import FREE, NDArray, wrap
@@ -36,7 +37,8 @@ def check_saved(name: str, guards: Iterable[tuple[Any, int]]) -> None:
     for var, version in guards:
         if var.version != version:
             raise AutogradError(
-                f"backward: {name} saved an array for the gradient, but that array was later changed"
+                f"backward: {name} saved an array for the gradient, but that array was later"
+                " changed"
                 f" in place (version {version} when saved, now {var.version}). Write `y = y + b`"
                 " instead of `y += b`, or change a copy."
             )
@@ -96,7 +98,7 @@ class PlainPass:
         self.cls, self.training = cls, training
 
     def step(self, rule: Derivative, g: Any, which: Sequence[int] | None) -> Step:
-        """What gives the gradients of the parents numbered `which`. None means all, for delivery."""
+        """The step to the parents numbered `which`. None means all of them, for delivery."""
         seeds = tuple(part and part[1] for part in (g if type(g) is list else [g]))
         key = g[1] if which is None and type(g) is tuple else (seeds, which)
         if key not in rule.backwards:
@@ -106,8 +108,8 @@ class PlainPass:
     def add(self, a: Raw, b: Raw) -> Raw:
         """The sum of two gradients."""
         key = (), a[1], b[1]
-        plan = add.plans.get(key) or make_plan(Call(add, (), key[1:], 2), key)
-        return plan.run(a[0], b[0]), plan.output, True
+        plan = add.plans.get(key) or plan_for(add, (), key[1:])
+        return plan.run(a[0], b[0]), plan.outputs[0], True
 
     def to_array(self, g: Raw) -> NDArray:
         """An array that the receiver may keep or change."""

@@ -28,7 +28,7 @@ class _Run:
     def __init__(self, rows: int) -> None:
         self.rows, self.nbytes = rows, 0
         self.steps: list[Step] = []
-        #: For each memory: how it is cut into rows (None if not cleanly), and whether it is written.
+        #: For each memory: how it is cut into rows (None if badly), and whether it is written.
         self._uses: dict[Any, tuple[Any, bool]] = {}
 
     def _cut(self, pointer: Pointer) -> tuple[int, int] | None:

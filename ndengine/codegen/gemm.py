@@ -63,7 +63,7 @@ class Shape:
 
 
 def generate_inner(shape: Shape, ragged: bool, name: str, target: Target) -> list[Function]:
-    """Define `name(a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add)`; strides in bytes."""
+    """Define `name(a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add)`, in bytes."""
     f = Function(name, 10)
     a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add = f.args
     size, type_ = shape.lanes * shape.dtype.itemsize, shape.type
@@ -88,10 +88,11 @@ def generate_inner(shape: Shape, ragged: bool, name: str, target: Target) -> lis
         for j, total in enumerate(row)
     ]
     with f.when(add.differs(0)):
-        for total, *place in places:
-            total.set(f.op(type_, f"fadd {total.get()}, {f.load(type_, *place).name}"))  # type: ignore[arg-type]
-    for total, *place in places:
-        f.store(total.get(), *place)  # type: ignore[arg-type]
+        for total, start, offset, mask in places:
+            held = f.load(type_, start, offset, mask)
+            total.set(f.op(type_, f"fadd {total.get()}, {held.name}"))
+    for total, start, offset, mask in places:
+        f.store(total.get(), start, offset, mask)
     return [f]
 
 
@@ -240,8 +241,8 @@ def block_parameters(
 ) -> list[int]:
     """The tile function's parameters, for tiles whose widths are multiples of a panel.
 
-    `sizes` are the rows, columns and terms of the whole product. `strides`, in bytes, are A's by row
-    and by term, B's by term and by column, and C's by row. A is packed only if its columns are
+    `sizes` are the rows, columns and terms of the whole product. `strides`, in bytes, are A's by
+    row and by term, B's by term and by column, and C's by row. A is packed only if its columns are
     contiguous.
     """
     rows, cols, terms = sizes

@@ -69,7 +69,7 @@ def _per_thread(nbytes: int, step: Step) -> Pointer:
 
 
 def _packed_once(b: Operand, shape: gemm.Shape) -> tuple[Step, Operand]:
-    """A step that lays a matrix out panel after panel, and the result as the kernel addresses it."""
+    """A step that lays a matrix out panel after panel, and the result as the kernel sees it."""
     terms, cols = b.shape
     depth, item = -(-terms // shape.lanes) * shape.lanes, b.unit
     panels = Operand.scratch((-(-cols // shape.panel), depth, shape.panel), b.dtype)

@@ -4,8 +4,8 @@ A step covers a `rows x cols` rectangle, repeated over some outer axes, with til
 it calls one or more tile functions, `f(pointers, parameters, rows, cols)`, whose pointers have been
 moved to that tile. A matrix product followed by its fused epilogue is one step with two calls.
 
-`bind` encodes steps as a table of integers, and returns a real built-in function that walks it. That
-function takes NumPy arrays and Python floats as they are, so a call costs about 50 ns. Since a
+`bind` encodes steps as a table of integers, and returns a real built-in function that walks it.
+That function takes NumPy arrays and Python floats as they are, so a call costs about 50 ns. Since a
 program is data, a new shape or graph compiles nothing unless it needs a new tile function.
 """
 
@@ -22,7 +22,7 @@ import numpy as np
 
 from ndengine.codegen import ir, jit, team
 from ndengine.codegen.ir import Cell, Function, Reg
-from ndengine.codegen.target import Target
+from ndengine.codegen.target import Target, llvm
 from ndengine.engine import thread_budget
 
 #: Slot 0 is the address 0, so an operand there counts elements. Slot 1 is scratch on the stack.
@@ -194,7 +194,7 @@ def _function_maker() -> Callable[[Any], Callable[..., None]]:
         "PyThread_acquire_lock", "PyThread_release_lock",
     ):  # fmt: skip
         address = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
-        jit.llvm().add_symbol(name, address)
+        llvm().add_symbol(name, address)
     label = ctypes.create_string_buffer(b"program")
     fields = ctypes.addressof(label), jit.address("runtime", generate), _METH_FASTCALL, 0
     method_def = (ctypes.c_int64 * 4)(*fields)

@@ -1,7 +1,7 @@
 """Split a plan into a forward program that keeps what is needed, and backward programs that use it.
 
-The gradient rules are traced once for each signature. What the tape saves is exactly what the traced
-backward graph reads, and a plain backward pass runs compiled programs on raw buffers.
+The gradient rules are traced once for each signature. What the tape saves is exactly what the
+traced backward graph reads, and a plain backward pass runs compiled programs on raw buffers.
 """
 
 from __future__ import annotations
@@ -63,7 +63,8 @@ class Derivative:
         self.parents = range(len(wanted))
         if set(wanted) & set(plan.written):
             raise AutogradError(
-                f"{self.name}: it changes an input that has a gradient or a history. Call it under `autograd.pause()`."
+                f"{self.name}: it changes an input that has a gradient or a history. Call it"
+                " under `autograd.pause()`."
             )
         changed = {target for target, _ in graph.stores}
         self._known = {x: k for k, x in enumerate(graph.inputs) if x not in changed}
@@ -144,7 +145,7 @@ class Derivative:
     def backward_op(
         self, seeds: Sequence[Spec | None], parents: Sequence[int]
     ) -> tuple[Op, list[int], list[int]]:
-        """Backward as an op on inputs, visible outputs and seeds, so that it can itself be recorded.
+        """Backward as an op on inputs, visible outputs and seeds, so that it can be recorded.
 
         Also returns the positions that its first inputs stand for, and the parents it reaches.
         """

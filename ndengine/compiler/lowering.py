@@ -204,7 +204,8 @@ class Lowering:
                 x for x in donors if x is head or all(y.source()[0] is not x for y in head.inputs)
             ]
             if head.op.overwrites and head not in self.memory:
-                if not self._take_over(head, head.inputs[:1], group):
+                read_again = any(x.source()[0] is head.inputs[0] for x in head.inputs[1:])
+                if read_again or not self._take_over(head, head.inputs[:1], group):
                     steps += tiling.copy(self._operand(head.inputs[0]), self._operand(head))
             for node in results:
                 self.memory_of(node)

@@ -112,3 +112,9 @@ def make_plan(call: Call, key: Sequence[Any]) -> Plan:
         raise blame(call.op.name, error) from error
     remember(call.op.plans, key, plan)
     return plan
+
+
+def plan_for(op: Op, attrs: Attrs, specs: tuple[Spec, ...]) -> Plan:
+    """The plan for a call that has no destinations."""
+    key = attrs, *specs
+    return op.plans.get(key) or make_plan(Call(op, attrs, specs, len(specs)), key)

@@ -1,13 +1,14 @@
 """`Program`: a graph as a function of raw buffers, and the choice between the two kinds of kernel.
 
 Generated code is quicker than NumPy at every size, but the first use of a kernel has to load or
-compile it. So small programs start on reference kernels. If generated code would give the same bits,
-a program moves over once it has done enough work. If not, its size alone decides, once. So equal
-inputs always give equal results, however often a program has run.
+compile it. So small programs start on reference kernels. If generated code would give the same
+bits, a program moves over once it has done enough work. If not, its size alone decides, once. So
+equal inputs always give equal results, however often a program has run.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -68,7 +69,11 @@ class Program:
         settings.report(2, lambda: f"{graph}\n{len(lowering.groups)} kernels")
         writer = Writer(lowering, single=single)
         self.specs = [node.spec for node in lowering.outputs]
-        self.owned = lowering.owned
+        sources = Counter(node.source()[0] for node in lowering.outputs)
+        self.owned = [
+            owned and sources[node.source()[0]] == 1
+            for node, owned in zip(lowering.outputs, lowering.owned, strict=True)
+        ]
         self.nanoseconds = sum(action.nanoseconds for action in lowering.actions)
         self.parallel = writer.parallel
         self.generated_kernels = sum(action.node is None for action in lowering.actions)

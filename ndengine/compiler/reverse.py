@@ -93,6 +93,8 @@ def gradients(
         if node.op is None or node.op is output:
             continue
         keys = [(node, k) for k in range(len(node.specs))]
+        g: Any
+        out: Any
         if node in found:
             g, out = found.pop(node).result(), node
         elif any(key in parts and parts[key] in found for key in keys):

@@ -42,7 +42,7 @@ def _rows(pieces: Sequence[Node]) -> Node | None:
 
 
 def _span(piece: Node) -> tuple[int, int, int] | None:
-    """The axis, start and stop that an `index_update` covers, if it cuts one axis into one block."""
+    """The axis, start and stop that an `index_update` covers, if that is one block of one axis."""
     key = piece.attrs[0]
     if None in key or sum(part != (None, None, None) and part is not Ellipsis for part in key) != 1:
         return None

@@ -94,7 +94,8 @@ class Writer:
         for generated, actions in itertools.groupby(
             self.lowering.actions, lambda a: a.node is None
         ):
-            blocks += [list(actions)] if generated else [[action] for action in actions]
+            run = list(actions)
+            blocks += [run] if generated else [[action] for action in run]
         touched = [
             dict.fromkeys(m for action in block for m in self._touched(action)) for block in blocks
         ]

@@ -17,7 +17,7 @@ from ndengine.deferred import DCInfo, Tracer, deferred_array
 from ndengine.errors import NotTraceable, TraceError
 from ndengine.imperative import draw_key, invoke
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import NDArray, overlaps
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.families import graph_op
 from ndengine.ops.node import Graph, Node, placeholder
@@ -101,7 +101,7 @@ class Recorder(Tracer):
         paused = self.recording and not thread.modes.recording and x.node.spec is not random.KEY
         return stop_gradient(x.node) if paused else x.node
 
-    def apply_dynamic(self, op: Op, *_: Any) -> Any:  # type: ignore[override]
+    def apply_dynamic(self, op: Op, *_: Any) -> Any:
         raise NotTraceable(f"{op.name}: the shape of its result depends on the data.")
 
     def compute(self, array: NDArray) -> None:
@@ -118,12 +118,14 @@ class Recorder(Tracer):
 
 @dataclass(frozen=True)
 class Trace:
-    """A traced call. The graph's inputs are the arguments, `captured`, and one key for each device."""
+    """A traced call. The graph's inputs are the arguments, `captured`, and the random keys."""
 
     graph: Graph
     captured: tuple[NDArray, ...]
     key_devices: tuple[Device | None, ...]
     layout: Any
+    #: The captured arrays that the graph writes.
+    changed: tuple[NDArray, ...] = ()
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
@@ -140,15 +142,23 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     if not outputs or any(recorder.result(array) is not node for array, node in variables):
         raise NotTraceable("it changes an argument in place, or returns no array.")
     captured = list(recorder.captured.values())
-    stores = []
+    stores, changed = [], []
     for real, stand_in, node in captured:
         if (value := recorder.result(stand_in)) is not node:
             if real._var.shared and sum(other._var is real._var for other, _, _ in captured) > 1:
                 raise NotTraceable("it changes an array of which it also holds a view.")
             stores.append((node, value))
-    inputs = [entry[-1] for entry in (*variables, *captured, *recorder.keys)]
+            changed.append(real)
+    inputs = [*(node for _, node in variables), *(node for *_, node in captured)]
+    inputs += [node for _, node in recorder.keys]
     devices = tuple(device for device, _ in recorder.keys)
-    return Trace(Graph(inputs, outputs, stores), tuple(x for x, _, _ in captured), devices, layout)
+    return Trace(
+        Graph(inputs, outputs, stores),
+        tuple(x for x, _, _ in captured),
+        devices,
+        layout,
+        tuple(changed),
+    )
 
 
 class CachedOp:
@@ -196,6 +206,8 @@ class CachedOp:
         if entry is None and (entry := self._trace(key, args, kwargs)) is None:
             return self.function(*args, **kwargs)
         op, traced, cls = entry
+        if traced.changed and any(overlaps(x, y) for x in arrays for y in traced.changed):
+            return self.function(*args, **kwargs)
         operands = (*arrays, *traced.captured)
         if traced.key_devices:
             operands += tuple(map(draw_key, traced.key_devices))

@@ -91,8 +91,8 @@ class Node:
     def source(self) -> tuple[Node, int]:
         """The node whose memory this one is a view of (itself, if none), and the offset in it."""
         node, offset = self, 0
-        while node.offset is not None:
-            node, offset = node.inputs[0], offset + node.offset
+        while (step := node.offset) is not None:
+            node, offset = node.inputs[0], offset + step
         return node, offset
 
     __hash__ = object.__hash__

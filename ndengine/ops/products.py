@@ -141,7 +141,8 @@ def fully_connected(
     units, features = weight.shape[0] if num_hidden is None else num_hidden, _features(x, flatten)
     if weight.shape != (units, features):
         raise ShapeError(
-            f"an input of shape {x.shape} needs a weight of shape {(units, features)}, not {weight.shape}."
+            f"an input of shape {x.shape} needs a weight of shape {(units, features)}, not"
+            f" {weight.shape}."
         )
     if bias is not None and (bias.size != units or bias.shape[:1] != (units,)):
         raise ShapeError(f"the bias must have shape {(units,)}, not {bias.shape}.")

@@ -38,7 +38,7 @@ def _splitmix(_: Any, key: Any, position: Any, *, bits: int) -> Any:
 
 random_bits = Elementwise(
     "random_bits",
-    doc="The leading bits of the SplitMix64 output at a position in the sequence that a key starts.",
+    doc="The leading bits at a position in the SplitMix64 sequence that a key starts.",
     dtypes=lambda specs: ([UINT64, UINT64], UINT64),
     kernel=_splitmix,
     scalar=_splitmix,
@@ -93,7 +93,7 @@ def _standard_normal(
 ) -> None:
     if xp.min(scale, initial=0) < 0:
         raise ArgumentError(f"the scale cannot be negative, got {xp.min(scale)}.")
-    ctx.rng.standard_normal(dtype=dtype, out=out)  # type: ignore[call-overload]
+    ctx.rng.standard_normal(dtype=dtype, out=out)
 
 
 standard_normal = Op(

@@ -127,7 +127,8 @@ class Op:
 
     Attributes:
         kernel: FCompute, the reference kernel `(xp, *inputs, **attrs)`; or the name of a ufunc.
-        infer: Gives the result's `Spec`, or a list of them, from the inputs' specs. None marks an op
+        infer: Gives the result's `Spec`, or a list of them, from the inputs' specs. None marks an
+            op
             whose result's shape depends on the data.
         grad: One rule for each input, or None where no gradient flows; or one rule that returns a
             list. A rule may also name `g`, `out` and `state`. Broadcasting and casts are undone
@@ -234,7 +235,7 @@ class Op:
         return scope | self.unpack(attrs)
 
     def __call__(self, *args: Any, **attrs: Any) -> Any:
-        """Apply the op to nodes and Python scalars. Attributes may follow the inputs by position."""
+        """Apply the op to nodes and Python scalars. Attributes may follow by position."""
         count = len(args) if self.variadic else len(self.inputs)
         inputs = [x for x in args[:count] if x is not None]
         return self.apply(inputs, self.pack(*args[count:], **attrs))

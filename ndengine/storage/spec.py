@@ -115,7 +115,7 @@ class Spec:
         return not self.contiguous and any(size > 1 and not step for size, step in pairs)
 
     def phantom(self) -> Array:
-        """A NumPy array with this layout and no memory behind it. Take views of it; never read it."""
+        """A NumPy array with this layout and no memory behind it. Never read it."""
         strides = [step * self.dtype.itemsize for step in self.strides]
         return np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, strides)
 
