@@ -186,7 +186,7 @@ def convert(inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:
     def converted(x: Any) -> Any:
         if isinstance(x, NDArray) or type(x) in SCALARS:
             return x
-        if isinstance(x, np.generic) and x.dtype in dtypes.SUPPORTED:
+        if isinstance(x, np.generic) and type(x.item()) in SCALARS:
             return x.item()
         if first is None:
             return conversion.from_data(cls, x, None, current_device())

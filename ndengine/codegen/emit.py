@@ -10,7 +10,7 @@ import numpy as np
 from ndengine.codegen import ir, scalar, vector_math
 from ndengine.codegen.ir import Function, Reg
 from ndengine.codegen.scalar import Expr
-from ndengine.storage.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from ndengine.storage.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, is_bfloat16, widened
 
 # The instruction for floats, signed integers, unsigned integers and bools.
 _BINARY = {
@@ -42,10 +42,10 @@ def _register_type(dtype: DType) -> str:
 
 def _by_steps(x: Expr, dtype: DType) -> Expr | None:
     """A cast that is not one instruction, as simpler operations."""
-    if x.dtype == BFLOAT16:
+    if is_bfloat16(x.dtype):
         bits = scalar.cast(scalar.bitcast(x, "uint16"), "uint32") << 16
         return scalar.cast(scalar.bitcast(bits, FLOAT32), dtype)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         x = scalar.cast(x, FLOAT32)
         bits = scalar.bitcast(x, "uint32")
         nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -135,7 +135,7 @@ class Emitter:
         return result.get()
 
     def _constant(self, expr: Expr, type_: str) -> Reg:
-        if expr.dtype in (FLOAT16, BFLOAT16):
+        if widened(expr.dtype) != expr.dtype:
             return self(scalar.cast(scalar.const(expr.detail, FLOAT32), expr.dtype))
         if expr.dtype.kind != "f":
             return self.f.value(int(expr.detail), type_)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
@@ -32,8 +31,8 @@ from ndengine.storage.spec import Shape, Spec
 
 def _slack(p: Any) -> float:
     """How far rounding may have taken a sum of probabilities from one."""
-    coarse = p.dtype in dtypes.FLOATS and p.dtype.itemsize < 4
-    return math.sqrt(ml_dtypes.finfo(p.dtype if coarse else "float32").eps)
+    coarse = dtypes.is_float(p.dtype) and p.dtype.itemsize < 4
+    return math.sqrt(dtypes.finfo(p.dtype if coarse else dtypes.FLOAT32).eps)
 
 
 def _probabilities(p: Any) -> Any:

@@ -136,7 +136,7 @@ gamma_slope = Op(
 
 def float_dtype(dtype: DType | None) -> DType:
     """The dtype of a continuous distribution."""
-    if dtypes.as_dtype(dtype) not in dtypes.FLOATS:
+    if not dtypes.is_float(dtypes.as_dtype(dtype)):
         raise DTypeError(f"it draws floats, not {dtype}.")
     return dtypes.as_dtype(dtype)
 

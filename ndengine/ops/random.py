@@ -21,11 +21,9 @@ from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.samples import uniform as between
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
-from ndengine.storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
+from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
 from ndengine.storage.random import GOLDEN, MIX_ROUNDS
 from ndengine.storage.spec import Shape, Spec
-
-_PRECISION = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
 
 
 def _splitmix(_: Any, key: Any, position: Any, *, bits: int) -> Any:
@@ -63,7 +61,7 @@ def _drawn_spec(shape: Shape | None, dtype: DType | None, *parameters: Spec | No
     """The result of a distribution over floats. With no shape, the parameters give it."""
     from_parameters = broadcast_shapes(*(x.shape for x in parameters))
     check_fits(from_parameters, from_parameters if shape is None else shape)
-    if dtypes.as_dtype(dtype) not in dtypes.FLOATS:
+    if not dtypes.is_float(dtypes.as_dtype(dtype)):
         raise DTypeError(f"it draws floats, not {dtype}.")
     return Spec(from_parameters if shape is None else shape, dtypes.as_dtype(dtype))
 
@@ -83,7 +81,7 @@ def uniform(
 ) -> Node:
     """Floats spread evenly from low up to high."""
     spec = _drawn_spec(shape, dtype, low, high)
-    bits, wide = _PRECISION[spec.dtype], dtypes.widened(spec.dtype)
+    bits, wide = dtypes.finfo(spec.dtype).nmant + 1, dtypes.widened(spec.dtype)
     unit = _whole_numbers(seed, spec.shape, bits).astype(wide) * 2.0**-bits
     return (low.astype(wide) + (high - low).astype(wide) * unit).astype(spec.dtype)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ndengine import settings
@@ -19,19 +18,45 @@ INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 COMPLEX64: DType = np.dtype("complex64")
 COMPLEX128: DType = np.dtype("complex128")
 
-FLOATS = frozenset({FLOAT16, BFLOAT16, FLOAT32, FLOAT64})
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 COMPLEXES = frozenset({COMPLEX64, COMPLEX128})
 #: Maps each spelling of a dtype that NumPy treats as equal, such as longlong, to one object.
-SUPPORTED: dict[DType, DType] = {d: d for d in (BOOL, *FLOATS, *INTEGERS, *COMPLEXES)}
+_SUPPORTED: dict[DType, DType] = {
+    d: d for d in (BOOL, FLOAT16, FLOAT32, FLOAT64, *INTEGERS, *COMPLEXES)
+}
 
 _default_float = FLOAT32
+
+
+def bfloat16() -> DType:
+    """The bfloat16 dtype. Its library takes longer to import than all of ndengine."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    """Whether this is bfloat16, which need not have been loaded."""
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether this is a real floating-point dtype."""
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def finfo(dtype: DType) -> Any:
+    """`numpy.finfo`, for bfloat16 too."""
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def default_float() -> DType:
@@ -52,14 +77,15 @@ def as_dtype(value: Any) -> DType:
     if value is None:
         return _default_float
     try:
-        return SUPPORTED[np.dtype(value).newbyteorder("=")]
+        dtype = bfloat16() if isinstance(value, str) and value == "bfloat16" else np.dtype(value)
+        return dtype if is_bfloat16(dtype) else _SUPPORTED[dtype.newbyteorder("=")]
     except (KeyError, TypeError):
         raise DTypeError(f"{value!r} is not a supported dtype.") from None
 
 
 def rank(dtype: DType) -> int:
     """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
-    return 2 if dtype in FLOATS else "bi c".find(dtype.kind.replace("u", "i"))
+    return 2 if is_float(dtype) else "bi c".find(dtype.kind.replace("u", "i"))
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -67,7 +93,7 @@ def promote(a: DType, b: DType) -> DType:
     low, high = sorted((a, b), key=rank)
     if rank(low) < 2 <= rank(high) or a == b:
         return high
-    return np.promote_types(*(FLOAT32 if d == BFLOAT16 else d for d in (a, b)))
+    return np.promote_types(*(FLOAT32 if is_bfloat16(d) else d for d in (a, b)))
 
 
 def promote_all(arrays: list[DType], scalars: list[DType]) -> DType:
@@ -90,4 +116,4 @@ def to_float(dtype: DType) -> DType:
 
 def widened(dtype: DType) -> DType:
     """The dtype in which to do a long calculation: 16-bit floats are too narrow."""
-    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
+    return FLOAT32 if dtype.itemsize == 2 and is_float(dtype) else dtype

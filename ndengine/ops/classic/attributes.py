@@ -20,13 +20,10 @@ from ndengine.storage.device import Device
 
 Floats = tuple[float, ...]
 
-#: The dtypes by the number that MXNet's files use for them.
-TYPE_CODES = tuple(
-    dtypes.as_dtype(name)
-    for name in (
-        "float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool", "int16",
-        "uint16", "uint32", "uint64", dtypes.BFLOAT16,
-    )
+#: The names of the dtypes, by the number that MXNet's files use for them.
+TYPE_CODES = (
+    "float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool", "int16", "uint16",
+    "uint32", "uint64", "bfloat16",
 )  # fmt: skip
 
 #: Attributes that only ever tuned MXNet's kernels or counted the inputs.
@@ -94,7 +91,7 @@ def _several(read: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
 
 def _dtype(value: Any) -> dtypes.DType | None:
     if isinstance(value, str | int) and re.fullmatch(r"-1|\d+", str(value)):
-        return None if int(value) < 0 else TYPE_CODES[int(value)]
+        return None if int(value) < 0 else dtypes.as_dtype(TYPE_CODES[int(value)])
     return dtypes.as_dtype(value)
 
 
