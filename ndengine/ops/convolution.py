@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ndengine.codegen import convolution_tiling
 from ndengine.codegen.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.families import composite
@@ -22,6 +23,7 @@ from ndengine.ops.layout import (
     check_shape,
     float_dtypes,
     is_channel_last,
+    is_tiled,
     per_axis,
 )
 from ndengine.ops.node import Node
@@ -87,6 +89,9 @@ correlate: Op = Op(
         "x": lambda g, w, window, groups: correlate_input(g, w, window, groups),
         "w": lambda g, x, window, groups: correlate_weight(x, g, window, groups),
     },
+    native=convolution_tiling.output,
+    native_if=is_tiled,
+    takes_epilogue=True,
     cost=lambda x, w, window: _cost(x.shape[0], window, math.prod(w.shape[-2:])),
     samples=[Sample(_X, _W, window=_WINDOW, groups=1, expect=_witness("nei,tio->npo"))],
 )
@@ -102,6 +107,9 @@ correlate_input: Op = Op(
         "y": lambda g, w, window, groups: correlate(g, w, window, groups),
         "w": lambda g, y, window, groups: correlate_weight(g, y, window, groups),
     },
+    native=convolution_tiling.input_gradient,
+    native_if=lambda y: is_tiled(y),
+    takes_epilogue=True,
     cost=lambda y, w, window: _cost(y.shape[0], window, math.prod(w.shape[-2:])),
     samples=[Sample(_Y, _W, window=_WINDOW, groups=1, expect=_witness("npo,tio->nei"))],
 )
@@ -117,6 +125,8 @@ correlate_weight: Op = Op(
         "x": lambda g, y, window, groups: correlate_input(y, g, window, groups),
         "y": lambda g, x, window, groups: correlate(x, g, window, groups),
     },
+    native=convolution_tiling.weight_gradient,
+    native_if=is_tiled,
     cost=lambda x, y, window, groups: _cost(
         x.shape[0], window, x.shape[-1] // groups * y.shape[-1]
     ),

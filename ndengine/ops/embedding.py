@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ndengine.codegen import channelwise
 from ndengine.errors import IndexingError, ShapeError
 from ndengine.ops.families import composite, no_gradient
-from ndengine.ops.layout import check_shape
+from ndengine.ops.layout import check_shape, is_tiled
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
@@ -40,6 +41,8 @@ take_rows: Op = Op(
     kernel=lambda xp, table, rows: table.take(rows, 0),
     infer=lambda table, rows: Spec((rows.size, table.shape[1]), table.dtype),
     grad={"table": lambda g, table, rows: _summed(g, rows, table.shape[0]), "rows": None},
+    native=lambda table, rows, out: channelwise.move_rows(table, out, rows, adds=False),
+    native_if=lambda table: is_tiled(table),
     exact=True,
     samples=[Sample(floats(4, 19), integers(0, 4, 6), expect=lambda table, rows: table[rows])],
 )
@@ -60,6 +63,8 @@ sum_rows: Op = Op(
     kernel=_sum_rows,
     infer=lambda values, count: Spec((count, values.shape[1]), values.dtype),
     grad={"values": lambda g, rows: take_rows(g, rows), "rows": None},
+    native=lambda values, rows, out: channelwise.move_rows(out, values, rows, adds=True),
+    native_if=lambda values: is_tiled(values),
     exact=True,
     samples=[
         Sample(floats(6, 19), integers(0, 4, 6), count=4, expect=lambda v, r: np.eye(4)[r].T @ v)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import tiling
+from ndengine.codegen import transposition
 from ndengine.codegen.runtime import Step
 from ndengine.codegen.tiling import Operand
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
@@ -37,7 +37,7 @@ def last_order(ndim: int) -> Shape:
 
 
 def _reorder_steps(x: Operand, out: Operand, axes: Shape) -> list[Step]:
-    return tiling.copy(x.window(out.shape, tuple(x.strides[k] for k in axes)), out)
+    return transposition.copy(x.window(out.shape, tuple(x.strides[k] for k in axes)), out)
 
 
 reorder: Op = Op(
@@ -102,6 +102,11 @@ def float_dtypes(*operands: Node | None) -> tuple[DType, DType]:
     if dtype.kind == "c":
         raise DTypeError(f"it is not defined for {dtype}.")
     return dtype, dtypes.widened(dtype)
+
+
+def is_tiled(x: Spec) -> bool:
+    """Whether the generated kernels of the layers can take `x`."""
+    return x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and x.size > 0
 
 
 def check_shape(name: str, x: Node, shape: Shape, data: Node) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ndengine.codegen import channelwise
+from ndengine.codegen.channelwise import Kind
 from ndengine.codegen.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.creation import positions
@@ -18,6 +20,7 @@ from ndengine.ops.layout import (
     channels_last,
     float_dtypes,
     is_channel_last,
+    is_tiled,
     per_axis,
 )
 from ndengine.ops.node import Node
@@ -72,6 +75,11 @@ window_sum: Op = Op(
     kernel=_sum,
     infer=lambda x, window: _resized(x, window.target),
     grad={"x": lambda g, chosen, window: window_spread(g, chosen, window), "chosen": None},
+    native=lambda x, chosen, out, epilogue, window: channelwise.gather(
+        Kind.CHOSEN if chosen else Kind.SUM, x, chosen, out, epilogue, window
+    ),
+    native_if=is_tiled,
+    takes_epilogue=True,
     samples=[
         Sample(floats(2, 6, 3), window=_PAIRS, expect=lambda x: x[:, ::2] + x[:, 1::2]),
         Sample(
@@ -89,6 +97,11 @@ window_spread: Op = Op(
     kernel=_spread,
     infer=lambda y, window: _resized(y, window.source),
     grad={"y": lambda g, chosen, window: window_sum(g, chosen, window), "chosen": None},
+    native=lambda y, chosen, out, epilogue, window: channelwise.spread(
+        Kind.CHOSEN if chosen else Kind.SUM, y, chosen, out, epilogue, window
+    ),
+    native_if=lambda y: is_tiled(y),
+    takes_epilogue=True,
     samples=[Sample(floats(2, 3, 3), window=_PAIRS, expect=lambda y: y.repeat(2, 1))],
 )
 
@@ -98,6 +111,9 @@ window_max = Op(
     kernel=_max,
     infer=_max_specs,
     grad={"x": lambda g, out, window: window_spread(g[0], out[1], window)},
+    native=lambda x, out, window: channelwise.gather(Kind.MAX, x, out[1], out[0], None, window),
+    native_if=is_tiled,
+    exact=True,
     samples=[
         Sample(
             floats(2, 6, 3),
