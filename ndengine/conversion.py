@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.errors import DTypeError, blame
-from ndengine.ndarray import Handle, wrap
+from ndengine.errors import ArgumentError, DTypeError, blame
+from ndengine.modes import thread
+from ndengine.ndarray import Handle, expose, wrap
 from ndengine.storage import dtypes, pool
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
@@ -58,4 +59,23 @@ def from_data(
             buffer[...] = values
     except (ValueError, TypeError, OverflowError) as error:
         raise blame("array", error) from error
-    return wrap(cls, buffer, Spec(buffer.shape, buffer.dtype, device))
+    array = wrap(cls, buffer, Spec(buffer.shape, buffer.dtype, device))
+    if (intercept := thread.modes.intercept) is not None:
+        intercept.note_constant(array)
+    return array
+
+
+def borrow(cls: type[Handle], values: pool.Array, device: Device) -> Handle:
+    """An array that uses the memory of a NumPy array, which its owner may go on writing."""
+    device.require()
+    whole_steps = all(step % values.itemsize == 0 for step in values.strides)
+    if values.dtype not in dtypes.SUPPORTED or not (values.flags.aligned and whole_steps):
+        raise ArgumentError(
+            f"cannot share memory of dtype {values.dtype.str} and strides {values.strides}."
+        )
+    if not values.flags.writeable:
+        raise ArgumentError("cannot share read-only memory. Copy it instead.")
+    values = np.asarray(values).view(dtypes.SUPPORTED[values.dtype])
+    array = wrap(cls, values, Spec.of(values, device))
+    expose(array)
+    return array

@@ -36,6 +36,8 @@ class Storage(Var):
     shared = False
     #: The tape has saved it, so giving the handle a new buffer is better than overwriting this one.
     saved = False
+    #: Another library can read or write it at any time, so no op on it may be left pending.
+    exposed = False
     #: How many elements it has, if it is shared by views.
     size = -1
 
@@ -152,6 +154,14 @@ def storage_of(array: NDArray) -> Storage:
         if array._var is FREE:  # no thread can run between this test and the store
             array._var = var
     return array._var
+
+
+def expose(array: NDArray) -> None:
+    """Finish all work on an array's memory before another library gets to use it."""
+    array.wait_to_read()
+    var = storage_of(array)
+    engine.wait_for_var(var, readers=True)
+    var.shared = var.exposed = True
 
 
 def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy
 
 from ndengine.frontend.array import Array
-from ndengine.frontend.calls import as_shape, require_default
-from ndengine.imperative import binary_operator, invoke
-from ndengine.ops import elementwise, shape
+from ndengine.imperative import binary_operator
+from ndengine.numpy import searching
+from ndengine.numpy.methods import NumpyMethods
+from ndengine.ops import elementwise
 from ndengine.storage import dtypes
 from ndengine.storage.device import cpu
 
 
-class ndarray(Array):
+class ndarray(NumpyMethods, Array):
     """An n-dimensional array with NumPy's behaviour. Make one with `np.array`, `np.zeros`..."""
 
     __slots__ = ()
@@ -28,30 +27,11 @@ class ndarray(Array):
         binary_operator(elementwise.greater_equal),
     )
 
-    @property
-    def T(self) -> ndarray:
-        """A view with the axes reversed."""
-        return invoke(shape.transpose, (self,), (None,))
+    sort = searching.sort
 
-    @property
-    def mT(self) -> ndarray:
-        """A view with the last two axes swapped."""
-        return invoke(shape.swapaxes, (self,), (-1, -2))
-
-    def reshape(self, *sizes: Any, order: str = "C") -> ndarray:
-        """The same elements in another shape, given as one tuple or as several sizes."""
-        if order != "C":
-            require_default("reshape", order=(order, "C"))
-        return invoke(shape.reshape, (self,), (as_shape(sizes[0] if len(sizes) == 1 else sizes),))
-
-    def transpose(self, *axes: Any) -> ndarray:
-        """A view with the axes permuted, given as one tuple or one by one; by default, reversed."""
-        order = axes[0] if len(axes) == 1 else axes or None
-        return invoke(shape.transpose, (self,), (None if order is None else as_shape(order),))
-
-    def flatten(self) -> ndarray:
-        """A one-dimensional copy."""
-        return self.reshape(-1 if self.size else 0).copy()
+    def as_np_ndarray(self) -> ndarray:
+        """This array."""
+        return self
 
     def __str__(self) -> str:
         return str(self.asnumpy()) + self._place()

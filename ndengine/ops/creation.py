@@ -76,8 +76,10 @@ def zeros_like(x: Node) -> Node:
         ),
     ]
 )
-def full(value: Node, *, shape: Shape, dtype: DType, device: Device | None = None) -> Node:
-    """An array of the given shape, filled with a value."""
+def full(value: Node, *, shape: Shape, dtype: DType | None, device: Device | None = None) -> Node:
+    """An array of the given shape, filled with a value. With no dtype, it takes the value's."""
+    if dtype is None:
+        dtype = dtypes.promote_all([dtypes.BOOL], [value.dtype]) if value.spec.weak else value.dtype
     return broadcast_to(placed(value.astype(dtype), device), Spec(shape, dtype).shape)
 
 
@@ -85,8 +87,8 @@ def full(value: Node, *, shape: Shape, dtype: DType, device: Device | None = Non
 def full_like(
     x: Node, value: Node, *, dtype: DType | None = None, device: Device | None = None
 ) -> Node:
-    """An array with the shape of x, filled with a value."""
-    return broadcast_to(placed(value.astype(dtype or x.dtype), device or x.spec.device), x.shape)
+    """An array with the shape, dtype and device of x, filled with a value."""
+    return full.body(value, shape=x.shape, dtype=dtype or x.dtype, device=device or x.spec.device)
 
 
 @composite(

@@ -218,7 +218,8 @@ sign = Elementwise(
 )
 
 
-def _magnitude(specs: Sequence[Spec]) -> tuple[Sequence[DType], DType]:
+def real_valued(specs: Sequence[Spec]) -> tuple[Sequence[DType], DType]:
+    """The dtype rule of an op that makes complex numbers real, and keeps any other dtype."""
     dtype = specs[0].dtype
     return [dtype], np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
@@ -226,7 +227,7 @@ def _magnitude(specs: Sequence[Spec]) -> tuple[Sequence[DType], DType]:
 absolute = Elementwise(
     "absolute",
     doc="The magnitude |x|.",
-    dtypes=_magnitude,
+    dtypes=real_valued,
     kernel="absolute",
     scalar=lambda s, x: s.abs(x),
     grad={"x": lambda g, x: g * sign(x)},

@@ -103,7 +103,8 @@ def _reduce(
     )
 
 
-def _accumulator(x: Node, dtype: DType | None) -> DType:
+def accumulator(x: Node, dtype: DType | None) -> DType:
+    """The dtype of a sum or product of the elements of x, unless one is asked for."""
     if dtype is not None:
         return dtypes.as_dtype(dtype)
     return x.dtype if dtypes.rank(x.dtype) >= 2 else UINT64 if x.dtype.kind == "u" else INT64
@@ -126,13 +127,13 @@ def _samples(function: Callable[..., Any], draw: Callable[..., Any] = floats) ->
 @composite(samples=[*_samples(np.sum), Sample(integers(0, 99, 40, dtype="int8"), expect=np.sum)])
 def sum_(x: Node, *, axis: Axis = None, keepdims: bool = False, dtype: DType | None = None) -> Node:
     """The sum along some axes; by default, all. Integers add up in 64 bits."""
-    return _reduce(fold_sum, x, axis, keepdims, _accumulator(x, dtype))
+    return _reduce(fold_sum, x, axis, keepdims, accumulator(x, dtype))
 
 
 @composite(samples=_samples(np.prod))
 def prod(x: Node, *, axis: Axis = None, keepdims: bool = False, dtype: DType | None = None) -> Node:
     """The product along some axes; by default, all."""
-    return _reduce(fold_prod, x, axis, keepdims, _accumulator(x, dtype))
+    return _reduce(fold_prod, x, axis, keepdims, accumulator(x, dtype))
 
 
 @composite(samples=_samples(np.mean))

@@ -101,6 +101,11 @@ def squeeze(x: Node, *, axis: int | Sequence[int] | None = None) -> Node:
     return x.reshape([size for k, size in enumerate(x.shape) if size != 1 or k not in axes])
 
 
+def flat(x: Node) -> Node:
+    """The elements in one dimension."""
+    return x.reshape((x.size,))
+
+
 def along(x: Node, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Node:
     """Slice one axis."""
     return x[(slice(None),) * axis + (slice(start, stop, step),)]
@@ -155,7 +160,7 @@ def concatenate(*parts: Node, axis: int | None = 0) -> Node:
     if not parts:
         raise ShapeError("it needs at least one array.")
     if axis is None:
-        parts, axis = tuple(part.reshape((part.size,)) for part in parts), 0
+        parts, axis = tuple(map(flat, parts)), 0
     axis, dtype = normal_axis(axis, parts[0].ndim), common_dtype(parts)
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))

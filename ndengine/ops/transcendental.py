@@ -6,6 +6,8 @@ import math
 from math import e, inf, nan, pi
 from typing import Any
 
+import numpy as np
+
 from ndengine.ops.elementwise import copy, square, where
 from ndengine.ops.families import (
     FLOATING,
@@ -74,6 +76,78 @@ log1p = Elementwise(
     grad={"x": lambda g, x: g / (1 + x)},
     samples=uniform(-0.8, 9),
     known={-1.0: -inf, 1e-20: 1e-20, e - 1: 1.0, inf: inf},
+)
+
+
+def _log2(s: Any, x: Any) -> Any:
+    close = s.log(x) * (1 / math.log(2))
+    fraction = s.bitcast(x, f"i{x.dtype.itemsize}") & ((1 << np.finfo(x.dtype).nmant) - 1)
+    return s.where(fraction == 0, s.rint(close), close)  # a power of two gives a whole number
+
+
+log2 = Elementwise(
+    "log2",
+    doc="The logarithm to base 2.",
+    dtypes=FLOATING,
+    kernel="log2",
+    scalar=_log2,
+    grad={"x": lambda g, x: g / (x * math.log(2))},
+    samples=uniform(0.1, 9),
+    known={-1.0: nan, 0.0: -inf, 1.0: 0.0, 8.0: 3.0, inf: inf},
+)
+
+log10 = Elementwise(
+    "log10",
+    doc="The logarithm to base 10.",
+    dtypes=FLOATING,
+    kernel="log10",
+    grad={"x": lambda g, x: g / (x * math.log(10))},
+    samples=uniform(0.1, 9),
+    known={-1.0: nan, 0.0: -inf, 1000.0: 3.0, inf: inf},
+)
+
+exp2 = Elementwise(
+    "exp2",
+    doc="2 to the power x.",
+    dtypes=FLOATING,
+    kernel="exp2",
+    grad={"x": lambda g, out: g * (out * math.log(2))},
+    samples=uniform(-3, 3),
+    known={-inf: 0.0, 3.0: 8.0, inf: inf},
+)
+
+cbrt = Elementwise(
+    "cbrt",
+    doc="The real cube root.",
+    dtypes=REAL_FLOATING,
+    kernel="cbrt",
+    grad={"x": lambda g, out: g / (3 * out * out)},
+    samples=uniform(0.3, 9),
+    known={-27.0: -3.0, -0.0: -0.0, inf: inf},
+)
+
+
+def _logaddexp(s: Any, x: Any, y: Any) -> Any:
+    gap = s.where(x == y, 0, -s.abs(x - y))  # equal infinities would give NaN
+    return s.maximum(x, y) + s.log1p(s.exp(gap))
+
+
+def _weight(mine: Node, other: Node) -> Node:
+    """exp(mine) / (exp(mine) + exp(other)), without overflow."""
+    gap = where((mine == other) & (mine - mine != 0), 0, mine - other)
+    small = exp(where(gap > 0, -gap, gap))
+    return where(gap > 0, 1, small) / (1 + small)
+
+
+logaddexp = Elementwise(
+    "logaddexp",
+    doc="log(exp(x) + exp(y)), without overflow.",
+    dtypes=REAL_FLOATING,
+    kernel="logaddexp",
+    scalar=_logaddexp,
+    grad={"x": lambda g, x, y: g * _weight(x, y), "y": lambda g, x, y: g * _weight(y, x)},
+    samples=uniform(-3, 3),
+    known={(0.0, 0.0): math.log(2), (-inf, -inf): -inf, (1000.0, 0.0): 1000.0, (1.0, nan): nan},
 )
 
 power = Elementwise(

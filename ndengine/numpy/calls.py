@@ -1,0 +1,77 @@
+"""How the functions of `np` hand their arguments to ops.
+
+They must not read an operand's shape or dtype, because it may be a symbol, which has neither.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy
+
+from ndengine import conversion
+from ndengine.errors import DTypeError
+from ndengine.imperative import invoke, invoke_into
+from ndengine.ndarray import NDArray
+
+# The array class has these functions as methods, so it is defined after them and looked up late.
+from ndengine.numpy import multiarray
+from ndengine.ops.registry import Attrs, Op
+from ndengine.storage import dtypes
+from ndengine.storage.device import current_device
+from ndengine.storage.spec import SCALARS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+NUMBERS = frozenset({*SCALARS, *(dtype.type for dtype in dtypes.SUPPORTED)})
+
+
+def is_symbol(x: Any) -> bool:
+    """Whether `x` is a node of a graph, which stands for an array."""
+    return hasattr(type(x), "builder")
+
+
+def is_operand(x: Any) -> bool:
+    """Whether `x` is an array or a symbol, as opposed to data that one could be made from."""
+    return isinstance(x, NDArray) or is_symbol(x)
+
+
+def as_operand(x: Any) -> Any:
+    """An array or a symbol as it is, and anything else as a new array."""
+    if is_operand(x):
+        return x
+    return conversion.from_data(multiarray.ndarray, x, None, current_device())
+
+
+def apply(op: Op, inputs: Sequence[Any], attrs: Attrs = (), out: Any = None) -> Any:
+    """Apply an op, into `out` if that is given. Of operands that are all numbers, one is made an
+    array, so that floats get the default dtype."""
+    if inputs and type(inputs[0]) in NUMBERS and all(type(x) in NUMBERS for x in inputs):
+        inputs = (as_operand(inputs[0]), *inputs[1:])
+    if out is None:
+        return invoke(op, inputs, attrs, multiarray.ndarray)
+    return invoke_into(op, inputs, attrs, out[0] if type(out) is tuple and len(out) == 1 else out)
+
+
+def plain(value: Any) -> Any:
+    """A number or numbers as an attribute: arrays and sequences become tuples."""
+    if isinstance(value, NDArray | numpy.ndarray | numpy.generic):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def several(name: str, arrays: Any) -> tuple[Any, ...]:
+    """The members of a sequence of arrays."""
+    try:
+        return tuple(arrays)
+    except TypeError:
+        message = f"{name}: expected a sequence of arrays, got {type(arrays).__name__}."
+        raise DTypeError(message) from None
+
+
+def named(function: Function, name: str, doc: str) -> Function:
+    """Give a function from a factory the name and text that `help` shows and `pickle` looks up."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "ndengine.numpy", doc
+    return function
