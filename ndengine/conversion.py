@@ -69,13 +69,15 @@ def borrow(cls: type[Handle], values: pool.Array, device: Device) -> Handle:
     """An array that uses the memory of a NumPy array, which its owner may go on writing."""
     device.require()
     whole_steps = all(step % values.itemsize == 0 for step in values.strides)
-    if values.dtype not in dtypes.SUPPORTED or not (values.flags.aligned and whole_steps):
+    if values.dtype != (dtype := dtypes.as_dtype(values.dtype)) or not (
+        values.flags.aligned and whole_steps
+    ):
         raise ArgumentError(
             f"cannot share memory of dtype {values.dtype.str} and strides {values.strides}."
         )
     if not values.flags.writeable:
         raise ArgumentError("cannot share read-only memory. Copy it instead.")
-    values = np.asarray(values).view(dtypes.SUPPORTED[values.dtype])
+    values = np.asarray(values).view(dtype)
     array = wrap(cls, values, Spec.of(values, device))
     expose(array)
     return array

@@ -3,7 +3,8 @@
 
 import sys
 
-from ndengine.numpy.multiarray import ndarray  # isort: skip (the functions need it to start first)
+# First, because the modules of functions can only be imported from within it.
+from ndengine.numpy.multiarray import ndarray  # isort: skip
 from ndengine.numpy import (
     creation,
     datatypes,
@@ -19,6 +20,7 @@ from ndengine.numpy.elementwise import *
 from ndengine.numpy.manipulation import *
 from ndengine.numpy.reductions import *
 from ndengine.numpy.searching import *
+from ndengine.storage import dtypes as _dtypes
 
 __all__ = ["ndarray", "random"]
 __all__ += creation.__all__
@@ -27,6 +29,15 @@ __all__ += elementwise.__all__
 __all__ += manipulation.__all__
 __all__ += reductions.__all__
 __all__ += searching.__all__
+
+bfloat16: type
+
+
+def __getattr__(name: str) -> type:
+    if name == "bfloat16":  # its library is slow to import, so it waits until it is needed
+        return _dtypes.bfloat16().type
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 # `import ndengine.np` and `import ndengine.np.random` give these same modules.
 sys.modules.update(

@@ -18,13 +18,12 @@ from ndengine.ndarray import NDArray
 # The array class has these functions as methods, so it is defined after them and looked up late.
 from ndengine.numpy import multiarray
 from ndengine.ops.registry import Attrs, Op
-from ndengine.storage import dtypes
 from ndengine.storage.device import current_device
 from ndengine.storage.spec import SCALARS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-NUMBERS = frozenset({*SCALARS, *(dtype.type for dtype in dtypes.SUPPORTED)})
+NUMBERS = frozenset({*SCALARS, *(numpy.dtype(code).type for code in "?bhilqBHILQefdFD")})
 
 
 def is_symbol(x: Any) -> bool:

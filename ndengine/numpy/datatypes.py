@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy
 from numpy import (
     bool,
@@ -53,10 +52,9 @@ from ndengine.storage.spec import SCALARS
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
 
-bfloat16 = ml_dtypes.bfloat16
 boolean_dtypes = [bool]
 integer_dtypes = [int8, int16, int32, int64, uint8, uint16, uint32, uint64]
-floating_dtypes = [float16, bfloat16, float32, float64]
+floating_dtypes = [float16, float32, float64]
 numeric_dtypes = [*integer_dtypes, *floating_dtypes, complex64, complex128]
 
 e, pi, euler_gamma = math.e, math.pi, numpy.euler_gamma
@@ -65,14 +63,15 @@ nan = NaN = NAN = math.nan
 NINF, PZERO, NZERO = -math.inf, 0.0, -0.0
 newaxis = None
 
+#: NumPy's letters for each of the Array API standard's kinds of dtype.
 _KINDS = {
-    "bool": {dtypes.BOOL},
-    "signed integer": {d for d in dtypes.INTEGERS if d.kind == "i"},
-    "unsigned integer": {d for d in dtypes.INTEGERS if d.kind == "u"},
-    "integral": dtypes.INTEGERS,
-    "real floating": dtypes.FLOATS,
-    "complex floating": dtypes.COMPLEXES,
-    "numeric": dtypes.SUPPORTED.keys() - {dtypes.BOOL},
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
 }
 
 
@@ -111,16 +110,17 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
     """Whether a dtype is a given one, or of a kind such as "integral", or any in a tuple."""
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)
-    if isinstance(kind, str) and kind not in _KINDS:
+    dtype = dtypes.as_dtype(dtype)
+    if not isinstance(kind, str):
+        return dtype == dtypes.as_dtype(kind)
+    if kind not in _KINDS:
         raise ArgumentError(f"isdtype: the kinds are {list(_KINDS)}, not {kind!r}.")
-    return dtypes.as_dtype(dtype) in (
-        _KINDS[kind] if isinstance(kind, str) else {dtypes.as_dtype(kind)}
-    )
+    return ("f" if dtypes.is_float(dtype) else dtype.kind) in _KINDS[kind]
 
 
 def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:
     """Whether a dtype lies under another in NumPy's hierarchy. bfloat16 counts as a float."""
-    if arg1 == dtypes.BFLOAT16 and arg2 in (floating, inexact, number):
+    if arg2 in (floating, inexact, number) and "bfloat16" in str(arg1):
         return True
     return numpy.issubdtype(arg1, arg2)
 
@@ -154,7 +154,7 @@ def finfo(dtype: Any) -> FloatInfo:
     """The limits of a float dtype, or of the parts of a complex one."""
     if dtypes.rank(dtype := _dtype_of(dtype)) < 2:
         raise DTypeError(f"finfo: {dtype} is not a float dtype.")
-    info = ml_dtypes.finfo(dtype)
+    info = dtypes.finfo(dtype)
     limits = (float(getattr(info, field.name)) for field in fields(FloatInfo)[1:-1])
     return FloatInfo(info.bits, *limits, dtype=info.dtype)  # type: ignore[misc, arg-type]
 
@@ -167,11 +167,11 @@ def iinfo(dtype: Any) -> numpy.iinfo[Any]:
 
 
 __all__ = [
-    "NAN", "NINF", "NZERO", "NaN", "PINF", "PZERO", "astype", "bfloat16", "bool", "bool_",
-    "boolean_dtypes", "can_cast", "complex128", "complex64", "complexfloating", "double", "dtype",
-    "e", "euler_gamma", "finfo", "float16", "float32", "float64", "floating", "floating_dtypes",
-    "generic", "half", "iinfo", "inexact", "inf", "int16", "int32", "int64", "int8", "int_",
-    "integer", "integer_dtypes", "intp", "iscomplexobj", "isdtype", "isrealobj", "issubdtype",
+    "NAN", "NINF", "NZERO", "NaN", "PINF", "PZERO", "astype", "bool", "bool_", "boolean_dtypes",
+    "can_cast", "complex128", "complex64", "complexfloating", "double", "dtype", "e", "euler_gamma",
+    "finfo", "float16", "float32", "float64", "floating", "floating_dtypes", "generic", "half",
+    "iinfo", "inexact", "inf", "int16", "int32", "int64", "int8", "int_", "integer",
+    "integer_dtypes", "intp", "iscomplexobj", "isdtype", "isrealobj", "issubdtype",
     "min_scalar_type", "nan", "newaxis", "number", "numeric_dtypes", "pi", "promote_types",
     "result_type", "signedinteger", "single", "uint16", "uint32", "uint64", "uint8",
     "unsignedinteger",

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from math import inf, nan, pi
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ndengine.ops.creation import zeros_like
@@ -259,6 +258,6 @@ def nan_to_num(
         return a + b * 1j
     if dtypes.rank(x.dtype) < 2:
         return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    largest = float(dtypes.finfo(x.dtype).max)
     high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
     return where(isnan(x), nan, where(x == inf, high, where(x == -inf, low, x)))

@@ -68,7 +68,7 @@ def spaced(
     scale: str = "linear",
     device: Device | None = None,
 ) -> list[Node]:
-    """`num` values from start to stop on a "linear", "power" or "geometric" scale, and their step."""
+    """Values from start to stop on a "linear", "power" or "geometric" scale; and the step."""
     if num < 0:
         raise ArgumentError(f"the number of values cannot be negative, got {num}.")
     natural = _float_of([start, stop])

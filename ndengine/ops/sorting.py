@@ -31,7 +31,7 @@ def _sorted_shape(x: Spec, axis: int | None) -> Shape:
 
 def _comparable(x: Any) -> Any:
     """NumPy's sort misplaces the NaNs of bfloat16."""
-    return x.astype(dtypes.FLOAT32) if x.dtype == dtypes.BFLOAT16 else x
+    return x.astype(dtypes.FLOAT32) if dtypes.is_bfloat16(x.dtype) else x
 
 
 def _argsort(xp: Any, x: Any, *, axis: int | None = -1, descending: bool = False) -> Any:
@@ -60,7 +60,7 @@ argsort = Op(
 
 def _sort(xp: Any, x: Any, *, axis: int | None = -1, descending: bool = False, out: Any) -> None:
     axis = 0 if axis is None else axis
-    if descending or x.dtype == dtypes.BFLOAT16:
+    if descending or dtypes.is_bfloat16(x.dtype):
         result = xp.sort(_comparable(x).reshape(out.shape), axis)
         out[...] = xp.flip(result, axis) if descending else result
     else:
