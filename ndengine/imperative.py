@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ndengine import conversion, dispatch, shortcuts, tape
-from ndengine.compiler.plan import Call, Plan, Write, make_plan, plan_for
+from ndengine.compiler.plan import Call, Plan, Write, check_writable, make_plan, plan_for
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.modes import NumpyShape, OptConstraint, thread
 from ndengine.ndarray import NDArray, wrap
@@ -350,6 +350,7 @@ def invoke_into(
                 f"{op.name}: it has {len(results)} outputs, but got {len(outs)} destinations."
             )
         for target, value in zip(outs, results, strict=True):
+            check_writable(op.name, target._spec)
             if adding or value._spec is not target._spec or value._var.shared:
                 value = invoke(indexing.stored, (target, value), (adding,))
             assign(op.name, target, value)

@@ -33,7 +33,15 @@ class Call(NamedTuple):
     attrs: Attrs
     specs: tuple[Spec, ...]
     arity: int
-    writes: tuple[Write | None, ...] = ()
+    writes: tuple[Write, ...] = ()
+
+
+def check_writable(name: str, spec: Spec) -> None:
+    """Refuse to write to an array in which several elements share an address."""
+    if spec.overlapping:
+        raise ArgumentError(
+            f"{name}: the destination is a broadcast view, which is read-only. Copy it first."
+        )
 
 
 def trace(call: Call) -> tuple[Graph, bool]:
@@ -43,27 +51,34 @@ def trace(call: Call) -> tuple[Graph, bool]:
     inputs = operands[: call.arity]
     result = op.apply(inputs, call.attrs)
     results = [result] if isinstance(result, Node) else list(result)
-    if op.mutated and isinstance(
-        op, Composite
-    ):  # so that an input returned unchanged is seen to be
-        results = list(op.expand(results[0].inputs[0], inputs))
     count = len(results) - len(op.mutated) - (op.create_state is not None)
-    updates = zip((inputs[k] for k in op.mutated), results[count:], strict=False)
-    outputs, stores = results[:count], [(x, value) for x, value in updates if value is not x]
-    try:
-        if call.writes and len(call.writes) != count:
-            raise ArgumentError(f"it has {count} outputs, but got {len(call.writes)} destinations.")
-        stores = [(x, stored.body(x, value)) for x, value in stores]
-        for value, write in zip(outputs, call.writes, strict=False):
-            if write is not None:
-                stores.append(
-                    (
-                        operands[write.position],
-                        stored.body(operands[write.position], value, adding=write.adding),
-                    )
-                )
-    except MXNetError as error:
-        raise blame(op.name, error) from None
+    outputs = results[:count]
+    # An input that the body returns unchanged is not written.
+    opened = (
+        op.expand(results[0].inputs[0], inputs)
+        if op.mutated and isinstance(op, Composite)
+        else results
+    )
+    writes = [
+        (inputs[k], results[n], False)
+        for n, k in enumerate(op.mutated, count)
+        if opened[n] is not inputs[k]
+    ]
+    if call.writes and len(call.writes) != count:
+        raise ArgumentError(
+            f"{op.name}: it has {count} outputs, but got {len(call.writes)} destinations."
+        )
+    writes += [
+        (operands[w.position], value, w.adding)
+        for w, value in zip(call.writes, outputs, strict=False)
+    ]
+    stores = []
+    for target, value, adding in writes:
+        check_writable(op.name, target.spec)
+        try:
+            stores.append((target, stored.body(target, value, adding=adding)))
+        except MXNetError as error:
+            raise blame(op.name, error) from None
     single = op.has_one_output(result)
     return Graph(operands, [] if call.writes else outputs, stores), single and not call.writes
 

@@ -35,7 +35,7 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
-def _adopt(result: Any, spec: Spec, shape: Shape, destination: Any, *inputs: Any) -> Any:
+def _adopt(result: Any, spec: Spec, shape: Shape, destination: Any, *others: Any) -> Any:
     """Make what a reference kernel returned into a contiguous buffer that nothing else holds."""
     if spec.stype != "default":
         return result
@@ -45,8 +45,8 @@ def _adopt(result: Any, spec: Spec, shape: Shape, destination: Any, *inputs: Any
     if destination is not None:
         destination[...] = array.reshape(shape)
         return destination
-    for x in inputs:
-        if x is array or (array.base is not None and np.may_share_memory(array, x)):
+    for x in others:
+        if x is array or (type(x) is np.ndarray and np.may_share_memory(array, x)):
             return array.reshape(shape).copy()
     return array if shape == spec.shape else array.reshape(shape)
 
@@ -171,6 +171,7 @@ class Writer:
             self.code.add(f"{call}, out={outs[0] if single else listed(outs)}){waiting}")
         else:
             self.code.add(f"t = {call})")
+            others = args
             for k, result in enumerate(results):
                 name, held = self._name(self._memory(result), result.spec)
                 given = name if self._memory(result) in self._outputs else "None"
@@ -180,7 +181,8 @@ class Writer:
                     self.code.refer(held.shape),
                     given,
                 ]
-                self.code.add(f"{name} = adopt({', '.join(terms + args)})")
+                self.code.add(f"{name} = adopt({', '.join(terms + others)})")
+                others = [*others, name]
             self.code.add("del t")
         self.code.add(*(f"del {name}" for name in args if name.startswith("x")))
 

@@ -189,10 +189,6 @@ def stored(out: Node, value: Node, *, adding: bool = False) -> Node:
         raise DTypeError(
             f"its {value.dtype} result does not fit a {out.dtype} destination. Use `astype`."
         )
-    if out.spec.overlapping:
-        raise ArgumentError(
-            "the destination is a broadcast view, which is read-only. Copy it first."
-        )
     check_fits(value.shape, out.shape)
     value = (out + value if adding else value).astype(out.dtype)
     return value if value.shape == out.shape else broadcast_to(value, out.shape)

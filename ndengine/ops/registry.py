@@ -307,7 +307,8 @@ class Op:
             raise DTypeError(f"its inputs are {list(self.inputs)}, but it got {len(specs)}.")
         if self.dispatch_mode(specs, attrs) is DispatchMode.kFComputeEx:
             dense = self._infer_all(tuple(spec.dense() for spec in specs), attrs)
-            pairs = zip(dense.specs, self._stypes(specs, attrs) or (), strict=True)
+            stypes = [*(self._stypes(specs, attrs) or ()), *[STATE.stype] * bool(self.create_state)]
+            pairs = zip(dense.specs, stypes, strict=True)
             sparse = tuple(Spec(s.shape, s.dtype, s.device, stype=stype) for s, stype in pairs)
             return Inferred(sparse, dense.multiple)
         result = self._infer(specs, attrs)
