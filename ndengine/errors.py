@@ -1,5 +1,7 @@
 """The exceptions of ndengine. Each is an `MXNetError` and also the matching built-in."""
 
+import numpy as np
+
 
 class MXNetError(RuntimeError):
     """Base class of every error that ndengine raises on purpose."""
@@ -11,6 +13,10 @@ class ArgumentError(MXNetError, ValueError):
 
 class ShapeError(ArgumentError):
     """The shapes of the operands do not fit together."""
+
+
+class LinAlgError(ArgumentError, np.linalg.LinAlgError):
+    """A matrix lacks a property that the call needs, such as being square or invertible."""
 
 
 class DeviceError(ArgumentError):
@@ -56,6 +62,7 @@ class OutOfMemoryError(MXNetError, MemoryError):
 _COUNTERPARTS: tuple[tuple[tuple[type[BaseException], ...], type[MXNetError]], ...] = (
     ((IndexError, ValueError), AxisError),
     ((IndexError,), IndexingError),
+    ((np.linalg.LinAlgError,), LinAlgError),
     ((ValueError,), ArgumentError),
     ((TypeError,), DTypeError),
     ((OverflowError,), RangeError),

@@ -116,7 +116,7 @@ def test_parameters_broadcast():
 
 @pytest.mark.parametrize("name", ["uniform", "normal", "exponential"])
 def test_out_gets_a_draw_for_each_element(name):
-    out = np.zeros(50, "float64", mx.cpu(1))
+    out = np.zeros(50, "float64", device=mx.cpu(1))
     assert getattr(np.random, name)(out=out) is out
     assert len(set(out.asnumpy())) == 50
 
@@ -156,6 +156,13 @@ def test_multinomial():
     assert np.random.multinomial(5, [0.1] * 10 + [0]).sum().item() == 5
 
 
+@pytest.mark.parametrize("cov", [[[2, 1], [1, 3]], [[1, 2], [2, 4]], [[0, 0], [0, 1]]])
+def test_multivariate_normal(cov):
+    sample = np.random.multivariate_normal([[1, -1], [0, 9]], cov, 5 * N).asnumpy()
+    assert_close(sample.mean(0), [[1, -1], [0, 9]], 0.04)
+    assert_close(onp.cov(sample.reshape(-1, 4).T), onp.kron(onp.eye(2), cov), 0.07)
+
+
 @pytest.mark.parametrize("make", [np.array, onp.array, lambda x: x.tolist()])
 def test_shuffle_keeps_rows_whole(make):
     rows = onp.arange(40.0).reshape(20, 2)
@@ -163,6 +170,21 @@ def test_shuffle_keeps_rows_whole(make):
     assert np.random.shuffle(x) is None
     after = np.array(x).asnumpy().tolist()
     assert after != rows.tolist() and sorted(after) == rows.tolist()
+
+
+def test_a_generator_draws_what_numpys_does():
+    ours, theirs = np.random.default_rng(5), onp.random.default_rng(5)
+    assert ours.normal(np.zeros(3), scale=2).dtype == "float32"
+    theirs.normal(size=3)
+    assert_close(ours.random(3, dtype="float64"), theirs.random(3))
+    assert_close(ours.integers(9, size=4), theirs.integers(9, size=4))
+    x, y = np.arange(9), onp.arange(9)
+    ours.shuffle(x), theirs.shuffle(y)
+    assert_close(x, y)
+    with autograd.record(), pytest.raises(mx.MXNetError, match="no gradients"):
+        ours.normal(leaf(0.0))
+    with pytest.raises(mx.MXNetError, match=r"^gamma: "):
+        ours.gamma(-1)
 
 
 def test_permutation_is_even_and_leaves_its_input():
@@ -186,6 +208,8 @@ def test_permutation_is_even_and_leaves_its_input():
         (lambda r: r.choice(3, p=[0.5, 0.5]), "as many probabilities"),
         (lambda r: r.shuffle((1, 2)), "tuple"),
         (lambda r: r.power(np.array([1, -2])).asnumpy(), "a must be positive, got -2"),
+        (lambda r: r.multivariate_normal([0], [[-1]]).asnumpy(), "negative eigenvalue -1"),
+        (lambda r: r.multivariate_normal([0, 0], [[1, 1], [0, 1]]).asnumpy(), "not symmetric"),
         (lambda r: r.choice(2, p=[0.5, 0.2]).asnumpy(), "add up to 1"),
         (lambda r: r.multinomial(2, [0.9, 0.9, 0]).asnumpy(), "more than 1"),
     ],

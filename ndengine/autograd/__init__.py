@@ -11,13 +11,15 @@ array([2., 4.])
 """
 
 from ndengine.autograd.function import Function
+from ndengine.autograd.functional import check_gradient, hessian, jacobian, value_and_grad
 from ndengine.autograd.gradients import backward, grad, mark_variables
 from ndengine.autograd.scopes import pause, predict_mode, record, train_mode
 from ndengine.imperative import Imperative
 
 __all__ = [
-    "Function", "backward", "grad", "is_recording", "is_training", "mark_variables", "pause",
-    "predict_mode", "record", "set_recording", "set_training", "train_mode",
+    "Function", "backward", "check_gradient", "grad", "hessian", "is_recording", "is_training",
+    "jacobian", "mark_variables", "pause", "predict_mode", "record", "set_recording",
+    "set_training", "train_mode", "value_and_grad",
 ]  # fmt: skip
 
 Imperative.backward = staticmethod(backward)

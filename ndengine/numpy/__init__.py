@@ -9,7 +9,10 @@ from ndengine.numpy import (
     creation,
     datatypes,
     elementwise,
+    fft,
+    linalg,
     manipulation,
+    products,
     random,
     reductions,
     searching,
@@ -18,15 +21,17 @@ from ndengine.numpy.creation import *
 from ndengine.numpy.datatypes import *
 from ndengine.numpy.elementwise import *
 from ndengine.numpy.manipulation import *
+from ndengine.numpy.products import *
 from ndengine.numpy.reductions import *
 from ndengine.numpy.searching import *
 from ndengine.storage import dtypes as _dtypes
 
-__all__ = ["ndarray", "random"]
+__all__ = ["fft", "linalg", "ndarray", "random"]
 __all__ += creation.__all__
 __all__ += datatypes.__all__
 __all__ += elementwise.__all__
 __all__ += manipulation.__all__
+__all__ += products.__all__
 __all__ += reductions.__all__
 __all__ += searching.__all__
 

@@ -6,6 +6,7 @@ continuous distributions have gradients for their parameters.
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
@@ -15,8 +16,9 @@ from ndengine.errors import ArgumentError, DTypeError, blame
 from ndengine.frontend.calls import as_shape, call, optional_dtype
 from ndengine.imperative import invoke, invoke_into
 from ndengine.ndarray import NDArray
+from ndengine.numpy.generator import Generator, default_rng
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import choices
+from ndengine.ops import choices, decompositions
 from ndengine.ops import distributions as laws
 from ndengine.ops import random as basic
 from ndengine.ops.registry import Op
@@ -26,11 +28,11 @@ from ndengine.storage.random import seed
 from ndengine.storage.spec import Shape
 
 __all__ = [
-    "beta", "binomial", "chisquare", "choice", "dirichlet", "exponential", "f", "gamma",
-    "geometric", "gumbel", "laplace", "logistic", "lognormal", "multinomial", "negative_binomial",
-    "normal", "pareto", "permutation", "poisson", "power", "rand", "randint", "randn", "random",
-    "random_sample", "rayleigh", "seed", "shuffle", "standard_cauchy", "standard_normal",
-    "standard_t", "uniform", "weibull",
+    "Generator", "beta", "binomial", "chisquare", "choice", "default_rng", "dirichlet",
+    "exponential", "f", "gamma", "geometric", "gumbel", "laplace", "logistic", "lognormal",
+    "multinomial", "multivariate_normal", "negative_binomial", "normal", "pareto", "permutation",
+    "poisson", "power", "rand", "randint", "randn", "random", "random_sample", "rayleigh", "seed",
+    "shuffle", "standard_cauchy", "standard_normal", "standard_t", "uniform", "weibull",
 ]  # fmt: skip
 
 Where = Device | None
@@ -310,6 +312,21 @@ def multinomial(
     _check_number(choices.multinomial, n, "n", laws.COUNT)
     attrs = _shape(size), _device(device, ctx, n, pvals)
     return invoke(choices.multinomial, (n, pvals), attrs, ndarray)
+
+
+def multivariate_normal(
+    mean: Any, cov: Any, size: Any = None, check_valid: str | None = None, tol: float | None = None
+) -> ndarray:
+    """Normal vectors with a mean and a covariance. The shape is size + that of the mean.
+
+    A covariance that is not symmetric and positive semidefinite, to within tol times its largest
+    element, is an error unless check_valid is "ignore".
+    """
+    if check_valid not in (None, "warn", "raise", "ignore"):
+        raise ArgumentError(f"multivariate_normal: check_valid cannot be {check_valid!r}.")
+    tolerance = math.inf if check_valid == "ignore" else 1e-5 if tol is None else tol
+    attrs = _shape(size) or (), tolerance
+    return invoke(decompositions.multivariate_normal, (mean, cov), attrs, ndarray)
 
 
 def choice(

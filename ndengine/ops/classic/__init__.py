@@ -3,7 +3,7 @@
 `nd`, `sym` and the reader of model files all stand on `TABLE`. Start reading at `table.Classic`.
 """
 
-from ndengine.ops.classic import arithmetic, layers, losses, nn, reductions, shapes  # noqa: F401
+from ndengine.ops.classic import arithmetic, layers, linalg, losses, nn, reductions, shapes  # noqa: F401
 from ndengine.ops.classic.attributes import TYPE_CODES, is_annotation, parse_attrs
 from ndengine.ops.classic.functions import make_function
 from ndengine.ops.classic.table import TABLE, Classic, input_names, mxnet_name, output_count

@@ -1,0 +1,223 @@
+"""The operators of `nd.linalg`, which are named after BLAS and LAPACK routines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ndengine.errors import ShapeError
+from ndengine.ops import decompositions, linear_systems
+from ndengine.ops.arrangement import moveaxis
+from ndengine.ops.classic.table import Classic, at_least_1d, classic
+from ndengine.ops.creation import filled, positions
+from ndengine.ops.diagonals import diagonal, with_diagonal
+from ndengine.ops.elementwise import floor_divide, where
+from ndengine.ops.indexing import ARRAY, scatter, take
+from ndengine.ops.matrices import identity, matrix_shape, triangle
+from ndengine.ops.node import Node
+from ndengine.ops.reduction import argmax, sum_
+from ndengine.ops.registry import Function
+from ndengine.ops.transcendental import log
+from ndengine.storage.dtypes import INT64
+
+
+def _routine(name: str, **declaration: Any) -> Callable[[Function], Classic]:
+    return classic(f"_linalg_{name}", f"linalg_{name}", **declaration)
+
+
+def _turned(x: Node, transpose: bool) -> Node:
+    matrix_shape(x)
+    return x.mT if transpose else x
+
+
+def _scaled(x: Node, factor: float) -> Node:
+    return x if factor == 1 else x * factor
+
+
+@_routine("gemm2")
+def gemm2(
+    A: Node,
+    B: Node,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: float = 1.0,
+    axis: int = -2,
+) -> Node:
+    """alpha * A @ B, with either transposed first. The rows of the matrices run along `axis`."""
+    left, right = moveaxis(A, axis, -2), moveaxis(B, axis, -2)
+    product = _turned(left, transpose_a) @ _turned(right, transpose_b)
+    return moveaxis(_scaled(product, alpha), -2, axis)
+
+
+@_routine("gemm")
+def gemm(
+    A: Node,
+    B: Node,
+    C: Node,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    axis: int = -2,
+) -> Node:
+    """`gemm2`, plus beta * C."""
+    product = gemm2.body(
+        A, B, transpose_a=transpose_a, transpose_b=transpose_b, alpha=alpha, axis=axis
+    )
+    return product + (_scaled(C, beta) if beta else 0)  # as in BLAS, C is then not read
+
+
+@_routine("syrk")
+def syrk(A: Node, *, transpose: bool = False, alpha: float = 1.0) -> Node:
+    """alpha * A @ A.T, or alpha * A.T @ A if `transpose`."""
+    return _scaled(_turned(A, transpose) @ _turned(A, not transpose), alpha)
+
+
+@_routine("trmm")
+def trmm(
+    A: Node,
+    B: Node,
+    *,
+    transpose: bool = False,
+    rightside: bool = False,
+    lower: bool = True,
+    alpha: float = 1.0,
+) -> Node:
+    """alpha * A @ B, or alpha * B @ A if `rightside`, for one triangle of A, perhaps transposed."""
+    matrix_shape(A, square=True)
+    factor = _turned(triangle(A, lower), transpose)
+    return _scaled(B @ factor if rightside else factor @ B, alpha)
+
+
+@_routine("trsm")
+def trsm(
+    A: Node,
+    B: Node,
+    *,
+    transpose: bool = False,
+    rightside: bool = False,
+    lower: bool = True,
+    alpha: float = 1.0,
+) -> Node:
+    """`trmm` with the inverse of the triangle."""
+    turn = transpose != rightside
+    solution = linear_systems.substitute(_turned(A, turn), _turned(B, rightside), lower != turn)
+    return _scaled(_turned(solution, rightside), alpha)
+
+
+@_routine("potrf")
+def potrf(A: Node, *, lower: bool = True) -> Node:
+    """The Cholesky factor: the lower triangle L with L @ L.T = A, or else its transpose."""
+    return decompositions.cholesky(A, not lower)
+
+
+@_routine("potri")
+def potri(A: Node, *, lower: bool = True) -> Node:
+    """The inverse of the matrix whose Cholesky factor is A."""
+    _, size, _ = matrix_shape(A, square=True)
+    root = linear_systems.substitute(_turned(A, not lower), identity(size, A.dtype), True)
+    return root.mT @ root
+
+
+@_routine("gelqf", outputs=lambda: 2)
+def gelqf(A: Node) -> tuple[Node, Node]:
+    """Orthonormal rows Q and a lower triangle L, with L @ Q = A."""
+    q, r = decompositions.qr(_turned(A, True))
+    return q.mT, r.mT
+
+
+@_routine("syevd", outputs=lambda: 2)
+def syevd(A: Node) -> tuple[Node, Node]:
+    """The eigenvectors of a symmetric matrix as rows, and its ascending eigenvalues.
+
+    The element of largest magnitude in each eigenvector is positive.
+    """
+    values, columns = decompositions.eigh(A)
+    rows = columns.mT
+    if not rows.size:
+        return rows, values
+    leads = positions(rows.shape[-1]) == argmax(rows * rows, -1, True)
+    return where(sum_(where(leads, rows, 0), -1, True) < 0, -rows, rows), values
+
+
+@_routine("inverse")
+def inverse(A: Node) -> Node:
+    """The inverse of each matrix."""
+    return linear_systems.inv(A)
+
+
+@_routine("det")
+def det(A: Node) -> Node:
+    """The determinant of each matrix."""
+    return at_least_1d(linear_systems.det(A))
+
+
+@_routine("slogdet", outputs=lambda: 2)
+def slogdet(A: Node) -> tuple[Node, ...]:
+    """The sign of each determinant, and the logarithm of its magnitude."""
+    return tuple(map(at_least_1d, linear_systems.slogdet(A)))
+
+
+@_routine("sumlogdiag")
+def sumlogdiag(A: Node) -> Node:
+    """The sum of the logarithms of each diagonal."""
+    return at_least_1d(sum_(log(extractdiag.body(A)), -1))
+
+
+@_routine("extractdiag")
+def extractdiag(A: Node, *, offset: int = 0) -> Node:
+    """A diagonal of each square matrix. Those above the main one have positive offsets."""
+    matrix_shape(A, square=True)
+    return diagonal(A, offset, -2, -1)
+
+
+@_routine("makediag")
+def makediag(A: Node, *, offset: int = 0) -> Node:
+    """Square matrices with the vectors of A on a diagonal."""
+    size = at_least_1d(A).shape[-1] + abs(offset)
+    return with_diagonal(filled(0, (*A.shape[:-1], size, size), A.dtype), A, offset, -2, -1)
+
+
+def _packed_places(size: int, offset: int, lower: bool) -> tuple[Node, Node, int]:
+    """Which elements are in a triangle, the place of each when it is packed, and their number.
+
+    An offset moves the triangle away from the main diagonal, and its sign overrides `lower`.
+    """
+    side = size - abs(offset)
+    if side < 0:
+        raise ShapeError(f"a matrix of size {size} has no triangle at offset {offset}.")
+    row = positions(size).reshape((size, 1)) + min(offset, 0)
+    column = positions(size) - max(offset, 0)
+    if offset < 0 or (offset == 0 and lower):
+        inside, twice_start = column <= row, row * (row + 1)
+    else:
+        inside, twice_start = column >= row, row * (2 * side - row - 1)
+    return inside, floor_divide(twice_start, 2) + column, side * (side + 1) // 2
+
+
+@_routine("extracttrian")
+def extracttrian(A: Node, *, offset: int = 0, lower: bool = True) -> Node:
+    """A triangle of each square matrix, row by row. With an offset, its sign chooses which."""
+    stack, size, _ = matrix_shape(A, square=True)
+    inside, places, count = _packed_places(size, offset, lower)
+    # Inverting the map of places sends all the other elements to one spare place.
+    sources = scatter(
+        filled(0, (count + 1,), INT64),
+        positions(size * size).reshape((size, size)),
+        where(inside, places, count),
+        key=(ARRAY,),
+    )
+    return take(A.reshape((*stack, size * size)), sources[:count], -1)
+
+
+@_routine("maketrian")
+def maketrian(A: Node, *, offset: int = 0, lower: bool = True) -> Node:
+    """The inverse of `extracttrian`, with zeros outside the triangle."""
+    length = at_least_1d(A).shape[-1]
+    inside, places, count = _packed_places(math.isqrt(2 * length) + abs(offset), offset, lower)
+    if count != length:
+        raise ShapeError(f"{length} elements do not fill a triangle.")
+    return where(inside, take(A, where(inside, places, 0), -1), 0)
