@@ -1,66 +1,391 @@
-"""`Block` and `HybridBlock`."""
+"""`Block` and `HybridBlock`.
+
+A call tests one flag, `_special`, and then goes straight to `forward` or to its compiled form. The
+flag is up while there is more to do: hooks, shapes to infer, or a device to make current.
+
+A trace freezes the attributes of the blocks within it. So those blocks are marked `_traced`, and
+changing an attribute of a marked block discards the traces. Other blocks never disturb them.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
-from ndengine.gluon.parameter import Parameter
-from ndengine.graph.cached_op import CachedOp, invalidate_all
+from ndengine import modes
+from ndengine import numpy as np
+from ndengine.errors import ArgumentError, DTypeError, MXNetError, NotTraceable
+from ndengine.gluon.legacy import LegacyBlock, ParameterDict
+from ndengine.gluon.parameter import Devices, Parameter, shape_is_known
+from ndengine.gluon.summary import summarize
+from ndengine.graph.cached_op import CachedOp, Recorder, invalidate_all
+from ndengine.modes import thread
+from ndengine.ndarray import NDArray
+from ndengine.optimizer.base import leaves
+from ndengine.storage.device import cpu
+
+_put = object.__setattr__
+_ABSENT = object()
 
 
-class Block:
-    """A piece of a network. Blocks and parameters that are set as attributes belong to it."""
+class HookHandle:
+    """A registered hook. `detach` removes it, and so does the end of a `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, block: Block, hooks: dict[HookHandle, Any], hook: Any) -> None:
+        self._block, self._hooks = block, hooks
+        hooks[self] = hook
+        block._changed()
+
+    def detach(self) -> None:
+        """Remove the hook."""
+        if self._hooks.pop(self, None) is not None:
+            self._block._changed()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+
+def _contents(value: Any) -> list[Any]:
+    """What a list, tuple or dict holds, two levels down; or else the value itself."""
+    found = [value]
+    for _ in range(2):
+        found = [
+            item
+            for x in found
+            for item in (
+                x.values() if isinstance(x, dict) else x if isinstance(x, list | tuple) else [x]
+            )
+        ]
+    return found
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    plain = type(new) in (bool, int, float, str) and type(old) is type(new)
+    return old is new or (plain and repr(old) == repr(new))
+
+
+class Block(LegacyBlock):
+    """A piece of a network. Blocks and parameters that are set as attributes belong to it.
+
+    A subclass defines `forward`. `prefix` and `params` are from MXNet 1.
+
+    >>> import ndengine as mx
+    >>> class Twice(mx.gluon.Block):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.layer = mx.gluon.nn.Dense(3, in_units=3)
+    ...     def forward(self, x):
+    ...         return self.layer(self.layer(x))
+    >>> list(Twice().collect_params())
+    ['layer.weight', 'layer.bias']
+    """
+
+    _special = True
+    _traced = False
+    _cached_op: CachedOp | None = None
+
+    def __init__(
+        self, prefix: str | None = None, params: Mapping[str, Parameter] | None = None
+    ) -> None:
         self._children: dict[str, Block] = {}
-        self._reg_params: dict[str, Parameter] = {}
+        self._reg_params = {}
+        self._forward_hooks: dict[HookHandle, Any] = {}
+        self._forward_pre_hooks: dict[HookHandle, Any] = {}
+        super().__init__(prefix, params)
+
+    # What belongs to the block
 
     def __setattr__(self, name: str, value: Any) -> None:
+        old = getattr(self, name, _ABSENT) if self._traced else vars(self).get(name, _ABSENT)
+        if isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter):
+            value = self._register(name, value)
+        tracer = thread.modes.intercept
+        if isinstance(tracer, Recorder):
+            if any(isinstance(x, NDArray) and x._data is None for x in _contents(value)):
+                raise NotTraceable(f"it stores an array in `{name}`, which a graph cannot do.")
+        elif self._traced and not _is_same(old, value):
+            self._changed()
+        _put(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._register(name, None)
+
+    def _register(self, name: str, value: Any) -> Any:
+        if "_children" not in vars(self):
+            raise MXNetError(
+                f"{type(self).__name__}: call `super().__init__()` before setting `{name}`."
+            )
         if isinstance(value, Block):
-            self._children[name] = value
-        elif isinstance(value, Parameter):
-            self._reg_params[name] = value
-        super().__setattr__(name, value)
+            self.register_child(value, name)
+        else:
+            self._children.pop(name, None)
+        if isinstance(value, Parameter):
+            value = self._reg_params[name] = self._claim(name, value)
+        else:
+            self._reg_params.pop(name, None)
+        self._changed()
+        return value
+
+    def _changed(self) -> None:
+        """Have the next call look at everything afresh."""
+        _put(self, "_special", True)
+        if self._traced:
+            _put(self, "_traced", False)
+            invalidate_all()
 
     def register_child(self, block: Block, name: str | None = None) -> None:
-        """Make `block` part of this one."""
-        self._children[name or str(len(self._children))] = block
-        invalidate_all()
+        """Make `block` part of this one, as setting it as an attribute does."""
+        if not isinstance(block, Block):
+            raise DTypeError(f"register_child: expected a Block, got {type(block).__name__}.")
+        self._children[str(len(self._children)) if name is None else name] = block
+        self._changed()
 
-    def collect_params(self) -> dict[str, Parameter]:
-        """The parameters of this block and of those inside it, by attribute path."""
-        found = dict(self._reg_params)
+    def _walk(self, path: str = "") -> Iterator[tuple[str, Block]]:
+        """This block and all those inside it, each with the start of its parameters' paths."""
+        yield path, self
         for name, child in self._children.items():
-            found |= {f"{name}.{path}": p for path, p in child.collect_params().items()}
-        return found
+            yield from child._walk(f"{path}{name}.")
 
-    def initialize(self, init: Any = "uniform", device: Any = None) -> None:
-        """Initialise every parameter, with `init` where it has no initializer of its own."""
-        for parameter in self.collect_params().values():
-            parameter.initialize(None, device, init)
+    def _parameters_by_path(self) -> dict[str, Parameter]:
+        return {
+            path + name: parameter
+            for path, block in self._walk()
+            for name, parameter in block._own_parameters().items()
+        }
 
-    def hybridize(self, active: bool = True) -> None:
+    def collect_params(self, select: str | None = None) -> ParameterDict:
+        """The parameters of this block and of those inside it, by path, such as "0.weight".
+
+        `select` is a regular expression that the start of the path has to match.
+        """
+        blocks = dict.fromkeys(block for _, block in self._walk())
+        for block in blocks:
+            for name, value in vars(block).items():
+                if any(isinstance(x, Block) and x not in blocks for x in _contents(value)):
+                    warnings.warn(
+                        f"{type(block).__name__}.{name} holds blocks that are not registered, so"
+                        " their parameters are left out. Use `nn.Sequential` or `register_child`.",
+                        stacklevel=2,
+                    )
+        return self._dictionary(self._parameters_by_path(), select)
+
+    def share_parameters(self, shared: Mapping[str, Parameter] | None) -> Self:
+        """Use the parameters of another block's `collect_params()` in place of those at the same paths."""
+        if shared is None:
+            return self
+        if not isinstance(shared, Mapping):
+            raise DTypeError(f"share_parameters: expected a dict, got {type(shared).__name__}.")
+        unused = set(shared)
+        for path, block in self._walk():
+            for name, own in list(block._reg_params.items()):
+                if path + name in shared:
+                    if own.shape is not None:
+                        shared[path + name].shape = own.shape
+                    setattr(block, name, shared[path + name])
+                    unused.discard(path + name)
+        if unused:
+            message = f"share_parameters: this block has no place for {sorted(unused)}."
+            warnings.warn(message, stacklevel=2)
+        return self
+
+    # Acting on all of it
+
+    def apply(self, fn: Callable[[Block], Any]) -> Self:
+        """Call `fn` on every block inside this one, children first, and then on this one."""
+        for child in self._children.values():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def initialize(
+        self,
+        init: Any = None,
+        device: Devices = None,
+        verbose: bool = False,
+        force_reinit: bool = False,
+        *,
+        ctx: Devices = None,
+    ) -> None:
+        """Initialise every parameter, with `init` where it has no initializer of its own.
+
+        The default is `Uniform()`. With a list of devices, each gets a copy.
+        """
+        self.collect_params().initialize(init, device, verbose, force_reinit, ctx=ctx)
+        self.apply(Block._changed)
+
+    def reset_device(self, device: Devices = None, *, ctx: Devices = None) -> None:
+        """Move every parameter to one device or several."""
+        self.collect_params().reset_device(device, ctx=ctx)
+        self.apply(Block._changed)
+
+    reset_ctx = reset_device
+
+    def cast(self, dtype: Any) -> None:
+        """Change the dtype of every parameter."""
+        for child in self._children.values():
+            child.cast(dtype)
+        for parameter in self._own_parameters().values():
+            parameter.cast(dtype)
+
+    def zero_grad(self) -> None:
+        """Set every gradient to zero."""
+        for parameter in self._parameters_by_path().values():
+            parameter.zero_grad()
+
+    def setattr(self, name: str, value: Any) -> None:
+        """Set an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
+        self.collect_params().setattr(name, value)
+
+    def hybridize(self, active: bool = True, *args: Any, **kwargs: Any) -> None:
         """Compile the hybrid blocks inside this one."""
         for child in self._children.values():
-            child.hybridize(active)
+            child.hybridize(active, *args, **kwargs)
+
+    def register_forward_pre_hook(self, hook: Callable[[Block, Any], Any]) -> HookHandle:
+        """Call `hook(block, inputs)` before each `forward`. See `register_forward_hook`."""
+        return HookHandle(self, self._forward_pre_hooks, hook)
+
+    def register_forward_hook(self, hook: Callable[[Block, Any, Any], Any]) -> HookHandle:
+        """Call `hook(block, inputs, output)` after each `forward`.
+
+        Hooks always see real arrays. So while a block has one, the hybridized blocks around it
+        run piece by piece, each piece compiled.
+        """
+        return HookHandle(self, self._forward_hooks, hook)
+
+    def summary(self, *inputs: Any) -> None:
+        """Run the block on `inputs`, and print each layer's output shape and parameter count."""
+        print(summarize(self, inputs))
+
+    def __repr__(self) -> str:
+        if not self._children:
+            return f"{type(self).__name__}({self._describe()})"
+        lines = "\n".join(f"({name}): {child!r}" for name, child in self._children.items())
+        return f"{type(self).__name__}(\n{textwrap.indent(lines, '  ')}\n)"
+
+    def _describe(self) -> str:
+        """The settings that `repr` shows."""
+        return ""
+
+    # Calling
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the outputs."""
         raise NotImplementedError(f"{type(self).__name__} must define `forward`.")
 
+    def infer_shape(self, *args: Any) -> None:
+        """Complete the shapes of the parameters, for these inputs.
+
+        A block whose own parameters have unknown sizes overrides this, and sets their `shape`.
+        """
+        if not self._lacks_shapes():
+            with modes.changed(recording=False, training=False):
+                self.forward(*args)
+        elif type(self).hybrid_forward is not LegacyBlock.hybrid_forward:
+            self._infer_shape_symbolically(*args)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if self._special:
+            return self._call_specially(args, kwargs)
+        return (self._cached_op or self.forward)(*args, **kwargs)
+
+    def _lacks_shapes(self) -> bool:
+        return not all(shape_is_known(p.shape) for p in self._reg_params.values())
+
+    def _call_specially(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        hooked = bool(self._forward_hooks or self._forward_pre_hooks)
+        if hooked and isinstance(thread.modes.intercept, Recorder):
+            _put(self, "_traced", True)  # so that tracing is tried again when the hook goes
+            raise NotTraceable(f"a {type(self).__name__} within it has a hook.")
+        for hook in list(self._forward_pre_hooks.values()):
+            hook(self, args)
+        first = next((x for x in leaves((*args, *kwargs.values())) if isinstance(x, NDArray)), None)
+        if first is not None:
+            self._complete_parameters(args or tuple(kwargs.values()), type(first))
+        elsewhere = first is not None and self._has_other_devices()
+        with first.device if first is not None and elsewhere else contextlib.nullcontext():
+            result = (self._cached_op or self.forward)(*args, **kwargs)
+        for hook in list(self._forward_hooks.values()):
+            hook(self, args, result)
+        hooked = bool(self._forward_hooks or self._forward_pre_hooks)
+        _put(self, "_special", hooked or elsewhere or first is None or self._lacks_shapes())
+        return result
+
+    def _complete_parameters(self, args: Sequence[Any], cls: type[NDArray]) -> None:
+        if self._lacks_shapes():
+            self.infer_shape(*args)
+            for parameter in self._reg_params.values():
+                if cls is not np.ndarray:  # a program that passes `nd` arrays expects them back
+                    parameter.array_class = cls
+                    for array in parameter._arrays.values():
+                        array.__class__ = cls
+                        if array.grad is not None:
+                            array.grad.__class__ = cls
+        for parameter in self._reg_params.values():
+            parameter._finish_deferred_init()
+
+    def _has_other_devices(self) -> bool:
+        return any(
+            device is not cpu()
+            for parameter in self._parameters_by_path().values()
+            if parameter._arrays or parameter._pending
+            for device in parameter.list_device()
+        )
+
+
+class _Compiled(CachedOp):
+    """The `forward` of a block, which marks the blocks whose attributes its traces freeze."""
+
+    def __init__(self, block: HybridBlock) -> None:
+        super().__init__(self._forward, type(block).__name__)
+        self.block = block
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Compiled, (self.block,), {"rewrite": self.rewrite}
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.block.forward(*args, **kwargs)
+
+    def _trace(self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        entry = super()._trace(key, args, kwargs)
+        if entry is not None:
+            for _, block in self.block._walk():
+                _put(block, "_traced", True)
+        return entry
 
 
 class HybridBlock(Block):
-    """A block whose `forward` can be traced and compiled."""
+    """A block whose `forward` can be traced and compiled. Its children must be hybrid too."""
 
-    _cached_op: CachedOp | None = None
+    def register_child(self, block: Block, name: str | None = None) -> None:
+        if isinstance(block, Block) and not isinstance(block, HybridBlock):
+            raise ArgumentError(
+                f"{type(self).__name__}: the children of a HybridBlock must be hybrid too, but"
+                f" {type(block).__name__} is not. In place of Sequential, use HybridSequential."
+            )
+        super().register_child(block, name)
 
-    def hybridize(self, active: bool = True) -> None:
-        """Run as one compiled op from now on; or, if not `active`, op by op again."""
-        self._cached_op = CachedOp(self.forward, type(self).__name__) if active else None
+    def hybridize(
+        self,
+        active: bool = True,
+        partition_if_dynamic: bool = True,
+        static_alloc: bool = False,
+        static_shape: bool = False,
+        inline_limit: int = 2,
+        forward_bulk_size: int | None = None,
+        backward_bulk_size: int | None = None,
+    ) -> None:
+        """Run as one compiled op from now on; or, if not `active`, op by op again.
+
+        The other flags tune MXNet's executor and change no result. They have no effect here, where
+        every graph has fixed shapes and planned memory.
+        """
+        _put(self, "_cached_op", _Compiled(self) if active else None)
         super().hybridize(active)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._cached_op or self.forward)(*args, **kwargs)

@@ -6,146 +6,292 @@ The hyperparameters that a schedule may change are inputs, so changing them comp
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ndengine import settings
-from ndengine.ops.elementwise import clip
+from ndengine.ops.elementwise import absolute, clip, maximum, minimum, sign, where
 from ndengine.ops.families import Composite, composite
 from ndengine.ops.node import Node
+from ndengine.ops.reduction import sum_
 from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.samples import Sample, floats, uniform
 from ndengine.ops.transcendental import sqrt
+from ndengine.storage import dtypes
+
+#: A bound on magnitudes. None or a negative number means that there is none.
+Limit = float | None
+
+
+def _limited(x: Node, limit: Limit) -> Node:
+    return x if limit is None or limit < 0 else clip(x, -limit, limit)
 
 
 def prepared_gradient(
-    weight: Node, grad: Node, wd: Node, rescale_grad: Node, clip_gradient: float | None
+    weight: Node, grad: Node, wd: Node, rescale_grad: Node, clip_gradient: Limit
 ) -> Node:
     """The gradient rescaled, then clipped, then with weight decay added."""
-    grad = grad * rescale_grad
-    if clip_gradient is not None and clip_gradient >= 0:
-        grad = clip(grad, -clip_gradient, clip_gradient)
-    return grad + wd * weight
+    return _limited(grad * rescale_grad, clip_gradient) + wd * weight
 
 
-@composite(
-    samples=[
-        Sample(
-            floats(5),
-            floats(5),
-            0.1,
-            0.2,
-            2.0,
-            clip_gradient=1.0,
-            expect=lambda w, g, *_: w - 0.1 * ((2 * g).clip(-1, 1) + 0.2 * w),
-        ),
-    ]
-)
+def _moved(average: Node, value: Node, decay: Node) -> Node:
+    return decay * average + (1 - decay) * value
+
+
+def _rule(
+    states: str, scalars: tuple[float, ...], expect: Callable[..., Any], **attrs: Any
+) -> Callable[[Callable[..., Any]], Composite]:
+    """Declare a rule. Its sample has lr 0.1, wd 0, no rescaling and these further `scalars`.
+
+    `expect` gets the weight, the gradient and the states.
+    """
+    names = states.split()
+    arrays = [floats(5), floats(5), *(uniform(0.3, 0.5, 5) for _ in names)]
+    witness = lambda *values: expect(*values[: len(arrays)])  # noqa: E731
+    sample = Sample(*arrays, 0.1, 0.0, 1.0, *scalars, expect=witness, **attrs)
+    return composite(mutates=names, samples=[sample])
+
+
+# fmt: off
+@_rule("", (), lambda w, g: w - 0.1 * g.clip(-1, 1), clip_gradient=1.0)
 def sgd_update(
-    weight: Node,
-    grad: Node,
-    lr: Node,
-    wd: Node,
-    rescale_grad: Node,
-    *,
-    clip_gradient: float | None = None,
+    weight: Node, grad: Node, lr: Node, wd: Node, rescale_grad: Node,
+    *, clip_gradient: Limit = None,
 ) -> Node:
     """Stochastic gradient descent: weight - lr * grad."""
     return weight - lr * prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
 
 
-@composite(
-    mutates=("mom",),
-    samples=[
-        Sample(
-            floats(5),
-            floats(5),
-            floats(5),
-            0.1,
-            0.0,
-            1.0,
-            0.9,
-            expect=lambda w, g, m, *_: (w + 0.9 * m - 0.1 * g, 0.9 * m - 0.1 * g),
-        ),
-    ],
-)
+@_rule("mom", (0.9,), lambda w, g, m: (w + 0.9 * m - 0.1 * g, 0.9 * m - 0.1 * g))
 def sgd_mom_update(
-    weight: Node,
-    grad: Node,
-    mom: Node,
-    lr: Node,
-    wd: Node,
-    rescale_grad: Node,
-    momentum: Node,
-    *,
-    clip_gradient: float | None = None,
+    weight: Node, grad: Node, mom: Node, lr: Node, wd: Node, rescale_grad: Node, momentum: Node,
+    *, clip_gradient: Limit = None,
 ) -> tuple[Node, Node]:
     """Gradient descent with momentum: mom becomes momentum * mom - lr * grad, and is added."""
     mom = momentum * mom - lr * prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
     return weight + mom, mom
 
 
-def _adam_witness(w: Any, g: Any, mean: Any, var: Any, *_: float) -> tuple[Any, Any, Any]:
+@_rule("mom", (0.9,), lambda w, g, m: (w + 0.81 * m - 0.19 * g, 0.9 * m - 0.1 * g))
+def nag_mom_update(
+    weight: Node, grad: Node, mom: Node, lr: Node, wd: Node, rescale_grad: Node, momentum: Node,
+    *, clip_gradient: Limit = None,
+) -> tuple[Node, Node]:
+    """Nesterov's momentum, in the form of Sutskever and others (2013)."""
+    step = lr * prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    mom = momentum * mom - step
+    return weight + (momentum * mom - step), mom
+
+
+@_rule("", (), lambda w, g: w - 0.1 * np.sign(g))
+def signsgd_update(
+    weight: Node, grad: Node, lr: Node, wd: Node, rescale_grad: Node,
+    *, clip_gradient: Limit = None,
+) -> Node:
+    """A step of lr against the sign of the gradient (Bernstein and others, 2018)."""
+    return (1 - lr * wd) * weight - lr * sign(_limited(grad * rescale_grad, clip_gradient))
+
+
+@_rule("mom", (0.5, 2.0), lambda w, g, m: (0.8 * w + 0.1 * np.sign(m - g), (m - g) / 2))
+def signum_update(
+    weight: Node, grad: Node, mom: Node, lr: Node, wd: Node, rescale_grad: Node, momentum: Node,
+    wd_lh: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node]:
+    """A step of lr along the sign of the momentum. wd_lh decays the weight directly."""
+    mom = _moved(mom, -prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient), momentum)
+    return (1 - lr * wd_lh) * weight + lr * sign(mom), mom
+
+
+def _adam_witness(w: Any, g: Any, mean: Any, var: Any) -> tuple[Any, Any, Any]:
     mean, var = 0.9 * mean + 0.1 * g, 0.99 * var + 0.01 * g**2
     return w - 0.1 * mean / (np.sqrt(var) + 1e-3), mean, var
 
 
-@composite(
-    mutates=("mean", "var"),
-    samples=[
-        Sample(
-            floats(5),
-            floats(5),
-            floats(5),
-            uniform(1, 2, 5),
-            0.1,
-            0.0,
-            1.0,
-            0.9,
-            0.99,
-            1e-3,
-            expect=_adam_witness,
-        ),
-    ],
-)
+@_rule("mean var", (0.9, 0.99, 1e-3), _adam_witness)
 def adam_update(
-    weight: Node,
-    grad: Node,
-    mean: Node,
-    var: Node,
-    lr: Node,
-    wd: Node,
-    rescale_grad: Node,
-    beta1: Node,
-    beta2: Node,
-    epsilon: Node,
-    *,
-    clip_gradient: float | None = None,
+    weight: Node, grad: Node, mean: Node, var: Node, lr: Node, wd: Node, rescale_grad: Node,
+    beta1: Node, beta2: Node, epsilon: Node, *, clip_gradient: Limit = None,
 ) -> tuple[Node, Node, Node]:
     """Adam (Kingma and Ba, 2015). The caller folds the bias correction into lr."""
     grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
-    mean = beta1 * mean + (1 - beta1) * grad
-    var = beta2 * var + (1 - beta2) * (grad * grad)
+    mean, var = _moved(mean, grad, beta1), _moved(var, grad * grad, beta2)
     return weight - lr * mean / (sqrt(var) + epsilon), mean, var
 
 
-@functools.lru_cache(maxsize=256)
-def update_all(rule: Op, attrs: Attrs, count: int, width: int) -> Op:
-    """One op that applies `rule` in place to `count` weights.
+@_rule("mean var", (0.9, 0.99, 1e-3, 1.0), _adam_witness)
+def adamw_update(
+    weight: Node, grad: Node, mean: Node, var: Node, lr: Node, wd: Node, rescale_grad: Node,
+    beta1: Node, beta2: Node, epsilon: Node, eta: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node, Node]:
+    """Adam with decoupled decay: weight - eta * (lr * mean / (sqrt(var) + epsilon) + wd * weight)."""
+    grad = _limited(grad * rescale_grad, clip_gradient)
+    mean, var = _moved(mean, grad, beta1), _moved(var, grad * grad, beta2)
+    return weight - eta * (lr * mean / (sqrt(var) + epsilon) + wd * weight), mean, var
 
-    Its inputs are `width` arrays for each weight (itself, its gradient, its state), followed by the
-    hyperparameters that they share.
+
+def _adamax_witness(w: Any, g: Any, mean: Any, var: Any) -> tuple[Any, Any, Any]:
+    mean, var = (mean + g) / 2, np.maximum(0.9 * var, abs(g))
+    return w - 0.1 * mean / (var + 1e-3), mean, var
+
+
+@_rule("mean var", (0.5, 0.9, 1e-3), _adamax_witness)
+def adamax_update(
+    weight: Node, grad: Node, mean: Node, var: Node, lr: Node, wd: Node, rescale_grad: Node,
+    beta1: Node, beta2: Node, epsilon: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node, Node]:
+    """Adam with a decaying maximum of |grad| in place of the root mean square."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    mean, var = _moved(mean, grad, beta1), maximum(beta2 * var, absolute(grad))
+    return weight - lr * mean / (var + epsilon), mean, var
+
+
+@_rule("mean var", (0.9, 0.99, 1e-3, 1.0, 0.0, 1.0), _adam_witness)
+def nadam_update(
+    weight: Node, grad: Node, mean: Node, var: Node, lr: Node, wd: Node, rescale_grad: Node,
+    beta1: Node, beta2: Node, epsilon: Node, mean_scale: Node, grad_scale: Node, var_scale: Node,
+    *, clip_gradient: Limit = None,
+) -> tuple[Node, Node, Node]:
+    """Adam with Nesterov's momentum (Dozat, 2016). The scales hold its bias corrections."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    mean, var = _moved(mean, grad, beta1), _moved(var, grad * grad, beta2)
+    ahead = mean_scale * mean + grad_scale * grad
+    return weight - lr * ahead / (sqrt(var_scale * var) + epsilon), mean, var
+
+
+@_rule("history", (0.5,), lambda w, g, h: (w - 0.1 * g / (np.sqrt(h + g * g) + 0.5), h + g * g))
+def adagrad_update(
+    weight: Node, grad: Node, history: Node, lr: Node, wd: Node, rescale_grad: Node, epsilon: Node,
+    *, clip_gradient: Limit = None,
+) -> tuple[Node, Node]:
+    """AdaGrad (Duchi and others, 2011): divide by the root of the sum of all squared gradients."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    history = history + grad * grad
+    return weight - lr * grad / (sqrt(history) + epsilon), history
+
+
+def _adadelta_witness(w: Any, g: Any, squares: Any, steps: Any) -> tuple[Any, Any, Any]:
+    squares = (squares + g * g) / 2
+    step = g * np.sqrt((steps + 0.1) / (squares + 0.1))
+    return w - 0.1 * step, squares, (steps + step * step) / 2
+
+
+@_rule("acc_g acc_delta", (0.5, 0.1), _adadelta_witness)
+def adadelta_update(
+    weight: Node, grad: Node, acc_g: Node, acc_delta: Node, lr: Node, wd: Node, rescale_grad: Node,
+    rho: Node, epsilon: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node, Node]:
+    """AdaDelta (Zeiler, 2012): scale the gradient by the ratio of recent steps to recent gradients."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    acc_g = _moved(acc_g, grad * grad, rho)
+    delta = sqrt(acc_delta + epsilon) / sqrt(acc_g + epsilon) * grad
+    return weight - lr * delta, acc_g, _moved(acc_delta, delta * delta, rho)
+
+
+def _rmsprop_witness(w: Any, g: Any, n: Any) -> tuple[Any, Any]:
+    n = (n + g * g) / 2
+    return (w - 0.1 * g / (np.sqrt(n) + 0.1)).clip(-1, 1), n
+
+
+@_rule("n", (0.5, 0.1), _rmsprop_witness, clip_weights=1.0)
+def rmsprop_update(
+    weight: Node, grad: Node, n: Node, lr: Node, wd: Node, rescale_grad: Node, rho: Node,
+    epsilon: Node, *, clip_gradient: Limit = None, clip_weights: Limit = None,
+) -> tuple[Node, Node]:
+    """RMSProp (Tieleman and Hinton, 2012): divide by the root of n, a moving mean of grad ** 2."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    n = _moved(n, grad * grad, rho)
+    return _limited(weight - lr * grad / (sqrt(n) + epsilon), clip_weights), n
+
+
+def _centered_witness(w: Any, grad: Any, n: Any, g: Any, delta: Any) -> tuple[Any, ...]:
+    n, g = (n + grad * grad) / 2, (g + grad) / 2
+    delta = 0.9 * delta - 0.1 * grad / np.sqrt(n - g * g + 0.1)
+    return w + delta, n, g, delta
+
+
+@_rule("n g delta", (0.5, 0.9, 0.1), _centered_witness)
+def rmspropalex_update(
+    weight: Node, grad: Node, n: Node, g: Node, delta: Node, lr: Node, wd: Node,
+    rescale_grad: Node, rho: Node, momentum: Node, epsilon: Node,
+    *, clip_gradient: Limit = None, clip_weights: Limit = None,
+) -> tuple[Node, Node, Node, Node]:
+    """Centred RMSProp with momentum (Graves, 2013). g is a moving mean of the gradient."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    n, g = _moved(n, grad * grad, rho), _moved(g, grad, rho)
+    # Rounding can make the variance of a steady gradient negative.
+    delta = momentum * delta - lr * grad / sqrt(maximum(n - g * g, 0) + epsilon)
+    return _limited(weight + delta, clip_weights), n, g, delta
+
+
+def _ftrl_witness(w: Any, g: Any, z: Any, n: Any) -> tuple[Any, Any, Any]:
+    z, n = z + g - 10 * (np.sqrt(n + g * g) - np.sqrt(n)) * w, n + g * g
+    return (z.clip(-1, 1) - z) / (20 + 10 * np.sqrt(n)), z, n
+
+
+@_rule("z n", (1.0, 2.0), _ftrl_witness)
+def ftrl_update(
+    weight: Node, grad: Node, z: Node, n: Node, lr: Node, wd: Node, rescale_grad: Node,
+    lamda1: Node, beta: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node, Node]:
+    """FTRL-Proximal (McMahan and others, 2013). lamda1 is the L1 penalty, and wd the L2 penalty."""
+    grad = _limited(grad * rescale_grad, clip_gradient)
+    total = n + grad * grad
+    z = z + grad - (sqrt(total) - sqrt(n)) / lr * weight
+    shrunk = (sign(z) * lamda1 - z) / ((beta + sqrt(total)) / lr + wd)
+    return where(absolute(z) <= lamda1, 0, shrunk), z, total
+
+
+def _lamb_witness(w: Any, g: Any, mean: Any, var: Any) -> tuple[Any, Any, Any]:
+    moved, mean, var = _adam_witness(w, g, mean, var)
+    return w + 0.1 * np.linalg.norm(w) * (moved - w) / np.linalg.norm(moved - w), mean, var
+
+
+@_rule("mean var", (0.9, 0.99, 1e-3, 1.0, 1.0), _lamb_witness)
+def lamb_update(
+    weight: Node, grad: Node, mean: Node, var: Node, lr: Node, wd: Node, rescale_grad: Node,
+    beta1: Node, beta2: Node, epsilon: Node, mean_scale: Node, var_scale: Node,
+    *, clip_gradient: Limit = None, lower_bound: Limit = None, upper_bound: Limit = None,
+) -> tuple[Node, Node, Node]:
+    """LAMB (You and others, 2020): Adam's direction, with a length of lr times the weight's norm.
+
+    The scales hold the bias corrections, and the bounds apply to the weight's norm.
     """
+    grad = _limited(grad * rescale_grad, clip_gradient)
+    mean, var = _moved(mean, grad, beta1), _moved(var, grad * grad, beta2)
+    direction = mean_scale * mean / (sqrt(var_scale * var) + epsilon) + wd * weight
+    size, length = sqrt(sum_(weight * weight)), sqrt(sum_(direction * direction))
+    for bound, keep in (lower_bound, maximum), (upper_bound, minimum):
+        if bound is not None and bound >= 0:
+            size = keep(size, bound)
+    trust = where((size == 0) | (length == 0), 1, size / length)
+    return weight - lr * trust * direction, mean, var
+# fmt: on
+
+
+@functools.lru_cache(maxsize=256)
+def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False) -> Op:
+    """One op that applies `rule` in place to `count` weights, computing in float32 or wider.
+
+    Its inputs are, for each weight, itself, its gradient, its `master` copy if there is one, and its
+    state; and then the hyperparameters that they share.
+    """
+    width = 2 + master + len(rule.mutated)
+    end = count * width
 
     def body(*inputs: Node) -> list[Node]:
         updated: list[Node] = []
-        for start in range(0, count * width, width):
-            result = rule.apply((*inputs[start : start + width], *inputs[count * width :]), attrs)
-            updated += [result] if isinstance(result, Node) else result
+        for start in range(0, end, width):
+            arrays = [x.astype(dtypes.widened(x.dtype)) for x in inputs[start : start + width]]
+            if master:
+                arrays[0] = arrays.pop(2)
+            result = rule.apply((*arrays, *inputs[end:]), attrs)
+            results = [result] if isinstance(result, Node) else result
+            updated += [*results[:master], *results]
         return updated
 
-    mutates = [start + k for start in range(0, count * width, width) for k in (0, *rule.mutated)]
+    mutates = [k for k in range(end) if k % width != 1]
     return Composite(rule.name, body=body, mutates=mutates, hot=True, registered=False)
 
 

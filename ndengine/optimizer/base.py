@@ -1,99 +1,349 @@
-"""`Optimizer`: schedules and multipliers, around an update rule that runs fused."""
+"""`Optimizer`: schedules and multipliers, around an update rule that runs fused.
+
+A subclass written for MXNet defines `create_state`, and `step`, `fused_step` or `update`. A built-in
+one names an op of `ndengine.ops.updates` instead. Its work is split in two, so that a trainer can
+`prepare` the operands once and then `run` them at every step.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from ndengine import numpy as np
-from ndengine.errors import ArgumentError
+from ndengine import modes
+from ndengine.catalog import Catalog
+from ndengine.errors import ArgumentError, UnsupportedError
 from ndengine.imperative import invoke
 from ndengine.modes import thread
+from ndengine.ndarray import NDArray
+from ndengine.ops import creation
 from ndengine.ops.registry import Op
 from ndengine.ops.updates import update_all
+from ndengine.storage.dtypes import FLOAT32, widened
+from ndengine.storage.spec import Spec
 
-_registry: dict[str, type[Optimizer]] = {}
-Kind = TypeVar("Kind", bound="type[Optimizer]")
+_catalog = Catalog("optimizer")
+register = _catalog.register
+Several = Sequence[Any]
+#: A class that overrides any of these cannot have its steps prepared.
+_STEPPING = (
+    "update", "update_multi_precision", "step", "fused_step",
+    "_update_count", "_get_lr", "_get_lrs", "_get_wd", "_get_wds",
+)  # fmt: skip
+
+
+class Group(NamedTuple):
+    """Weights that share all their hyperparameters, and so are updated by one call of `op`."""
+
+    op: Op
+    indices: list[Any]
+    operands: list[Any]
+    lr_mult: float
+    wd_mult: float
 
 
 class Optimizer:
     """The base of the optimizers.
 
-    A built-in subclass names its update op in `rule`, and gives that op's scalar inputs in
-    `hyperparameters`. Weights that get the same ones are then updated in a single native call.
+    A gradient is multiplied by `rescale_grad`, clipped to ±`clip_gradient`, and then gets `wd`
+    times the weight added. With `multi_precision`, 16-bit weights have a float32 master copy.
+    `aggregate_num` and `lazy_update` make no difference to dense weights.
     """
 
-    rule: Op
+    opt_registry = _catalog
+    register = staticmethod(register)
+    create_optimizer = staticmethod(_catalog.create)
+    _default_lr: ClassVar[float] = 0.01
 
     def __init__(
         self,
         rescale_grad: float = 1.0,
+        param_idx2name: dict[Any, str] | None = None,
         wd: float = 0.0,
         clip_gradient: float | None = None,
-        learning_rate: float = 0.01,
-        param_dict: dict[int, Any] | None = None,
+        learning_rate: float | None = None,
+        lr_scheduler: Any = None,
+        sym: Any = None,
+        begin_num_update: int = 0,
+        multi_precision: bool = False,
+        param_dict: dict[Any, Any] | None = None,
+        aggregate_num: int | None = None,
+        use_fused_step: bool | None = None,
+        lazy_update: bool = False,
     ) -> None:
         self.rescale_grad, self.wd, self.clip_gradient = rescale_grad, wd, clip_gradient
-        self.lr, self.param_dict = learning_rate, param_dict or {}
-        self.num_update = 0
+        self.lr = self._default_lr if learning_rate is None else learning_rate
+        self.lr_scheduler = lr_scheduler
+        if lr_scheduler is not None and learning_rate is not None:
+            lr_scheduler.base_lr = learning_rate
+        self.begin_num_update = self.num_update = begin_num_update
         self._index_update_count: dict[Any, int] = {}
+        self.multi_precision, self.lazy_update = multi_precision, lazy_update
+        self.aggregate_num, self.use_fused_step = aggregate_num or 1, bool(use_fused_step)
+        self.idx2name, self.param_dict = dict(param_idx2name or {}), param_dict or {}
+        self._symbol_attrs = {} if sym is None else sym.attr_dict()
+        self.set_lr_mult({})
+        self.set_wd_mult({})
+
+    # Learning rates and weight decay
 
     @property
     def learning_rate(self) -> float:
         """The learning rate now."""
-        return self.lr
+        return self.lr if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
 
     def set_learning_rate(self, lr: float) -> None:
         """Change the learning rate. This compiles nothing."""
+        if self.lr_scheduler is not None:
+            raise ArgumentError("set_learning_rate: this optimizer's scheduler sets the rate.")
         self.lr = lr
 
-    def create_state(self, index: Any, weight: Any) -> tuple[Any, ...]:
-        """The arrays that the rule keeps for one weight."""
-        return tuple(np.zeros_like(weight) for _ in self.rule.mutated)
+    def set_lr_mult(self, args_lr_mult: dict[Any, float]) -> None:
+        """Scale the learning rate, by index or name, of weights that are not in `param_dict`."""
+        self.lr_mult = self._declared("__lr_mult__") | args_lr_mult
+
+    def set_wd_mult(self, args_wd_mult: dict[Any, float]) -> None:
+        """Scale the weight decay, by index or name, of weights that are not in `param_dict`."""
+        self.wd_mult = self._declared("__wd_mult__") | args_wd_mult
+
+    def _declared(self, key: str) -> dict[Any, float]:
+        return {name: float(of[key]) for name, of in self._symbol_attrs.items() if key in of}
+
+    def _multiplier(self, kind: str, index: Any) -> float:
+        if index in self.param_dict:
+            return getattr(self.param_dict[index], kind)
+        table = getattr(self, kind)
+        return table.get(index, table.get(self.idx2name.get(index), 1.0))
+
+    # What subclasses written for MXNet call
+
+    def _update_count(self, index: Any) -> None:
+        counts = self._index_update_count
+        for one in index if isinstance(index, list | tuple) else [index]:
+            counts[one] = counts.get(one, self.begin_num_update) + 1
+            self.num_update = max(self.num_update, counts[one])
+
+    def _get_lr(self, index: Any) -> float:
+        return self._get_lrs([index])[0]
+
+    def _get_wd(self, index: Any) -> float:
+        return self._get_wds([index])[0]
+
+    def _get_lrs(self, indices: Several) -> list[float]:
+        lr = self.learning_rate
+        return [lr * self._multiplier("lr_mult", index) for index in indices]
+
+    def _get_wds(self, indices: Several) -> list[float]:
+        return [self.wd * self._multiplier("wd_mult", index) for index in indices]
+
+    # State
+
+    def create_state(self, index: Any, weight: Any) -> Any:
+        """What the rule keeps for one weight: None, an array like the weight, or a tuple of them."""
+        rule = self.rule()
+        states = [
+            invoke(creation.full_like, (weight, 0), (None, None)).detach()
+            for _ in (rule[0].mutated if rule else ())
+        ]
+        return tuple(states) if len(states) > 1 else next(iter(states), None)
+
+    def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
+        """`create_state`; or, for a weight that gets a master copy, that copy and its state."""
+        if not self._has_master(weight):
+            return self.create_state(index, weight)
+        master = weight.detach().astype(FLOAT32)
+        return master, self.create_state(index, master)
+
+    def _has_master(self, weight: Any) -> bool:
+        return bool(self.multi_precision) and widened(weight.dtype) != weight.dtype
+
+    # Updating
+
+    def step(self, indices: Several, weights: Several, grads: Several, states: Several) -> None:
+        """Update some weights in place."""
+        self._apply_rule(indices, weights, grads, states)
+
+    def fused_step(
+        self, indices: Several, weights: Several, grads: Several, states: Several
+    ) -> None:
+        """What `update` calls in place of `step`, if it is overridden and `use_fused_step` is set."""
+        self._apply_rule(indices, weights, grads, states)
+
+    def update(self, indices: Any, weights: Any, grads: Any, states: Any) -> None:
+        """Update one weight in place; or, if the arguments are lists, several."""
+        fused = self.use_fused_step and type(self).fused_step is not Optimizer.fused_step
+        with modes.changed(recording=False):
+            (self.fused_step if fused else self.step)(*_as_lists(indices, weights, grads, states))
+
+    def update_multi_precision(self, indices: Any, weights: Any, grads: Any, states: Any) -> None:
+        """`update`, for states that `create_state_multi_precision` made."""
+        with modes.changed(recording=False):
+            for index, weight, grad, state in zip(
+                *_as_lists(indices, weights, grads, states), strict=True
+            ):
+                if self._has_master(weight):
+                    _call(self.update, [index], [state[0]], [grad.astype(FLOAT32)], [state[1]])
+                    weight[...] = state[0]
+                else:
+                    _call(self.update, [index], [weight], [grad], [state])
+
+    # The built-in optimizers
+
+    def rule(self) -> tuple[Op, dict[str, Any]] | None:
+        """The update op, and its attributes other than `clip_gradient`."""
+        return None
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> tuple[float, ...]:
-        """The rule's scalar inputs, for a weight that is getting its update number `count`."""
+        """The op's scalar inputs, for a weight that is getting its update number `count`."""
         return lr, wd, self.rescale_grad
 
-    def update(
-        self,
-        indices: Sequence[Any],
-        weights: Sequence[Any],
-        grads: Sequence[Any],
-        states: Sequence[Any],
-    ) -> None:
-        """Update some weights in place."""
-        counts, parameters = self._index_update_count, self.param_dict
-        groups: dict[Any, list[Any]] = {}
-        for index, weight, grad, state in zip(indices, weights, grads, states):  # noqa: B905
-            count = counts[index] = counts.get(index, 0) + 1
-            parameter = parameters.get(index)
-            key = (parameter.lr_mult, parameter.wd_mult, count) if parameter else (1.0, 1.0, count)
-            if key in groups:
-                groups[key] += weight, grad, *state
-            else:
-                groups[key] = [weight, grad, *state]
-                self.num_update = max(self.num_update, count)
-        rule, lr, modes = self.rule, self.learning_rate, thread.modes
-        width = 2 + len(rule.mutated)
-        recording, modes.recording = modes.recording, False
+    def structure(self) -> Any:
+        """A value that changes whenever what `prepare` gave is out of date."""
+        return self.clip_gradient
+
+    def can_prepare(self) -> bool:
+        """Whether `prepare` and `run` do all that `update_multi_precision` does."""
+        return all(
+            getattr(getattr(self, name), "__func__", None) is getattr(Optimizer, name)
+            for name in _STEPPING
+        )
+
+    def prepare(
+        self, indices: Several, weights: Several, grads: Several, states: Several
+    ) -> list[Group]:
+        """The operands of an update, which `run` can use any number of times."""
+        counts = self._index_update_count
+        keys = [
+            (
+                self._multiplier("lr_mult", index),
+                self._multiplier("wd_mult", index),
+                counts.setdefault(index, self.begin_num_update),
+                self._has_master(weight),
+            )
+            for index, weight in zip(indices, weights, strict=True)
+        ]
+        return self._grouped(keys, indices, weights, grads, states)
+
+    def run(self, groups: list[Group]) -> None:
+        """Make one prepared update. This is the hot path of a training step."""
+        counts = self._index_update_count
+        for group in groups:
+            count = counts[group[1][0]] + 1
+            for index in group[1]:
+                counts[index] = count
+            if count > self.num_update:
+                self.num_update = count
+        lr = self.lr if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
+        flags = thread.modes
+        recording, flags.recording = flags.recording, False
         try:
-            for (lr_mult, wd_mult, count), operands in groups.items():
-                op = update_all(rule, (self.clip_gradient,), len(operands) // width, width)
-                operands += self.hyperparameters(lr * lr_mult, self.wd * wd_mult, count)
-                invoke(op, operands)
+            for op, indices, operands, lr_mult, wd_mult in groups:
+                scalars = self.hyperparameters(lr * lr_mult, self.wd * wd_mult, counts[indices[0]])
+                invoke(op, (*operands, *scalars))
         finally:
-            modes.recording = recording
+            flags.recording = recording
+
+    def _apply_rule(
+        self, indices: Several, weights: Several, grads: Several, states: Several
+    ) -> None:
+        self._update_count(list(indices))
+        counts = self._index_update_count
+        keys = [(self._get_lr(k), self._get_wd(k), counts[k], False) for k in indices]
+        for op, members, operands, lr, wd in self._grouped(keys, indices, weights, grads, states):
+            with modes.changed(recording=False):
+                invoke(op, (*operands, *self.hyperparameters(lr, wd, counts[members[0]])))
+
+    def _grouped(
+        self, keys: Several, indices: Several, weights: Several, grads: Several, states: Several
+    ) -> list[Group]:
+        """Gather the weights by device and by their keys: (lr, wd, count, has a master copy)."""
+        name, chosen = type(self).__name__, self.rule()
+        if chosen is None:
+            raise UnsupportedError(f"{name}: an optimizer must define `step` or `update`.")
+        rule, attrs = chosen[0], chosen[0].pack(clip_gradient=self.clip_gradient, **chosen[1])
+        gathered: dict[Any, tuple[list[Any], list[Any]]] = {}
+        for key, index, weight, grad, state in zip(
+            keys, indices, weights, grads, states, strict=True
+        ):
+            arrays, wanted = leaves(state), len(rule.mutated) + key[3]
+            if len(arrays) != wanted:
+                raise ArgumentError(
+                    f"{name}: its settings call for {wanted} state arrays, but weight {index!r} has"
+                    f" {len(arrays)}. Make a new optimizer to turn momentum on or off."
+                )
+            members, operands = gathered.setdefault((*key, weight.device), ([], []))
+            members.append(index)
+            operands += weight, grad, *arrays
+        return [
+            Group(update_all(rule, attrs, len(members), master), members, operands, lr, wd)
+            for (lr, wd, _, master, _), (members, operands) in gathered.items()
+        ]
 
 
-def register(kind: Kind) -> Kind:
-    """Make an optimizer class available to `create`, under its name in lower case."""
-    _registry[kind.__name__.lower()] = kind
-    return kind
+def leaves(state: Any) -> list[Any]:
+    """What nested lists and tuples hold, other than None."""
+    if isinstance(state, list | tuple):
+        return [leaf for part in state for leaf in leaves(part)]
+    return [] if state is None else [state]
 
 
-def create(name: str, **kwargs: Any) -> Optimizer:
-    """An optimizer by name."""
-    if name.lower() not in _registry:
-        raise ArgumentError(f"there is no optimizer called {name!r}; try one of {list(_registry)}.")
-    return _registry[name.lower()](**kwargs)
+def _as_lists(*arguments: Any) -> Sequence[Any]:
+    return [[x] for x in arguments] if isinstance(arguments[1], NDArray) else arguments
+
+
+@functools.cache
+def _takes_one_weight(function: Callable[..., Any]) -> bool:
+    """Whether a method has the signature of MXNet 1, `(self, index, weight, grad, state)`."""
+    names = inspect.getfullargspec(function).args
+    return len(names) > 2 and not names[2].endswith("s")
+
+
+def _call(method: Any, *lists: Several) -> None:
+    """Call an `update` method in the way that it expects."""
+    if _takes_one_weight(getattr(method, "__func__", method)):
+        for arguments in zip(*lists, strict=True):
+            method(*arguments)
+    else:
+        method(*lists)
+
+
+class Updater:
+    """Applies an optimizer, and keeps its `states` by index."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.states: dict[Any, Any] = {}
+        self._made_for: dict[Any, Spec] = {}
+
+    def state_for(self, index: Any, weight: Any) -> Any:
+        """The state of a weight. It starts afresh if the weight's dtype or device has changed."""
+        if self._made_for.setdefault(index, weight._spec) is not weight._spec:
+            self._made_for[index] = weight._spec
+            self.states.pop(index, None)
+            self.optimizer._index_update_count.pop(index, None)
+        if index not in self.states:
+            with modes.changed(recording=False):
+                self.states[index] = self.optimizer.create_state_multi_precision(index, weight)
+        return self.states[index]
+
+    def __call__(self, index: Any, grad: Any, weight: Any) -> None:
+        indices, grads, weights = _as_lists(index, grad, weight)
+        states = list(map(self.state_for, indices, weights))
+        with modes.changed(recording=False):
+            _call(self.optimizer.update_multi_precision, indices, weights, grads, states)
+
+
+def get_updater(optimizer: Optimizer) -> Updater:
+    """A function `(index, grad, weight)` that updates the weight in place."""
+    return Updater(optimizer)
+
+
+def create(name: str | Optimizer, **kwargs: Any) -> Optimizer:
+    """The optimizer with this name, made with these arguments; or `name` itself, if it is one."""
+    if not isinstance(name, Optimizer):
+        return _catalog.create(name, **kwargs)
+    if kwargs:
+        raise ArgumentError(f"create: an optimizer that is already made cannot take {kwargs}.")
+    return name

@@ -1,4 +1,8 @@
-"""The built-in optimizers. Their arithmetic is in `ndengine.ops.updates`."""
+"""The built-in optimizers. Their arithmetic is in `ndengine.ops.updates`.
+
+Each takes the keyword arguments of `Optimizer` too. A `learning_rate` of None means that of the
+scheduler, if there is one, and otherwise the class's default.
+"""
 
 from __future__ import annotations
 
@@ -6,32 +10,90 @@ import math
 from typing import Any
 
 from ndengine.ops import updates
+from ndengine.ops.registry import Op
 from ndengine.optimizer.base import Optimizer, register
+
+Rule = tuple[Op, dict[str, Any]]
+Scalars = tuple[float, ...]
 
 
 @register
 class SGD(Optimizer):
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum. The default rate is 0.1."""
 
-    def __init__(self, learning_rate: float = 0.1, momentum: float = 0.0, **kwargs: Any) -> None:
+    _default_lr = 0.1
+
+    def __init__(
+        self, learning_rate: float | None = None, momentum: float = 0.0, **kwargs: Any
+    ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.momentum = momentum
-        self.rule = updates.sgd_mom_update if momentum else updates.sgd_update
+        self._keeps_momentum = False
 
-    def hyperparameters(self, lr: float, wd: float, count: int) -> tuple[float, ...]:
-        common = lr, wd, self.rescale_grad
-        return (*common, self.momentum) if self.rule.mutated else common
+    def rule(self) -> Rule:
+        # Once there is a state it stays in use, so that a schedule may pass through zero.
+        self._keeps_momentum |= bool(self.momentum)
+        return self._op(), {}
+
+    def _op(self) -> Op:
+        return updates.sgd_mom_update if self._keeps_momentum else updates.sgd_update
+
+    def structure(self) -> Any:
+        return self.clip_gradient, not self.momentum
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        if self._keeps_momentum:
+            return lr, wd, self.rescale_grad, self.momentum
+        return lr, wd, self.rescale_grad
+
+
+@register
+class NAG(SGD):
+    """Gradient descent with Nesterov's momentum. The default rate is 0.1."""
+
+    def __init__(
+        self, learning_rate: float | None = None, momentum: float = 0.9, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate, momentum, **kwargs)
+
+    def _op(self) -> Op:
+        return updates.nag_mom_update if self._keeps_momentum else updates.sgd_update
+
+
+@register
+class Signum(SGD):
+    """Steps along the sign of the momentum. `wd_lh` is decoupled decay. The default rate is 0.01."""
+
+    _default_lr = 0.01
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        momentum: float = 0.9,
+        wd_lh: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, momentum, **kwargs)
+        self.wd_lh = wd_lh
+
+    def _op(self) -> Op:
+        return updates.signum_update if self._keeps_momentum else updates.signsgd_update
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        if self._keeps_momentum:
+            return lr, wd, self.rescale_grad, self.momentum, self.wd_lh
+        return lr, wd + self.wd_lh, self.rescale_grad
 
 
 @register
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015)."""
+    """Adam (Kingma and Ba, 2015). The default rate is 0.001."""
 
-    rule = updates.adam_update
+    _default_lr = 0.001
 
     def __init__(
         self,
-        learning_rate: float = 0.001,
+        learning_rate: float | None = None,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
@@ -40,6 +102,217 @@ class Adam(Optimizer):
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
 
-    def hyperparameters(self, lr: float, wd: float, count: int) -> tuple[float, ...]:
+    def rule(self) -> Rule:
+        return updates.adam_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         lr *= math.sqrt(1 - self.beta2**count) / (1 - self.beta1**count)
         return lr, wd, self.rescale_grad, self.beta1, self.beta2, self.epsilon
+
+
+@register
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). The default rate is 0.001."""
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-6,
+        correct_bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
+        self.correct_bias = correct_bias
+
+    def rule(self) -> Rule:
+        return updates.adamw_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        corrected, *shared = super().hyperparameters(lr, wd, count)
+        return 1.0, *shared, corrected if self.correct_bias else lr
+
+
+@register
+class Adamax(Adam):
+    """Adam with the infinity norm. The default rate is 0.002."""
+
+    _default_lr = 0.002
+
+    def rule(self) -> Rule:
+        return updates.adamax_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        lr /= 1 - self.beta1**count
+        return lr, wd, self.rescale_grad, self.beta1, self.beta2, self.epsilon
+
+
+@register
+class Nadam(Adam):
+    """Adam with Nesterov's momentum (Dozat, 2016). The default rate is 0.001."""
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        schedule_decay: float = 0.004,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
+        self.schedule_decay = schedule_decay
+        self._products = [1.0]
+
+    def rule(self) -> Rule:
+        return updates.nadam_update, {}
+
+    def _momentum(self, count: int) -> float:
+        return self.beta1 * (1 - 0.5 * 0.96 ** (count * self.schedule_decay))
+
+    def _product(self, count: int) -> float:
+        """The product of the momenta so far. The table ends where 1 - product rounds to 1."""
+        products = self._products
+        while len(products) <= count and products[-1] > 1e-17:
+            products.append(products[-1] * self._momentum(len(products)))
+        return products[min(count, len(products) - 1)]
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        return (
+            *(lr, wd, self.rescale_grad, self.beta1, self.beta2, self.epsilon),
+            self._momentum(count + 1) / (1 - self._product(count + 1)),
+            (1 - self._momentum(count)) / (1 - self._product(count)),
+            1 / (1 - self.beta2**count),
+        )
+
+
+@register
+class LAMB(Adam):
+    """Adam with each layer's step scaled to its norm, within the bounds. The default rate is 0.001."""
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-6,
+        lower_bound: float | None = None,
+        upper_bound: float | None = None,
+        bias_correction: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
+        self.lower_bound, self.upper_bound = lower_bound, upper_bound
+        self.bias_correction = bias_correction
+
+    def rule(self) -> Rule:
+        bounds = {"lower_bound": self.lower_bound, "upper_bound": self.upper_bound}
+        return updates.lamb_update, bounds
+
+    def structure(self) -> Any:
+        return self.clip_gradient, self.lower_bound, self.upper_bound
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        betas = self.beta1, self.beta2
+        scales = [1 / (1 - beta**count) if self.bias_correction else 1.0 for beta in betas]
+        return lr, wd, self.rescale_grad, *betas, self.epsilon, *scales
+
+
+@register
+class AdaGrad(Optimizer):
+    """AdaGrad (Duchi and others, 2011). The default rate is 0.01. `eps` is MXNet 1's `epsilon`."""
+
+    def __init__(
+        self, learning_rate: float | None = None, epsilon: float = 1e-6, **kwargs: Any
+    ) -> None:
+        self.epsilon = kwargs.pop("eps", epsilon)
+        super().__init__(learning_rate=learning_rate, **kwargs)
+
+    def rule(self) -> Rule:
+        return updates.adagrad_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        return lr, wd, self.rescale_grad, self.epsilon
+
+
+@register
+class AdaDelta(Optimizer):
+    """AdaDelta (Zeiler, 2012). The default rate is 1."""
+
+    _default_lr = 1.0
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        rho: float = 0.9,
+        epsilon: float = 1e-6,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        self.rho, self.epsilon = rho, epsilon
+
+    def rule(self) -> Rule:
+        return updates.adadelta_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        return lr, wd, self.rescale_grad, self.rho, self.epsilon
+
+
+@register
+class RMSProp(Optimizer):
+    """RMSProp. Only the `centered` form has momentum. The default rate is 0.001.
+
+    `gamma1` and `gamma2` are MXNet 1's names for `rho` and `momentum`.
+    """
+
+    _default_lr = 0.001
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        rho: float = 0.9,
+        momentum: float = 0.9,
+        epsilon: float = 1e-8,
+        centered: bool = False,
+        clip_weights: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.rho, self.momentum = kwargs.pop("gamma1", rho), kwargs.pop("gamma2", momentum)
+        self.epsilon, self.centered, self.clip_weights = epsilon, centered, clip_weights
+        super().__init__(learning_rate=learning_rate, **kwargs)
+
+    def rule(self) -> Rule:
+        op = updates.rmspropalex_update if self.centered else updates.rmsprop_update
+        return op, {"clip_weights": self.clip_weights or None}
+
+    def structure(self) -> Any:
+        return self.clip_gradient, self.centered, self.clip_weights
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        if self.centered:
+            return lr, wd, self.rescale_grad, self.rho, self.momentum, self.epsilon
+        return lr, wd, self.rescale_grad, self.rho, self.epsilon
+
+
+@register
+class Ftrl(Optimizer):
+    """FTRL-Proximal, whose L1 penalty `lamda1` gives exact zeros. The default rate is 0.1."""
+
+    _default_lr = 0.1
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        lamda1: float = 0.01,
+        beta: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        self.lamda1, self.beta = lamda1, beta
+
+    def rule(self) -> Rule:
+        return updates.ftrl_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        return lr, wd, self.rescale_grad, self.lamda1, self.beta

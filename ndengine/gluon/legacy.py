@@ -1,0 +1,264 @@
+"""What MXNet 1 blocks need: prefixes, `name_scope`, `ParameterDict` and `hybrid_forward`.
+
+Every block gets the prefix that MXNet 1 would give it, such as "dense0_". A block counts as old once
+it uses `prefix=`, `params=`, `name_scope` or `params.get`, or is made within a name scope. The
+parameters of an old block have prefixed names, and hold `nd` arrays.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import itertools
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ndengine import initializer
+from ndengine.errors import ArgumentError, UnsupportedError
+from ndengine.gluon.parameter import Constant, Devices, Parameter, shape_is_known
+from ndengine.ndarray import NDArray
+from ndengine.optimizer.base import leaves
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    return importlib.import_module(f"ndengine.{name}")
+
+
+def _make_old(parameter: Parameter) -> None:
+    parameter.name = parameter.full_name or parameter.name
+    parameter.array_class = _module("nd").NDArray
+
+
+class ParameterDict(dict[str, Parameter]):
+    """Parameters by name, with methods that act on all of them.
+
+    A parameter can also be looked up by its prefixed name, whatever its key.
+    """
+
+    def __init__(self, prefix: str = "", shared: Mapping[str, Parameter] | None = None) -> None:
+        self.prefix, self.shared = prefix, shared
+        #: Whether `get` makes what is missing, and the block that is to own that.
+        self.creates = True
+        self.owner: LegacyBlock | None = None
+
+    def __missing__(self, name: str) -> Parameter:
+        if (parameter := _find(self, name)) is None:
+            raise KeyError(name)
+        return parameter
+
+    def get(self, name: str, *default: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """The parameter with this name. If there is none, `Parameter(name, **kwargs)` is added.
+
+        With a default, and for what `collect_params` returns, this is `dict.get`.
+        """
+        if default or not (kwargs or self.creates):
+            return super().get(name, *default)
+        return self._adopt(Parameter(name, **kwargs))
+
+    def get_constant(self, name: str, value: Any = None) -> Parameter:
+        """The constant with this name. If there is none, one with this value is added."""
+        return self[self.prefix + name] if value is None else self._adopt(Constant(name, value))
+
+    def _adopt(self, new: Parameter) -> Parameter:
+        name = self.prefix + new.name
+        parameter = _merged(new, _find(self, name) or _find(self.shared, name))
+        if parameter is new:
+            new.full_name = name
+            _make_old(new)
+        self[name] = parameter
+        if self.owner is not None:
+            self.owner._is_old = True
+            self.owner._loose[name] = parameter
+        return parameter
+
+    def update(self, other: Any = (), /, **more: Parameter) -> None:  # type: ignore[override]
+        """Add parameters. Where a key is taken, the newcomer goes under its prefixed name."""
+        for name, parameter in dict(other, **more).items():
+            if self.setdefault(name, parameter) is not parameter and (
+                self.setdefault(parameter.full_name or name, parameter) is not parameter
+            ):
+                raise ArgumentError(f"update: two different parameters are called {name!r}.")
+
+    def initialize(
+        self,
+        init: Any = None,
+        device: Devices = None,
+        verbose: bool = False,
+        force_reinit: bool = False,
+        *,
+        ctx: Devices = None,
+    ) -> None:
+        """Initialise every parameter, with `init` where it has no initializer of its own."""
+        init = initializer.create(init or "uniform")
+        if verbose:
+            init.set_verbosity(True)
+        paths: dict[Parameter, str] = {}
+        for path, parameter in self.items():
+            paths.setdefault(parameter, path)
+        for parameter, path in paths.items():
+            parameter.initialize(None, device, init, force_reinit, ctx=ctx, path=path)
+
+    def zero_grad(self) -> None:
+        """Set every gradient to zero."""
+        for parameter in self.values():
+            parameter.zero_grad()
+
+    def reset_device(self, device: Devices = None, *, ctx: Devices = None) -> None:
+        """Move every parameter to one device or several."""
+        for parameter in self.values():
+            parameter.reset_device(device or ctx)
+
+    def list_device(self) -> list[Any]:
+        """The devices that any of the parameters is on."""
+        return list(dict.fromkeys(d for p in self.values() for d in p.list_device()))
+
+    def setattr(self, name: str, value: Any) -> None:
+        """Set an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
+        for parameter in self.values():
+            setattr(parameter, name, value)
+
+    reset_ctx, list_ctx = reset_device, list_device
+
+
+def _find(parameters: Mapping[str, Parameter] | None, full_name: str) -> Parameter | None:
+    return next((p for p in (parameters or {}).values() if p.full_name == full_name), None)
+
+
+def _merged(new: Parameter, existing: Parameter | None) -> Parameter:
+    """`existing` with what `new` knows of its shape; or `new`, if there is nothing to share."""
+    if existing is not None and new.shape is not None:
+        existing.shape = new.shape
+    return existing or new
+
+
+class _Scopes(threading.local):
+    current: LegacyBlock | None = None
+
+
+_scopes = _Scopes()
+_top_level_counts: collections.Counter[str] = collections.Counter()
+
+
+class LegacyBlock:
+    """The part of `Block` that only MXNet 1 has."""
+
+    _reg_params: dict[str, Parameter]
+
+    def __init__(self, prefix: str | None, params: Mapping[str, Parameter] | None) -> None:
+        outer = _scopes.current
+        is_old = outer is not None or prefix is not None or params is not None
+        if prefix is None:
+            kind = self._alias()
+            counts = _top_level_counts if outer is None else outer._name_counts
+            prefix = f"{kind}{counts[kind]}_"
+            counts[kind] += 1
+        self._is_old, self._opens_scope = is_old, prefix != ""
+        self._name_counts: collections.Counter[str] = collections.Counter()
+        #: What `params.get` made, whether or not it then became an attribute.
+        self._loose: dict[str, Parameter] = {}
+        self._prefix: str = prefix if outer is None else outer._prefix + prefix
+        self._param_prefix: str = prefix if outer is None else outer._param_prefix + prefix
+        self._shared: Mapping[str, Parameter] | None = outer and outer._shared
+        if params is not None:
+            self._param_prefix, self._shared = getattr(params, "prefix", ""), params
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "hybrid_forward" in vars(cls) and "forward" not in vars(cls):
+            cls.forward = LegacyBlock._call_hybrid_forward  # type: ignore[attr-defined]
+
+    def _alias(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def prefix(self) -> str:
+        """What the names of this block's parameters start with in MXNet 1."""
+        return self._prefix
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The prefix without its final underscore."""
+        return self._prefix.removesuffix("_")
+
+    @contextmanager
+    def name_scope(self) -> Iterator[None]:
+        """Blocks that are made in this `with` block have prefixes that start with this one's."""
+        self._is_old, outer = True, _scopes.current
+        _scopes.current = self if self._opens_scope else outer
+        try:
+            yield
+        finally:
+            _scopes.current = outer
+
+    @property
+    def params(self) -> ParameterDict:
+        """This block's own parameters, without those of the blocks inside it."""
+        found = self._dictionary(self._own_parameters(), None)
+        found.creates, found.owner = True, self
+        return found
+
+    def _own_parameters(self) -> dict[str, Parameter]:
+        registered = self._reg_params.values()
+        return self._reg_params | {k: p for k, p in self._loose.items() if p not in registered}
+
+    def _dictionary(self, by_path: dict[str, Parameter], select: str | None) -> ParameterDict:
+        """The parameters whose keys match `select`. An old block's keys are prefixed names."""
+        if self._is_old:
+            by_name = {p.full_name or path: p for path, p in by_path.items()}
+            if len(by_name) == len(set(by_path.values())):  # else equal prefixes would lose some
+                by_path = by_name
+        found = ParameterDict(self._param_prefix, self._shared)
+        found.creates = False
+        found.update({k: p for k, p in by_path.items() if not select or re.match(select, k)})
+        return found
+
+    def _claim(self, attribute: str, parameter: Parameter) -> Parameter:
+        """Name a new parameter; or return the one from `params=` that takes its place."""
+        if parameter.full_name is not None:
+            return parameter
+        name = self._param_prefix + attribute
+        if (shared := _find(self._shared, name)) is not None:
+            return _merged(parameter, shared)
+        parameter.full_name = name
+        if self._is_old:
+            _make_old(parameter)
+        return parameter
+
+    def _call_hybrid_forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        first = x[0] if isinstance(x, list | tuple) and x else x
+        values = {name: p.beside(first) for name, p in self._reg_params.items()}
+        functions = _module("symbol" if hasattr(type(first), "builder") else "nd")
+        return self.hybrid_forward(functions, x, *args, **kwargs, **values)
+
+    def hybrid_forward(self, F: Any, x: Any, *args: Any, **params: Any) -> Any:
+        """What a subclass may define in place of `forward`. `F` is `nd`, or `sym` for symbols.
+
+        The block's own parameters arrive as keyword arguments, by attribute name.
+        """
+        raise UnsupportedError(
+            f"{type(self).__name__}: its base class has no `hybrid_forward`. Call its `forward`."
+        )
+
+    def _infer_shape_symbolically(self, *args: Any) -> None:
+        """Complete the block's own shapes from the way in which `hybrid_forward` uses them."""
+        sym = _module("symbol")
+        numbers = itertools.count()
+
+        def symbolic(x: Any) -> Any:
+            if isinstance(x, NDArray):
+                return sym.var(f"input{next(numbers)}", shape=x.shape, dtype=x.dtype)
+            return type(x)(map(symbolic, x)) if isinstance(x, list | tuple) else x
+
+        graph = sym.Group(leaves(self._call_hybrid_forward(*symbolic(args))))
+        arguments, _, auxiliary = graph.infer_shape_partial()
+        names = [*graph.list_arguments(), *graph.list_auxiliary_states()]
+        shapes = dict(zip(names, [*arguments, *auxiliary], strict=True))
+        for parameter in self._reg_params.values():
+            shape = shapes.get(parameter.full_name)
+            if shape and not shape_is_known(parameter.shape):
+                parameter.shape = shape
