@@ -6,6 +6,7 @@ array([2., 2.])
 """
 
 from ndengine import autograd, engine, gluon, initializer, nd, npx, optimizer, random, settings
+from ndengine import lr_scheduler
 from ndengine import numpy as np
 from ndengine.errors import MXNetError
 from ndengine.imperative import Imperative
@@ -19,5 +20,5 @@ Context, current_context = Device, current_device
 
 __all__ = [
     "Context", "Device", "Imperative", "MXNetError", "autograd", "cpu", "current_context",
-    "current_device", "engine", "gluon", "gpu", "init", "initializer", "optimizer", "np", "npx", "nd", "num_gpus", "random", "settings",
+    "current_device", "engine", "gluon", "gpu", "init", "initializer", "lr_scheduler", "optimizer", "np", "npx", "nd", "num_gpus", "random", "settings",
 ]  # fmt: skip

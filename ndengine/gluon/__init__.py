@@ -1,8 +1,12 @@
 """Gluon: networks as blocks with parameters, and the loop that trains them."""
 
-from ndengine.gluon import loss, nn
+from ndengine.gluon import loss, nn, rnn, utils
 from ndengine.gluon.block import Block, HybridBlock
-from ndengine.gluon.parameter import Parameter
+from ndengine.gluon.legacy import ParameterDict
+from ndengine.gluon.parameter import Constant, DeferredInitializationError, Parameter
 from ndengine.gluon.trainer import Trainer
 
-__all__ = ["Block", "HybridBlock", "Parameter", "Trainer", "loss", "nn"]
+__all__ = [
+    "Block", "Constant", "DeferredInitializationError", "HybridBlock", "Parameter",
+    "ParameterDict", "Trainer", "loss", "nn", "rnn", "utils",
+]  # fmt: skip

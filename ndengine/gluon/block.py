@@ -24,6 +24,7 @@ from ndengine.gluon.summary import summarize
 from ndengine.graph.cached_op import CachedOp, Recorder, invalidate_all
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
+from ndengine.ops.node import Graph
 from ndengine.optimizer.base import leaves
 from ndengine.storage.device import cpu
 
@@ -87,7 +88,7 @@ class Block(LegacyBlock):
     """
 
     _special = True
-    _traced = False
+    _hooked = _traced = False
     _cached_op: CachedOp | None = None
 
     def __init__(
@@ -136,6 +137,7 @@ class Block(LegacyBlock):
     def _changed(self) -> None:
         """Have the next call look at everything afresh."""
         _put(self, "_special", True)
+        _put(self, "_hooked", bool(self._forward_hooks or self._forward_pre_hooks))
         if self._traced:
             _put(self, "_traced", False)
             invalidate_all()
@@ -300,8 +302,7 @@ class Block(LegacyBlock):
         return not all(shape_is_known(p.shape) for p in self._reg_params.values())
 
     def _call_specially(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        hooked = bool(self._forward_hooks or self._forward_pre_hooks)
-        if hooked and isinstance(thread.modes.intercept, Recorder):
+        if self._hooked and isinstance(thread.modes.intercept, Recorder):
             _put(self, "_traced", True)  # so that tracing is tried again when the hook goes
             raise NotTraceable(f"a {type(self).__name__} within it has a hook.")
         for hook in list(self._forward_pre_hooks.values()):
@@ -314,8 +315,7 @@ class Block(LegacyBlock):
             result = (self._cached_op or self.forward)(*args, **kwargs)
         for hook in list(self._forward_hooks.values()):
             hook(self, args, result)
-        hooked = bool(self._forward_hooks or self._forward_pre_hooks)
-        _put(self, "_special", hooked or elsewhere or first is None or self._lacks_shapes())
+        _put(self, "_special", self._hooked or elsewhere or first is None or self._lacks_shapes())
         return result
 
     def _complete_parameters(self, args: Sequence[Any], cls: type[NDArray]) -> None:
@@ -343,12 +343,12 @@ class Block(LegacyBlock):
 class _Compiled(CachedOp):
     """The `forward` of a block, which marks the blocks whose attributes its traces freeze."""
 
-    def __init__(self, block: HybridBlock) -> None:
-        super().__init__(self._forward, type(block).__name__)
+    def __init__(self, block: Block, rewrite: Callable[[Graph], Graph] | None) -> None:
+        super().__init__(self._forward, type(block).__name__, rewrite)
         self.block = block
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Compiled, (self.block,), {"rewrite": self.rewrite}
+        return _Compiled, (self.block, self.rewrite)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.block.forward(*args, **kwargs)
@@ -363,6 +363,9 @@ class _Compiled(CachedOp):
 
 class HybridBlock(Block):
     """A block whose `forward` can be traced and compiled. Its children must be hybrid too."""
+
+    #: Maps each traced graph to the one that is compiled.
+    _rewrite: Callable[[Graph], Graph] | None = None
 
     def register_child(self, block: Block, name: str | None = None) -> None:
         if isinstance(block, Block) and not isinstance(block, HybridBlock):
@@ -387,5 +390,5 @@ class HybridBlock(Block):
         The other flags tune MXNet's executor and change no result. They have no effect here, where
         every graph has fixed shapes and planned memory.
         """
-        _put(self, "_cached_op", _Compiled(self) if active else None)
+        _put(self, "_cached_op", _Compiled(self, self._rewrite) if active else None)
         super().hybridize(active)

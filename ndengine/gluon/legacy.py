@@ -29,6 +29,17 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"ndengine.{name}")
 
 
+def functions_for(x: Any) -> Any:
+    """The `F` that goes with an input."""
+    return _module("symbol" if hasattr(type(x), "builder") else "nd")
+
+
+def takes_functions(function: Any) -> bool:
+    """Whether the first parameter of a function is called `F`."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_argcount > 0 and code.co_varnames[0] == "F"
+
+
 def _make_old(parameter: Parameter) -> None:
     parameter.name = parameter.full_name or parameter.name
     parameter.array_class = _module("nd").NDArray
@@ -232,8 +243,7 @@ class LegacyBlock:
     def _call_hybrid_forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         first = x[0] if isinstance(x, list | tuple) and x else x
         values = {name: p.beside(first) for name, p in self._reg_params.items()}
-        functions = _module("symbol" if hasattr(type(first), "builder") else "nd")
-        return self.hybrid_forward(functions, x, *args, **kwargs, **values)
+        return self.hybrid_forward(functions_for(first), x, *args, **kwargs, **values)
 
     def hybrid_forward(self, F: Any, x: Any, *args: Any, **params: Any) -> Any:
         """What a subclass may define in place of `forward`. `F` is `nd`, or `sym` for symbols.

@@ -1,6 +1,9 @@
 """Layers."""
 
-from ndengine.gluon.block import Block, HybridBlock
-from ndengine.gluon.nn.basic import Dense, HybridSequential, Sequential
-
-__all__ = ["Block", "Dense", "HybridBlock", "HybridSequential", "Sequential"]
+from ndengine.gluon.block import Block as Block
+from ndengine.gluon.block import HybridBlock as HybridBlock
+from ndengine.gluon.nn.activations import *  # noqa: F403
+from ndengine.gluon.nn.basic import *  # noqa: F403
+from ndengine.gluon.nn.convolution import *  # noqa: F403
+from ndengine.gluon.nn.normalization import *  # noqa: F403
+from ndengine.gluon.nn.pooling import *  # noqa: F403

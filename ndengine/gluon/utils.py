@@ -1,0 +1,110 @@
+"""Splitting batches across devices, and clipping gradients."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ndengine import modes
+from ndengine import numpy as np
+from ndengine.errors import ArgumentError, ShapeError
+from ndengine.gluon.block import HookHandle
+from ndengine.gluon.parameter import shape_is_known
+from ndengine.initializer import rnn_parts
+from ndengine.ndarray import NDArray
+from ndengine.ops.families import normal_axis
+from ndengine.storage import dtypes
+from ndengine.storage.device import Device
+
+__all__ = [
+    "HookHandle", "check_sha1", "clip_global_norm", "shape_is_known", "split_and_load",
+    "split_data", "split_rnn_params",
+]  # fmt: skip
+
+
+def split_data(data: Any, num_slice: int, batch_axis: int = 0, even_split: bool = True) -> list[Any]:
+    """Cut an array into slices along an axis. Without `even_split`, the first may be one longer."""
+    axis = normal_axis(batch_axis, data.ndim)
+    if num_slice < 1 or (even_split and data.shape[axis] % num_slice):
+        raise ShapeError(
+            f"split_data: shape {data.shape} does not make {num_slice} equal slices along axis"
+            f" {batch_axis}. Change the batch size, or pass even_split=False."
+        )
+    size, extra = divmod(data.shape[axis], num_slice)
+    edges = [k * size + min(k, extra) for k in range(num_slice + 1)]
+    return [data[(*[slice(None)] * axis, slice(*ends))] for ends in itertools.pairwise(edges)]
+
+
+def split_and_load(
+    data: Any,
+    ctx_list: Sequence[Device] = (),
+    batch_axis: int = 0,
+    even_split: bool = True,
+    *,
+    device_list: Sequence[Device] = (),
+) -> list[Any]:
+    """Cut an array into a slice for each device, and put each slice on its device."""
+    devices = ctx_list or device_list
+    data = data if isinstance(data, NDArray) else np.array(data)
+    parts = [data] if len(devices) == 1 else split_data(data, len(devices), batch_axis, even_split)
+    return [part.to_device(device) for part, device in zip(parts, devices, strict=True)]
+
+
+def clip_global_norm(arrays: Sequence[Any], max_norm: float, check_isfinite: bool = True) -> Any:
+    """Scale arrays in place, so that their joint Euclidean norm is at most `max_norm`.
+
+    Returns the norm that they had. That is a number, with a warning if it is not finite; or,
+    without `check_isfinite`, an array, so that nothing has to be waited for.
+    """
+    if not len(arrays):
+        raise ArgumentError("clip_global_norm: there are no arrays.")
+    with modes.changed(recording=False):
+        wide = (x.astype(dtypes.widened(x.dtype), copy=False) for x in arrays)
+        squares = [np.sum(np.square(x)).to_device(arrays[0].device) for x in wide]
+        norm = np.sqrt(np.sum(np.stack(squares)))
+        if check_isfinite:
+            value = float(norm)
+            if not math.isfinite(value):
+                warnings.warn(f"clip_global_norm: the norm is {value}.", stacklevel=2)
+            elif value > max_norm:
+                for x in arrays:
+                    x *= max_norm / value
+            return value
+        scale = np.where(np.greater(norm, max_norm), max_norm / norm, 1)
+        for x in arrays:
+            x *= scale.to_device(x.device)
+        return norm
+
+
+def split_rnn_params(
+    param: Any,
+    mode: str,
+    num_layers: int,
+    input_size: int,
+    hidden_size: int,
+    bidirectional: bool = False,
+    projection_size: int | None = None,
+) -> dict[str, Any]:
+    """Views of the matrices and biases in an RNN layer's `rnn_param`, such as "l0_i2h_weight"."""
+    shapes = dict(
+        rnn_parts(mode, num_layers, input_size, hidden_size, bidirectional, projection_size)
+    )
+    edges = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
+    if param.shape != (edges[-1],):
+        raise ShapeError(f"split_rnn_params: expected shape {(edges[-1],)}, got {param.shape}.")
+    return {
+        name: param[start:stop].reshape(shape)
+        for (name, shape), (start, stop) in zip(
+            shapes.items(), itertools.pairwise(edges), strict=True
+        )
+    }
+
+
+def check_sha1(filename: str, sha1_hash: str) -> bool:
+    """Whether a file has this SHA-1 digest."""
+    with open(filename, "rb") as file:
+        return hashlib.file_digest(file, "sha1").hexdigest() == sha1_hash
