@@ -1,6 +1,6 @@
 """Train a small network on scikit-learn's handwritten digits, one op at a time.
 
-    python examples/train_digits.py
+python examples/train_digits.py
 """
 
 import argparse
@@ -41,7 +41,7 @@ def train(epochs, seed):
             loss.backward()
             trainer.step(len(batch))
             total += loss.sum()
-        progress.set_postfix(loss=f"{total.item() / len(train_x):.4f}")
+        progress.set_postfix(loss=f"{total.item() / len(train_x):.4f}", refresh=False)
     return (net(test_x).argmax(axis=1) == test_y).mean().item()
 
 

@@ -5,8 +5,18 @@
 array([2., 2.])
 """
 
-from ndengine import autograd, engine, gluon, initializer, nd, npx, optimizer, random, settings
-from ndengine import lr_scheduler
+from ndengine import (
+    autograd,
+    engine,
+    gluon,
+    initializer,
+    lr_scheduler,
+    nd,
+    npx,
+    optimizer,
+    random,
+    settings,
+)
 from ndengine import numpy as np
 from ndengine.errors import MXNetError
 from ndengine.imperative import Imperative

@@ -135,7 +135,9 @@ def _noise(arr: Any, uniform: bool, scale: float, shape: Shape | None = None) ->
     rng = random.generator(random.next_key(arr.device))
     dtype: Any = dtypes.FLOAT64 if arr.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
     shape = arr.shape if shape is None else shape
-    return (2 * rng.random(shape, dtype) - 1 if uniform else rng.standard_normal(shape, dtype)) * scale
+    return (
+        2 * rng.random(shape, dtype) - 1 if uniform else rng.standard_normal(shape, dtype)
+    ) * scale
 
 
 @register
@@ -325,7 +327,9 @@ class RNNFused(Initializer):
 
     def _init_weight(self, name: str, arr: Any) -> None:
         def size_for(inputs: int) -> int:
-            return sum(math.prod(shape) for _, shape in rnn_parts(input_size=inputs, **self._layout))
+            return sum(
+                math.prod(shape) for _, shape in rnn_parts(input_size=inputs, **self._layout)
+            )
 
         inputs, extra = divmod(arr.size - size_for(0), size_for(1) - size_for(0))
         if extra or inputs < 1:

@@ -379,7 +379,9 @@ class CTCLoss(Loss):
         if label_lengths is None:
             label_lengths = np.sum(label >= 0, axis=1)
         ends = 2 * label_lengths._viewed_as(np.ndarray).astype("int64")
-        totals = self._path_totals(npx.log_softmax(pred, axis=2), np.maximum(label, 0), pred_lengths)
+        totals = self._path_totals(
+            npx.log_softmax(pred, axis=2), np.maximum(label, 0), pred_lengths
+        )
         # A path ends on the last label or on the blank after it. `totals` has two extra places.
         final = [npx.pick(totals, ends + offset, axis=1) for offset in (1, 2)]
         loss = -_log_sum_exp(final)

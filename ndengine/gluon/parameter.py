@@ -39,7 +39,9 @@ def shape_is_known(shape: Sequence[int] | None) -> bool:
 def as_devices(device: Devices, ctx: Devices = None) -> list[Device]:
     """One device or several, under either name, as a list. The default is the current device."""
     chosen = device or ctx
-    return list(dict.fromkeys(map(choose_device, chosen if isinstance(chosen, Sequence) else [chosen])))
+    return list(
+        dict.fromkeys(map(choose_device, chosen if isinstance(chosen, Sequence) else [chosen]))
+    )
 
 
 class _Pending(NamedTuple):

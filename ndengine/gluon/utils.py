@@ -26,7 +26,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def split_data(data: Any, num_slice: int, batch_axis: int = 0, even_split: bool = True) -> list[Any]:
+def split_data(
+    data: Any, num_slice: int, batch_axis: int = 0, even_split: bool = True
+) -> list[Any]:
     """Cut an array into slices along an axis. Without `even_split`, the first may be one longer."""
     axis = normal_axis(batch_axis, data.ndim)
     if num_slice < 1 or (even_split and data.shape[axis] % num_slice):

@@ -106,7 +106,9 @@ class RNNCell(_Plain):
     The arguments after `activation` are the initializers and `input_size`, as in `LSTMCell`.
     """
 
-    def __init__(self, hidden_size: int, activation: Any = "tanh", *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, hidden_size: int, activation: Any = "tanh", *args: Any, **kwargs: Any
+    ) -> None:
         super().__init__(hidden_size, *args, **kwargs | {"activation": activation})
 
 
@@ -201,7 +203,10 @@ class _ConvCell(Spatial, _Cell):
                 "dilate": self._each(f"{side}_dilate", dilate),
                 "pad": self._each("i2h_pad", i2h_pad),
             }
-            for side, kernel, dilate in [("i2h", i2h_kernel, i2h_dilate), ("h2h", h2h_kernel, h2h_dilate)]
+            for side, kernel, dilate in [
+                ("i2h", i2h_kernel, i2h_dilate),
+                ("h2h", h2h_kernel, h2h_dilate),
+            ]
         }
         if not all(size % 2 for size in self._windows["h2h"]["kernel"]):
             raise ArgumentError(f"{type(self).__name__}: h2h_kernel must be odd, not {h2h_kernel}.")
@@ -220,7 +225,9 @@ class _ConvCell(Spatial, _Cell):
         return [(k - 1) * d for k, d in zip(window["kernel"], window["dilate"], strict=True)]
 
     def _laid_out(self, first: int, channels: int, spatial: tuple[int, ...]) -> tuple[int, ...]:
-        return (first, channels, *spatial) if self._channel_axis == 1 else (first, *spatial, channels)
+        return (
+            (first, channels, *spatial) if self._channel_axis == 1 else (first, *spatial, channels)
+        )
 
     def _weight_shapes(self, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (

@@ -40,7 +40,9 @@ class _Layer(Stateful, HybridBlock):
         self._mode = mode
         super().__init__(**kwargs)
         if layout not in ("TNC", "NTC"):
-            raise ArgumentError(f"{type(self).__name__}: layout must be TNC or NTC, not {layout!r}.")
+            raise ArgumentError(
+                f"{type(self).__name__}: layout must be TNC or NTC, not {layout!r}."
+            )
         self._layout, self._input_size = layout, input_size
         self._use_sequence_length = use_sequence_length
         self._sizes: dict[str, Any] = {
