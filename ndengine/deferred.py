@@ -12,8 +12,8 @@ from typing import Any
 from ndengine import imperative, modes
 from ndengine.compiler.plan import Call, trace
 from ndengine.errors import TraceError
-from ndengine.imperative import Completed
 from ndengine.ndarray import Alias, NDArray, Storage, detached, wrap
+from ndengine.operands import Completed, complete, convert, draw_key, freeze
 from ndengine.ops import indexing
 from ndengine.ops.node import Node, placeholder
 from ndengine.ops.registry import Attrs, Inferred, Op, constant, output
@@ -69,7 +69,7 @@ class Tracer:
 
     def new_key(self, device: Any) -> NDArray:
         """The key for a random op. It is drawn now, so values do not depend on when they are read."""
-        return imperative.draw_key(device)
+        return draw_key(device)
 
     def note_constant(self, array: NDArray) -> None:
         """Hear that the traced code has just made `array` from Python or NumPy data."""
@@ -96,13 +96,11 @@ class Tracer:
 
     def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
         """Trace one op."""
-        operands = imperative.convert(inputs, cls)
+        operands = convert(inputs, cls)
         cls = next((type(x) for x in operands if isinstance(x, NDArray)), cls)
         operands = [self.operand(x) if isinstance(x, NDArray) else x for x in operands]
         follows_mode = op.unpack(attrs).get("train", False) is None
-        completed, attrs = imperative.complete(
-            op, operands, imperative.freeze(op, attrs), self.new_key
-        )
+        completed, attrs = complete(op, operands, freeze(op, attrs), self.new_key)
         infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
         nodes = tuple(self.node_of(op, x) for x in infos)
         if op.dynamic:

@@ -10,23 +10,23 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
-from ndengine import conversion, dispatch, shortcuts, tape
-from ndengine.compiler.plan import Call, Plan, Write, check_writable, make_plan, plan_for
-from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
+from ndengine import dispatch, shortcuts, tape
+from ndengine.compiler.plan import Call, check_writable, make_plan
+from ndengine.errors import ArgumentError, DTypeError, NotTraceable, ShapeError
+from ndengine.history import (
+    histories,
+    history_of,
+    is_watched,
+)
 from ndengine.modes import NumpyShape, OptConstraint, thread
 from ndengine.ndarray import NDArray, wrap
+from ndengine.operands import Completed, builder_among, freeze, prepared
 from ndengine.ops import elementwise, indexing
-from ndengine.ops.registry import Attrs, Op, OpReq, remember
-from ndengine.shortcuts import Shortcut
+from ndengine.ops.registry import Attrs, Op, OpReq
 from ndengine.storage import dtypes, random
-from ndengine.storage.device import current_device
-from ndengine.storage.spec import SCALARS, Shape
-from ndengine.tape import FREED, AGInfo, Mark
-
-_CALLS_PER_SHORTCUT, _LONGEST_CHAIN = 8, 8
-_UNUSED_KEY = np.zeros((), dtypes.UINT64)
+from ndengine.storage.spec import SCALARS
+from ndengine.tape import Mark
+from ndengine.writes import assign, write
 
 
 def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] = NDArray) -> Any:
@@ -39,12 +39,8 @@ def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] 
         return modes.intercept.apply(op, inputs, attrs, cls)
     hint: Any
     try:
-        hint = (
-            attrs,
-            modes.recording,
-            getattr(inputs[0], "_spec", None),
-            getattr(inputs[-1], "_spec", None),
-        )
+        first, last = getattr(inputs[0], "_spec", None), getattr(inputs[-1], "_spec", None)
+        hint = attrs, modes.recording, first, last
         shortcut = op.shortcuts.get(hint)
     except (TypeError, IndexError):  # an attribute is a list, or there are no operands
         hint = shortcut = None
@@ -56,10 +52,11 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
     recording = thread.modes.recording
     if op.implicit and not isinstance(inputs, Completed):
         return _invoke_converted(op, inputs, attrs, cls)
-    signature, buffers, ready, first = [attrs], [], True, None
+    signature: list[Any] = [attrs]
+    buffers, ready, first = [], True, None
     for x in inputs:
         if isinstance(x, NDArray):
-            signature.append(x._spec)  # type: ignore[arg-type]
+            signature.append(x._spec)
             buffers.append(x._data)
             if not x._var.readable:
                 ready = False
@@ -68,7 +65,7 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
             if first is None and x._spec is not random.KEY:
                 first = x
         elif type(x) in SCALARS:
-            signature.append(SCALARS[type(x)])  # type: ignore[arg-type]
+            signature.append(SCALARS[type(x)])
             buffers.append(x)
         else:
             return _invoke_converted(op, inputs, attrs, cls)
@@ -84,7 +81,7 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
     if plan is None:
         if op.dynamic:
             return dispatch.run_dynamic(op, inputs, attrs, cls)
-        plan = make_plan(Call(op, attrs, key[1:], len(inputs)), key)  # type: ignore[arg-type]
+        plan = make_plan(Call(op, attrs, key[1:], len(inputs)), key)
 
     derivative = None
     if recording:
@@ -92,9 +89,9 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
         if mask:
             derivative = tape.derivative_for(plan, mask)
             plan = derivative.forward
-    if ready and _is_hot(plan) and hint is not None:
+    if ready and shortcuts.is_due(plan) and hint is not None:
         general = functools.partial(_invoke, op, attrs, hint)
-        _add_shortcut(op, hint, general, plan, inputs, cls, derivative, recording)
+        shortcuts.add(op, hint, general, plan, inputs, cls, derivative, recording)
     outputs = dispatch.execute(plan, inputs, buffers, ready, cls)
     if derivative is not None:
         info = tape.record(derivative, parents, (*inputs, *outputs))
@@ -105,18 +102,10 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
     return outputs[0] if plan.single else outputs[: plan.visible]
 
 
-def _is_hot(plan: Plan) -> bool:
-    plan.calls += 1
-    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline
-
-
-def _add_shortcut(op: Op, hint: Any, general: Shortcut, *call: Any) -> None:
-    """Calls that share a hint try their shortcuts in turn, and then the general path."""
-    earlier = op.shortcuts.get(hint)
-    depth = getattr(earlier, "depth", 0) % _LONGEST_CHAIN
-    shortcut: Any = shortcuts.build(*call, earlier if depth else general)  # type: ignore[call-arg]
-    shortcut.depth = depth + 1
-    remember(op.shortcuts, hint, shortcut)
+def _invoke_converted(op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
+    if (builder := builder_among(inputs)) is not None:
+        return builder.apply(op, inputs, attrs, cls)
+    return invoke(op, *prepared(op, inputs, attrs, cls), cls)
 
 
 def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
@@ -157,174 +146,6 @@ def binary_operator(op: Op, *, swap: bool = False) -> Callable[[Any, Any], Any]:
     return method
 
 
-# Operands that need work first
-
-
-class Completed(tuple[Any, ...]):
-    """Operands that already include the random key, if their op takes one."""
-
-
-def freeze(op: Op, attrs: Attrs) -> Attrs:
-    """Attributes in hashable form."""
-
-    def frozen(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            value = value.tolist()
-        if isinstance(value, list | tuple):
-            return tuple(map(frozen, value))
-        if type(value).__hash__ is None:
-            raise DTypeError(f"{op.name}: a {type(value).__name__} cannot be an attribute.")
-        return value
-
-    return frozen(attrs)
-
-
-def convert(inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:
-    """Turn operands into arrays and Python scalars. A NumPy scalar counts as a Python one."""
-    first = next((x for x in inputs if isinstance(x, NDArray)), None)
-
-    def converted(x: Any) -> Any:
-        if isinstance(x, NDArray) or type(x) in SCALARS:
-            return x
-        if isinstance(x, np.generic) and type(x.item()) in SCALARS:
-            return x.item()
-        if first is None:
-            return conversion.from_data(cls, x, None, current_device())
-        return conversion.from_data(type(first), x, None, first.device)
-
-    return list(map(converted, inputs))
-
-
-def complete(
-    op: Op, inputs: Sequence[Any], attrs: Attrs, new_key: Callable[[Any], Any]
-) -> tuple[Completed, Attrs]:
-    """Add what an op takes from its surroundings: the training mode, and a key for a device."""
-    if isinstance(inputs, Completed) or not op.implicit:
-        return Completed(inputs), attrs
-    named = op.unpack(attrs)
-    if named.get("train", False) is None:
-        named["train"] = thread.modes.training
-    if op.random:
-        devices = (x.device for x in inputs if isinstance(x, NDArray))
-        device = named.get("device") or next(devices, None) or current_device()
-        inputs = (new_key(device if named.get("train", True) else None), *inputs)
-    return Completed(inputs), tuple(named.values())
-
-
-def draw_key(device: Any) -> NDArray:
-    """The next key of a device's random stream, as an operand. With no device, one never used."""
-    return wrap(NDArray, _UNUSED_KEY if device is None else random.next_key(device), random.KEY)
-
-
-def _builder_among(inputs: Sequence[Any]) -> Any:
-    """What builds graphs for a symbolic operand, if there is one."""
-    return next((x.builder for x in inputs if hasattr(type(x), "builder")), None)
-
-
-def _prepared(
-    op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]
-) -> tuple[Completed, Attrs]:
-    operands = convert(inputs, cls)
-    for x in operands:
-        if isinstance(x, NDArray) and x._data is None:
-            x._dc.tracer.compute(x)  # type: ignore[union-attr]
-    return complete(
-        op, Completed(operands) if isinstance(inputs, Completed) else operands, attrs, draw_key
-    )
-
-
-def _invoke_converted(op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
-    if (builder := _builder_among(inputs)) is not None:
-        return builder.apply(op, inputs, attrs, cls)
-    return invoke(op, *_prepared(op, inputs, attrs, cls), cls)
-
-
-# History
-
-
-def histories(inputs: Sequence[Any]) -> tuple[list[AGInfo], int]:
-    """The tape entries of the operands that have one, and a bit for each such operand."""
-    parents, mask, bit = [], 0, 1
-    for x in inputs:
-        if isinstance(x, NDArray):
-            info = x._ag
-            if x._alias is not None or (info is not None and info.rule is FREED):
-                info = history_of(x)
-            if info is not None:
-                parents.append(info)
-                mask |= bit
-        bit <<= 1
-    return parents, mask
-
-
-def history_of(x: NDArray) -> AGInfo | None:
-    """The tape entry of an array, brought up to date."""
-    alias = x._alias
-    if alias is not None and alias.history is not (written := alias.root._ag):
-        if written is not None and written.rule is not None:  # a recorded write changed the root
-            _refuse_leaf("a recorded write", x)
-            _set_history(x, _record_only(indexing.window, (alias.root,), _window(x)))
-        alias.history = alias.root._ag
-    if x._ag is not None and x._ag.rule is FREED:  # backward has cut it loose
-        mark, x._ag = x._ag.mark, None
-        if mark is not None:
-            x._ag = tape.entry()
-            x._ag.mark = mark
-    return x._ag
-
-
-def _set_history(x: NDArray, info: AGInfo | None) -> None:
-    if info is not None and x._ag is not None and x._ag.mark is not None:
-        info.mark, x._ag.mark = x._ag.mark, None
-    x._ag = info
-
-
-def _record_only(op: Op, inputs: Sequence[NDArray], attrs: Attrs) -> AGInfo | None:
-    """Record a call whose effect comes about some other way. Its gradient must save nothing."""
-    parents, mask = histories(inputs)
-    if not mask:
-        return None
-    plan = plan_for(op, attrs, tuple(x._spec for x in inputs))
-    return tape.record(tape.derivative_for(plan, mask), parents, ())
-
-
-def _window(x: NDArray) -> tuple[Shape, Shape, int]:
-    """The shape, strides and offset of an array within its root."""
-    if x._alias is None:
-        return x.shape, x._spec.dense().strides, 0
-    root = x._alias.root
-    if not root._spec.contiguous:
-        raise AutogradError(
-            "a recorded write cannot go through a view of a detached, strided array. Copy that"
-            " array first."
-        )
-    moved = x._data.ctypes.data - root._data.ctypes.data
-    return x.shape, x._spec.strides, moved // x.dtype.itemsize if x.size else 0
-
-
-def _refuse_leaf(name: str, x: NDArray) -> None:
-    if x._ag is not None and x._ag.rule is None:
-        raise AutogradError(
-            f"{name}: an array with an attached gradient cannot be changed in place while"
-            " recording."
-            " Change it under `autograd.pause()`, or change a copy."
-        )
-
-
-# Writing
-
-
-def is_watched(arrays: Sequence[Any]) -> bool:
-    """Whether an op on these has to be recorded or traced."""
-    modes = thread.modes
-    if modes.intercept is not None:
-        return True
-    if not modes.recording:
-        return False
-    roots = [x._alias.root for x in arrays if isinstance(x, NDArray) and x._alias is not None]
-    return bool(histories([*arrays, *roots])[1])
-
-
 def invoke_into(
     op: Op, inputs: Sequence[Any], attrs: Attrs, out: Any, req: OpReq = OpReq.kWriteTo
 ) -> Any:
@@ -363,89 +184,6 @@ def _shielded(x: Any, outs: Sequence[NDArray]) -> Any:
     """A copy of an input that is about to be overwritten, in case the tape wants to keep it."""
     at_risk = isinstance(x, NDArray) and x._var.shared and any(x._var is out._var for out in outs)
     return invoke(elementwise.copy, (x,)) if at_risk and x._data is not None else x
-
-
-def assign(name: str, target: NDArray, value: NDArray) -> None:
-    """Make `target` hold `value`, a new array of the same shape and dtype, history included."""
-    modes = thread.modes
-    if modes.intercept is not None:
-        modes.intercept.assign(name, target, value)
-        return
-    if target._data is None:
-        target.wait_to_read()
-    root = target if target._alias is None else target._alias.root
-    if modes.recording:
-        for x in (root, target):
-            history_of(x)
-            _refuse_leaf(name, x)
-    if not target._var.shared:
-        # A new buffer costs no copy, and leaves the old one intact for the tape.
-        target._data, target._var = value._data, value._var
-        if modes.recording:
-            _set_history(target, value._ag)
-        return
-    info = (
-        _record_only(indexing.window_update, (root, value), _window(target))
-        if modes.recording
-        else None
-    )
-    write(elementwise.copy, (value,), (), (target,), False)
-    if info is not None:
-        _set_history(root, info)
-
-
-def write(
-    op: Op, inputs: Sequence[Any], attrs: Attrs, outs: Sequence[NDArray], adding: bool
-) -> None:
-    """Run `op` straight into `outs`, with no recording."""
-    if op.implicit and not isinstance(inputs, Completed):
-        inputs, attrs = _prepared(op, inputs, attrs, type(outs[0]))
-    operands, positions = list(inputs), []
-    for out in outs:
-        for position, x in enumerate(operands):  # noqa: B007
-            if x is out:
-                break
-        else:
-            position = len(operands)
-            operands.append(out)
-        positions.append(position)
-    signature: list[Any] = [attrs, adding, len(inputs), *positions]
-    buffers, ready = [], True
-    for x in operands:
-        if isinstance(x, NDArray) and x._data is not None:
-            signature.append(x._spec)
-            buffers.append(x._data)
-            if not x._var.readable:
-                ready = False
-        elif type(x) in SCALARS:
-            signature.append(SCALARS[type(x)])
-            buffers.append(x)
-        else:
-            _prepared(op, Completed(outs), attrs, NDArray)
-            return write(op, *_prepared(op, inputs, attrs, type(outs[0])), outs, adding)
-    key = tuple(signature)
-    try:
-        plan: Plan | None = op.plans.get(key)
-    except TypeError:
-        return write(op, inputs, freeze(op, attrs), outs, adding)
-    if plan is None:
-        writes = tuple(Write(position, adding) for position in positions)
-        plan = make_plan(Call(op, attrs, key[-len(operands) :], len(inputs), writes), key)
-    if (
-        ready
-        and positions == [0]
-        and len(operands) == len(inputs) == 2
-        and not (attrs or adding)
-        and _is_hot(plan)
-    ):
-
-        def general(operands: Sequence[Any], _: Any) -> None:
-            write(op, operands, (), operands[:1], False)
-
-        hint = outs[0]._spec, getattr(operands[1], "_spec", None)
-        _add_shortcut(op, hint, general, plan, operands, type(outs[0]), None, False)
-    dispatch.execute(plan, operands, buffers, ready, NDArray)
-    return None
 
 
 class Imperative:

@@ -16,9 +16,12 @@ from ndengine.compiler.plan import Plan
 from ndengine.compiler.pycode import PyCode, listed
 from ndengine.errors import blame
 from ndengine.ndarray import FREE, NDArray, share, storage_of
+from ndengine.ops.registry import Op, remember
 
 #: Takes the operands, and the class for a result that has no array operand to follow.
 Shortcut = Callable[[Sequence[Any], type[NDArray]], Any]
+
+_CALLS_PER_SHORTCUT, _LONGEST_CHAIN = 8, 8
 
 
 def _checks(
@@ -68,7 +71,7 @@ def _recording(code: PyCode, derivative: Derivative, operands: Sequence[Any]) ->
     ]
 
 
-def build(
+def _build(
     plan: Plan,
     operands: Sequence[Any],
     cls: type[NDArray],
@@ -124,3 +127,29 @@ def build(
         else f"return [{', '.join(f'o{k}' for k in range(plan.visible))}]"
     )
     return code.function("operands", "default")
+
+
+def is_due(plan: Plan) -> bool:
+    """Count a call that took the general path, and say whether to make a shortcut for it."""
+    plan.calls += 1
+    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline
+
+
+def add(
+    op: Op,
+    hint: Any,
+    general: Shortcut,
+    plan: Plan,
+    operands: Sequence[Any],
+    cls: type[NDArray],
+    derivative: Derivative | None,
+    recording: bool,
+) -> None:
+    """Keep a shortcut under `hint`. Calls with one hint try each in turn, and then `general`."""
+    earlier = op.shortcuts.get(hint)
+    depth = getattr(earlier, "depth", 0) % _LONGEST_CHAIN
+    shortcut: Any = _build(
+        plan, operands, cls, derivative, recording, earlier if earlier and depth else general
+    )
+    shortcut.depth = depth + 1
+    remember(op.shortcuts, hint, shortcut)

@@ -8,6 +8,7 @@ from typing import Any
 from ndengine import imperative, modes, tape
 from ndengine.autograd.replay import Flows, PlainPass, RecordedPass, check_saved
 from ndengine.errors import AutogradError, DTypeError, NotTraceable, ShapeError
+from ndengine.history import histories
 from ndengine.ndarray import NDArray, detached, overlaps, storage_of
 from ndengine.ops import creation
 from ndengine.ops.elementwise import copy
@@ -58,7 +59,7 @@ class Function:
                 f"{name}: this instance is on the tape already. Make a new one for each call."
             )
         arrays = [x for x in inputs if isinstance(x, NDArray)]
-        parents, mask = imperative.histories(arrays) if modes.thread.modes.recording else ([], 0)
+        parents, mask = histories(arrays) if modes.thread.modes.recording else ([], 0)
         with modes.changed(recording=False):
             result = self.forward(*inputs)
         if not mask:

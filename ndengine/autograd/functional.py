@@ -16,7 +16,8 @@ import numpy as np
 from ndengine import conversion, modes
 from ndengine.autograd.gradients import grad
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError
-from ndengine.imperative import Imperative, history_of, invoke
+from ndengine.history import history_of
+from ndengine.imperative import Imperative, invoke
 from ndengine.ndarray import NDArray
 from ndengine.ops import creation, elementwise, reduction, shape
 from ndengine.ops.registry import OpReq

@@ -6,16 +6,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import imperative, modes
+from ndengine import modes
 from ndengine.autograd.replay import PlainPass, Raw, RecordedPass, between, walk
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
-from ndengine.imperative import Imperative, history_of, invoke
+from ndengine.history import history_of
+from ndengine.imperative import Imperative, invoke
 from ndengine.ndarray import FREE, NDArray, wrap
 from ndengine.ops import creation, elementwise, shape
 from ndengine.ops.registry import OpReq, remember
 from ndengine.storage import dtypes, pool
 from ndengine.storage.spec import Spec
 from ndengine.tape import FREED, AGInfo, Mark
+from ndengine.writes import write
 
 Arrays = NDArray | Sequence[NDArray]
 
@@ -126,9 +128,7 @@ def _deliver(found: dict[AGInfo, Raw | None]) -> None:
         ):
             grad._data, grad._var = g[0], FREE  # nobody can tell this from a copy
         else:
-            imperative.write(
-                elementwise.copy, (wrap(NDArray, g[0], g[1]),), (), (grad,), mark.adding
-            )
+            write(elementwise.copy, (wrap(NDArray, g[0], g[1]),), (), (grad,), mark.adding)
             grad.wait_to_read()  # the engine does not know whose buffer that copy reads
         mark.fresh = True
 
@@ -142,7 +142,7 @@ def _deliver_zero(mark: Mark) -> None:
             " `attach_grad()`."
         )
     if not mark.adding:
-        imperative.write(creation.full_like, (grad, 0), (None, None), (grad,), False)
+        write(creation.full_like, (grad, 0), (None, None), (grad,), False)
 
 
 def backward(

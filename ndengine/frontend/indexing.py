@@ -9,6 +9,7 @@ import numpy as np
 
 from ndengine import conversion, imperative
 from ndengine.errors import IndexingError, blame
+from ndengine.history import is_watched
 from ndengine.imperative import invoke
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, share
@@ -120,7 +121,7 @@ def get_item(x: Any, key: Any) -> Any:
     if (
         not isinstance(x, NDArray)
         or x._data is None
-        or ((modes.recording or modes.intercept) and imperative.is_watched((x,)))
+        or ((modes.recording or modes.intercept) and is_watched((x,)))
     ):
         return invoke(indexing.index, (x,), (key,))
     return _plain_view(x, key)
@@ -136,7 +137,7 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
     key, arrays, x = _parsed(x, key)
     if arrays:
         imperative.invoke_into(indexing.gather_update, (x, value, *arrays), (key,), x)
-    elif x._var.saved and not x._var.shared and imperative.is_watched((x, value)):
+    elif x._var.saved and not x._var.shared and is_watched((x, value)):
         imperative.invoke_into(indexing.index_update, (x, value), (key,), x)
     else:
         whole = all(part == (None, None, None) for part in key) and len(key) <= x.ndim
@@ -144,7 +145,7 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
             x
             if whole or key == (Ellipsis,)
             else invoke(indexing.index, (x,), (key,))
-            if x._data is None or imperative.is_watched((x, value))
+            if x._data is None or is_watched((x, value))
             else _plain_view(x, key)
         )
         imperative.invoke_into(indexing.overwrite, (part, value), (), part)

@@ -15,9 +15,10 @@ from typing import Any
 from ndengine import modes, settings
 from ndengine.deferred import DCInfo, Tracer, deferred_array
 from ndengine.errors import NotTraceable, TraceError
-from ndengine.imperative import draw_key, invoke
+from ndengine.imperative import invoke
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, overlaps
+from ndengine.operands import draw_key
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.families import graph_op
 from ndengine.ops.node import Graph, Node, placeholder

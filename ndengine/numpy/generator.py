@@ -11,7 +11,7 @@ import numpy
 from ndengine import conversion, modes
 from ndengine.errors import AutogradError, NotTraceable, blame
 from ndengine.frontend.calls import require_default
-from ndengine.imperative import is_watched
+from ndengine.history import is_watched
 from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
 from ndengine.storage import dtypes

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 from ndengine.errors import ArgumentError, DTypeError, LinAlgError
 from ndengine.frontend.calls import call
-from ndengine.imperative import convert, invoke
+from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
 from ndengine.numpy.products import outer, tensordot, vecdot
+from ndengine.operands import convert
 from ndengine.ops import (
     contractions,
     decompositions,

@@ -1,0 +1,99 @@
+"""Keep the tape entries of arrays true when storage is written through one of several handles.
+
+A recorded write gives the root of the storage a new entry. Each view notices that the next time it
+is used, and is then recorded again as a window of the root.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ndengine import tape
+from ndengine.compiler.plan import plan_for
+from ndengine.errors import AutogradError
+from ndengine.modes import thread
+from ndengine.ndarray import NDArray
+from ndengine.ops import indexing
+from ndengine.ops.registry import Attrs, Op
+from ndengine.storage.spec import Shape
+from ndengine.tape import FREED, AGInfo
+
+
+def histories(inputs: Sequence[Any]) -> tuple[list[AGInfo], int]:
+    """The tape entries of the operands that have one, and a bit for each such operand."""
+    parents, mask, bit = [], 0, 1
+    for x in inputs:
+        if isinstance(x, NDArray):
+            info = x._ag
+            if x._alias is not None or (info is not None and info.rule is FREED):
+                info = history_of(x)
+            if info is not None:
+                parents.append(info)
+                mask |= bit
+        bit <<= 1
+    return parents, mask
+
+
+def history_of(x: NDArray) -> AGInfo | None:
+    """The tape entry of an array, brought up to date."""
+    alias = x._alias
+    if alias is not None and alias.history is not (written := alias.root._ag):
+        if written is not None and written.rule is not None:  # a recorded write changed the root
+            refuse_leaf("a recorded write", x)
+            set_history(x, record_only(indexing.window, (alias.root,), window_of(x)))
+        alias.history = alias.root._ag
+    if x._ag is not None and x._ag.rule is FREED:  # backward has cut it loose
+        mark, x._ag = x._ag.mark, None
+        if mark is not None:
+            x._ag = tape.entry()
+            x._ag.mark = mark
+    return x._ag
+
+
+def set_history(x: NDArray, info: AGInfo | None) -> None:
+    if info is not None and x._ag is not None and x._ag.mark is not None:
+        info.mark, x._ag.mark = x._ag.mark, None
+    x._ag = info
+
+
+def record_only(op: Op, inputs: Sequence[NDArray], attrs: Attrs) -> AGInfo | None:
+    """Record a call whose effect comes about some other way. Its gradient must save nothing."""
+    parents, mask = histories(inputs)
+    if not mask:
+        return None
+    plan = plan_for(op, attrs, tuple(x._spec for x in inputs))
+    return tape.record(tape.derivative_for(plan, mask), parents, ())
+
+
+def window_of(x: NDArray) -> tuple[Shape, Shape, int]:
+    """The shape, strides and offset of an array within its root."""
+    if x._alias is None:
+        return x.shape, x._spec.dense().strides, 0
+    root = x._alias.root
+    if not root._spec.contiguous:
+        raise AutogradError(
+            "a recorded write cannot go through a view of a detached, strided array. Copy that"
+            " array first."
+        )
+    moved = x._data.ctypes.data - root._data.ctypes.data
+    return x.shape, x._spec.strides, moved // x.dtype.itemsize if x.size else 0
+
+
+def refuse_leaf(name: str, x: NDArray) -> None:
+    if x._ag is not None and x._ag.rule is None:
+        raise AutogradError(
+            f"{name}: an array with an attached gradient cannot be changed in place while"
+            " recording. Change it under `autograd.pause()`, or change a copy."
+        )
+
+
+def is_watched(arrays: Sequence[Any]) -> bool:
+    """Whether an op on these has to be recorded or traced."""
+    modes = thread.modes
+    if modes.intercept is not None:
+        return True
+    if not modes.recording:
+        return False
+    roots = [x._alias.root for x in arrays if isinstance(x, NDArray) and x._alias is not None]
+    return bool(histories([*arrays, *roots])[1])

@@ -1,0 +1,105 @@
+"""Put results into arrays that already exist."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ndengine import dispatch, shortcuts
+from ndengine.compiler.plan import Call, Plan, Write, make_plan
+from ndengine.history import (
+    history_of,
+    record_only,
+    refuse_leaf,
+    set_history,
+    window_of,
+)
+from ndengine.modes import thread
+from ndengine.ndarray import NDArray
+from ndengine.operands import Completed, freeze, prepared
+from ndengine.ops import elementwise, indexing
+from ndengine.ops.registry import Attrs, Op
+from ndengine.storage.spec import SCALARS
+
+
+def assign(name: str, target: NDArray, value: NDArray) -> None:
+    """Make `target` hold `value`, a new array of the same shape and dtype, history included."""
+    modes = thread.modes
+    if modes.intercept is not None:
+        modes.intercept.assign(name, target, value)
+        return
+    if target._data is None:
+        target.wait_to_read()
+    root = target if target._alias is None else target._alias.root
+    if modes.recording:
+        for x in (root, target):
+            history_of(x)
+            refuse_leaf(name, x)
+    if not target._var.shared:
+        # A new buffer costs no copy, and leaves the old one intact for the tape.
+        target._data, target._var = value._data, value._var
+        if modes.recording:
+            set_history(target, value._ag)
+        return
+    info = (
+        record_only(indexing.window_update, (root, value), window_of(target))
+        if modes.recording
+        else None
+    )
+    write(elementwise.copy, (value,), (), (target,), False)
+    if info is not None:
+        set_history(root, info)
+
+
+def write(
+    op: Op, inputs: Sequence[Any], attrs: Attrs, outs: Sequence[NDArray], adding: bool
+) -> None:
+    """Run `op` straight into `outs`, with no recording."""
+    if op.implicit and not isinstance(inputs, Completed):
+        inputs, attrs = prepared(op, inputs, attrs, type(outs[0]))
+    operands, positions = list(inputs), []
+    for out in outs:
+        for position, x in enumerate(operands):  # noqa: B007
+            if x is out:
+                break
+        else:
+            position = len(operands)
+            operands.append(out)
+        positions.append(position)
+    signature: list[Any] = [attrs, adding, len(inputs), *positions]
+    buffers, ready = [], True
+    for x in operands:
+        if isinstance(x, NDArray) and x._data is not None:
+            signature.append(x._spec)
+            buffers.append(x._data)
+            if not x._var.readable:
+                ready = False
+        elif type(x) in SCALARS:
+            signature.append(SCALARS[type(x)])
+            buffers.append(x)
+        else:
+            prepared(op, Completed(outs), attrs, NDArray)
+            return write(op, *prepared(op, inputs, attrs, type(outs[0])), outs, adding)
+    key = tuple(signature)
+    try:
+        plan: Plan | None = op.plans.get(key)
+    except TypeError:
+        return write(op, inputs, freeze(op, attrs), outs, adding)
+    if plan is None:
+        writes = tuple(Write(position, adding) for position in positions)
+        plan = make_plan(Call(op, attrs, key[-len(operands) :], len(inputs), writes), key)
+    if (
+        ready
+        and positions == [0]
+        and len(operands) == len(inputs) == 2
+        and not (attrs or adding)
+        and shortcuts.is_due(plan)
+    ):
+
+        def general(operands: Sequence[Any], _: Any) -> None:
+            write(op, operands, (), operands[:1], False)
+
+        hint = outs[0]._spec, getattr(operands[1], "_spec", None)
+        shortcuts.add(op, hint, general, plan, operands, type(outs[0]), None, False)
+    dispatch.execute(plan, operands, buffers, ready, NDArray)
+    return None
