@@ -1,38 +1,27 @@
 """Random graphs, each with the values that NumPy gives, for finding the compiler's mistakes.
 
-    python tests/random_graphs.py FIRST_SEED COUNT
-
 Inputs are small whole numbers, so most sums are exact in any order and results must be equal. A
 value that is not exact carries a bound on its error, and never reaches a discontinuous op.
-Buffers lie against unreadable pages, so a kernel that strays ends the process.
 """
 
 import contextlib
-import ctypes
-import faulthandler
-import functools
 import math
-import mmap
 import random
-import sys
 from dataclasses import dataclass
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
+from guard_pages import laid_out
 from scipy import special
 
 import ndengine as mx
-from ndengine.compiler.program import Program
-from ndengine.graph.cached_op import CachedOp
-from ndengine.imperative import invoke
-from ndengine.ndarray import wrap
 from ndengine.ops.indexing import stored, thaw
 from ndengine.ops.node import Graph, placeholder, registry
-from ndengine.storage import dtypes, pool
+from ndengine.storage import dtypes
 from ndengine.storage.spec import SCALARS, Spec
 
-DTYPES = sorted(set(dtypes.SUPPORTED) - dtypes.COMPLEXES, key=str)
+FLOATS = [np.dtype(kind) for kind in (ml_dtypes.bfloat16, "float16", "float32", "float64")]
+DTYPES = [dtypes.BOOL, *sorted(dtypes.INTEGERS, key=str), *FLOATS]
 SMALL = (1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33)
 #: Both sides of the limits in `tiling`, `loops`, `product_tiling` and `gemm`.
 LARGE = (
@@ -40,51 +29,7 @@ LARGE = (
     4096, 4097, 16383, 16384, 16385, 33000, 66000,
 )  # fmt: skip
 MOST_ELEMENTS = 150_000
-
-
-def guarded(shape, dtype, at_end=True):
-    """An array that touches an unreadable page at its end, or at its start."""
-    if sys.platform == "win32":
-        return np.empty(shape, dtype)
-    page, nbytes = mmap.PAGESIZE, math.prod(shape) * np.dtype(dtype).itemsize
-    inner = -(-nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    memory[page : page + inner] = 0x55
-    for start in (0, page + inner):
-        address = ctypes.c_void_p(memory.ctypes.data + start)
-        assert _libc().mprotect(address, ctypes.c_size_t(page), 0) == 0
-    return np.ndarray(shape, dtype, memory, page + (inner - nbytes) * at_end)
-
-
-@functools.cache
-def _libc():
-    return ctypes.CDLL(None)
-
-
-@contextlib.contextmanager
-def guarded_pool(at_end):
-    """Generated kernels, whose outputs and temporaries are all guarded."""
-
-    def allocator(shape, dtype):
-        return functools.partial(guarded, shape, dtype, at_end)
-
-    with (
-        mock.patch.object(pool, "allocator", allocator),
-        mock.patch("ndengine.codegen.runtime.MAX_STACK_BYTES", 0),
-        mx.settings.override(kernels="generated"),
-    ):
-        yield
-
-
-def laid_out(values, strides, at_end=True):
-    """A guarded copy of `values` with these strides, in elements."""
-    reaches = [max(size - 1, 0) * step for size, step in zip(values.shape, strides, strict=True)]
-    memory = guarded((sum(map(abs, reaches)) + 1,), values.dtype, at_end)
-    start = -sum(min(reach, 0) for reach in reaches) * values.itemsize
-    steps = [step * values.itemsize for step in strides]
-    array = np.ndarray(values.shape, values.dtype, memory, start, steps)
-    array[...] = values
-    return array
+KINKED = ("absolute", "relu", "maximum", "minimum", "max", "min")
 
 
 @dataclass(eq=False)
@@ -95,7 +40,7 @@ class Value:
 
     @property
     def is_float(self):
-        return self.node.dtype in dtypes.FLOATS
+        return self.node.dtype in FLOATS
 
     @property
     def wide(self):
@@ -133,10 +78,12 @@ class RandomGraph:
         self.special, self.big = rng.random() < 0.15, rng.random() < 0.6
         self.inputs, self.values, self.steps = [], [], []
         self.values.append(self.new_input(self.shape()))
+        #: Some derivative jumps at a value that is not exact, so gradients cannot be compared.
+        self.kinked = False
         kinds = [self.unary, self.binary, self.binary, self.reduce, self.view]
         kinds += rng.choices(
             [self.cast, self.select, self.reduce, self.view, self.rows, self.smooth, self.join,
-             self.update, self.product, self.product, self.binary], k=6,
+             self.update, self.product, self.product, self.binary, self.recur], k=6,
         )  # fmt: skip
         for _ in range(rng.choice([2, 4, 6, 10, 16])):
             with contextlib.suppress(Unsuitable), np.errstate(all="ignore"):
@@ -183,7 +130,7 @@ class RandomGraph:
         dtype = dtype or (self.dtype if self.rng.random() < 0.93 else self.rng.choice(DTYPES))
         spec = Spec(shape, dtype, mx.cpu(), self.strides(shape))
         values = np.asarray(self.numbers.integers(-3 * (dtype.kind not in "ub"), 4, shape), float)
-        if self.special and dtype in dtypes.FLOATS and values.size:
+        if self.special and dtype in FLOATS and values.size:
             values.flat[self.numbers.integers(0, values.size, 3)] = self.rng.choices(
                 [np.nan, np.inf, -np.inf, -0.0], k=3
             )
@@ -225,6 +172,7 @@ class RandomGraph:
             require(value.is_float and not self.special and np.isfinite(value.wide).all())
             value.error = error + 8 * float(ml_dtypes.finfo(node.dtype).eps) * value.largest + 1e-30
             require(value.error < 0.05 * (1 + value.largest) and value.largest < 30_000)
+            self.kinked |= name in KINKED
         self.steps.append((op, operands, attrs, value))
         self.values.append(value)
         return value
@@ -249,6 +197,7 @@ class RandomGraph:
         if name == "multiply":
             error *= 1 + max(x.largest, getattr(y, "largest", 3))
         require(not error or name in ("add", "subtract", "multiply", "maximum", "minimum"))
+        require(name != "floor_divide" or x.node.dtype != dtypes.BOOL)
         if "divide" in name:  # the sign of a zero that came from a maximum or a sum is not fixed
             require(np.all(getattr(operands[1], "array", operands[1]) != 0))
         comparing = name in ("less", "equal")
@@ -347,6 +296,8 @@ class RandomGraph:
             return (*self.rng.choices(ends, k=2), step) if size > 2 else (None, None, step)
 
         key = tuple(map(part, shape))
+        if self.rng.random() < 0.15:
+            key = tuple((None, None, self.rng.choice([None, -1])) for _ in shape)
         require(np.broadcast_to(0, shape)[thaw(key)].size or self.rng.random() < 0.05)
         return key
 
@@ -391,11 +342,13 @@ class RandomGraph:
         if self.rng.random() < 0.4:  # from the array itself
             source = tuple(p if type(p) is tuple else 0 for p in key)
             y = self.apply("index", [x], lambda _, a: a[thaw(source)], x.error, key=source)
-            if self.rng.random() < 0.5:
+            y = self.rng.choice([x, y, y])
+            if self.rng.random() < 0.3:
                 self.unary(y)
-            y = self.values[-1]
+                y = self.values[-1]
         else:
             y = self.partner(part.shape, False)
+        require(_broadcasts(y.node.shape, part.shape))
         require(np.broadcast_shapes(y.node.shape, part.shape) == part.shape)
         require(x.is_float or not y.is_float)
 
@@ -408,7 +361,7 @@ class RandomGraph:
 
     def product(self, x):
         rng, shape = self.rng, x.node.shape
-        require(shape and x.node.dtype in dtypes.FLOATS)
+        require(shape and x.node.dtype in FLOATS)
         batch = tuple(rng.choice([n, n, 1]) for n in shape[:-2])[rng.choice([0, 0, 1, 2]) :]
         if len(shape) <= 2 and rng.random() < 0.15:
             batch = (rng.choice(SMALL),)
@@ -434,94 +387,57 @@ class RandomGraph:
         for _ in range(rng.randint(0, 2)):
             rng.choice([self.unary, self.binary])(self.values[-1])
 
-    # Running it
+    def recur(self, _):
+        """An unrolled recurrent net, whose rows are now and then not independent."""
+        rng, dtype = self.rng, self.dtype
+        require(dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and not self.special)
+        length, rows = rng.randint(2, 5), rng.choice([2, 11, 12, 13, 18, 32, 50])
+        units, gates = rng.choice([5, 16, 18, 32, 64, 70]), rng.choice([1, 1, 2])
+        shape, time_axis = [rows, gates * units], rng.randrange(2)
+        shape.insert(time_axis, length + rng.randrange(2))
+        sequence, bias = self.new_input(tuple(shape), dtype), self.new_input((shape[-1],), dtype)
+        weight, state = (
+            self.new_input((units, gates * units), dtype),
+            self.new_input((rows, units), dtype),
+        )
+        self.values += [weight, state]
+
+        def exact(name, *operands):
+            return self.apply(name, operands, lambda _, *xs: getattr(np, name)(*xs))
+
+        def part(x, *key):
+            return self.apply("index", [x], lambda _, a: a[thaw(key)], key=key)
+
+        whole, states = (None, None, None), []
+        for t in range(length):
+            now = part(sequence, *[whole] * time_axis, t)
+            state = exact("add", exact("add", exact("matmul", state, weight), bias), now)
+            if gates == 2:
+                first, second = (part(state, whole, (k, k + units, None)) for k in (0, units))
+                state = exact("subtract", first, second)
+            match rng.randrange(14):
+                case 0:
+                    state = exact("add", state, part(state, (None, None, -1)))
+                case 1:
+                    state = exact("add", state, part(state, rng.randrange(rows)))
+                case 2:
+                    ends = [part(state, (1, None, None)), part(state, (0, 1, None))]
+                    state = self.apply("concatenate", ends, lambda _, *xs: np.concatenate(xs))
+                case 3 | 4:
+                    options = {"axis": rng.randrange(2), "keepdims": True}
+                    top = self.apply("max", [state], lambda _, a, o=options: a.max(**o), **options)
+                    state = exact("subtract", state, top)
+                case 5 if rows == units:
+                    state = exact("add", state, self.apply("transpose", [state], lambda _, a: a.T))
+            state = exact("maximum", exact("minimum", state, 9), -9)
+            states.append(state)
+        name, axis = rng.choice(["concatenate", "stack"]), rng.randrange(2)
+        self.apply(name, states, lambda _, *xs: getattr(np, name)(xs, axis), axis=axis)
 
     def graph(self):
         stores = [(t.node, stored.body(t.node, x.node)) for t, x in self.stores.items()]
         return Graph([x.node for x in self.inputs], [x.node for x in self.outputs], stores)
 
-    def buffers(self, at_end=True):
-        return [
-            x.array if x.node.spec.weak else laid_out(x.array, x.node.spec.strides, at_end)
-            for x in self.inputs
-        ]
-
-    def check(self, how, outputs, inputs):
-        pairs = [
-            *zip(outputs, self.outputs, strict=True),
-            *zip(inputs, (self.stores.get(x, x) for x in self.inputs), strict=True),
-        ]
-        for number, (got, want) in enumerate(pairs):
-            got, label = np.asarray(got), f"{how}: value {number} of\n{self.graph()}"
-            assert (got.shape, got.dtype) == (want.node.shape, want.node.dtype), label
-            if want.is_float:
-                got = got.astype(np.float64)
-                right = (got == want.wide) | (abs(got - want.wide) <= want.error)
-                right |= np.isnan(got) & np.isnan(want.wide)
-            else:
-                right = got == want.array
-            if not right.all():
-                place = tuple(np.argwhere(~right)[0].tolist())
-                expected = np.asarray(want.array)[place]
-                raise AssertionError(
-                    f"{(~right).sum()} wrong; at {place}, {got[place]} and not {expected}. {label}"
-                )
-
-    def run_program(self, how, *, aliases, given, at_end=True):
-        program, buffers = Program(self.graph(), aliases=aliases), self.buffers(at_end)
-        outs = [guarded(x.node.shape, x.node.dtype, at_end) for x in self.outputs if given]
-        outputs = program.run(*buffers, *outs)
-        self.check(how, outs or outputs, buffers)
-        for k, output in enumerate(outputs):
-            others = [*buffers, *(x for j, x in enumerate(outputs) if j != k and not aliases)]
-            assert not program.owned[k] or not any(np.may_share_memory(output, x) for x in others)
-            assert Spec.of(output, None) is program.specs[k].on(None), how
-
-    def run_on_arrays(self, how, wrapper):
-        arrays = [
-            buffer if x.node.spec.weak else wrap(mx.np.ndarray, buffer, x.node.spec)
-            for x, buffer in zip(self.inputs, self.buffers(), strict=True)
-        ]
-        given = dict(zip(self.inputs, arrays, strict=True))
-
-        def function():
-            known = dict(given)
-            for op, operands, attrs, value in self.steps:
-                known[value] = invoke(op, [known.get(x, x) for x in operands], attrs)
-            outputs = [known[x].copy() if self.stores else known[x] for x in self.outputs]
-            for target, value in [(t, known[x].copy()) for t, x in self.stores.items()]:
-                known[target][...] = value
-            return outputs
-
-        self.check(how, wrapper(function)(), arrays)
-
 
 def _broadcasts(a, b):
     return all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1], strict=False))
-
-
-def check_seed(seed):
-    """Run one graph in several ways, and compare each with NumPy."""
-    graph = RandomGraph(seed)
-    aliases = seed % 3 == 0 and not graph.stores
-    with np.errstate(all="ignore"):
-        with mx.settings.override(kernels="reference"):
-            graph.run_program("reference", aliases=aliases, given=seed % 3 == 1)
-        with guarded_pool(at_end=seed % 2):
-            graph.run_program("generated", aliases=aliases, given=seed % 3 == 1, at_end=seed % 2)
-        with mx.settings.override(kernels="generated"):
-            graph.run_on_arrays("cached op", CachedOp)
-
-
-if __name__ == "__main__":
-    faulthandler.enable()
-    first, count = map(int, sys.argv[1:])
-    failed = 0
-    for seed in range(first, first + count):
-        print("seed", seed, flush=True)
-        try:
-            check_seed(seed)
-        except Exception as error:
-            failed += 1
-            sys.excepthook(type(error), error, error.__traceback__)
-    sys.exit(failed > 0)

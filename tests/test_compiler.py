@@ -1,15 +1,16 @@
-"""Generated code against NumPy. For a longer search, run `random_graphs.py` itself."""
+"""Generated code against NumPy. For a longer search, run `fuzz_compiler.py`."""
 
 import itertools
 import os
 import platform
 from pathlib import Path
 
+import fuzz_compiler
 import numpy as np
 import pytest
-import random_graphs
+from guard_pages import guarded_pool, laid_out
 from helpers import assert_close, run_program
-from random_graphs import DTYPES, guarded_pool, laid_out
+from random_graphs import DTYPES
 
 import ndengine as mx
 from ndengine.codegen.target import host
@@ -41,7 +42,7 @@ def whole_numbers(*shape, dtype="float32"):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(seed):
-    random_graphs.check_seed(seed)
+    fuzz_compiler.check_seed(seed)
 
 
 @pytest.mark.parametrize("threads, cpu", [(1, ""), (3, ""), (2, "avx2")])
@@ -52,10 +53,10 @@ def test_other_thread_counts_and_vector_widths(threads, cpu):
         f"""
         import sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})
-        import random_graphs, test_compiler
+        import fuzz_compiler, test_compiler
 
         for seed in range({100 * threads}, {100 * threads + 20}):
-            random_graphs.check_seed(seed)
+            fuzz_compiler.check_seed(seed)
         for sizes in test_compiler.PRODUCTS[-5:]:
             test_compiler.test_products(sizes, "float32")
         """,
@@ -65,9 +66,9 @@ def test_other_thread_counts_and_vector_widths(threads, cpu):
 
 def test_the_search_notices_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(registry["subtract"], "scalar", lambda s, x, y: y - x)
-    with pytest.raises(AssertionError, match=r"wrong; at .* generated"):
+    with pytest.raises(AssertionError, match=r"^generated: value"):
         for seed in range(60):
-            random_graphs.check_seed(seed)
+            fuzz_compiler.check_seed(seed)
 
 
 #: Rows, terms and columns, on both sides of each tile size and packing rule.
