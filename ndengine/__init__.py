@@ -7,6 +7,9 @@ array([2., 2.])
 
 from ndengine import (
     autograd,
+    base,
+    context,
+    device,
     engine,
     gluon,
     initializer,
@@ -16,11 +19,15 @@ from ndengine import (
     optimizer,
     random,
     settings,
+    test_utils,
+    util,
 )
 from ndengine import numpy as np
+from ndengine.device import cpu_pinned
 from ndengine.errors import MXNetError
 from ndengine.imperative import Imperative
 from ndengine.storage.device import Device, cpu, current_device, gpu, num_gpus
+from ndengine.util import is_np_array, is_np_shape, np_array, np_shape, set_np_shape, use_np
 from ndengine.version import VERSION
 
 __version__ = VERSION
@@ -30,5 +37,8 @@ Context, current_context = Device, current_device
 
 __all__ = [
     "Context", "Device", "Imperative", "MXNetError", "autograd", "cpu", "current_context",
-    "current_device", "engine", "gluon", "gpu", "init", "initializer", "lr_scheduler", "optimizer", "np", "npx", "nd", "num_gpus", "random", "settings",
+    "current_device", "engine", "gluon", "gpu", "init", "initializer", "lr_scheduler", "optimizer",
+    "np", "npx", "nd", "num_gpus", "random", "settings",
+    "base", "context", "cpu_pinned", "device", "is_np_array", "is_np_shape", "ndarray", "np_array",
+    "np_shape", "set_np_shape", "test_utils", "use_np", "util",
 ]  # fmt: skip

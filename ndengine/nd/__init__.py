@@ -1,15 +1,55 @@
-"""`nd`: MXNet's classic array API."""
+"""`nd`: MXNet's classic array API. Its operators come from the table in `ndengine.ops.classic`.
 
-from typing import Any
+>>> from ndengine import nd
+>>> nd.arange(6).reshape(2, -1).sum(axis=1).asnumpy()
+array([ 3., 12.], dtype=float32)
+"""
 
 from ndengine.engine import wait_for_all as waitall
-from ndengine.nd import op
-from ndengine.nd.creation import arange, array, empty, full, ones, zeros
+from ndengine.nd import contrib, linalg, op, random
+from ndengine.nd import op as _internal  # noqa: F401
+from ndengine.nd.calls import namespace
+from ndengine.nd.functions import (
+    add,
+    arange,
+    array,
+    concatenate,
+    divide,
+    empty,
+    equal,
+    eye,
+    full,
+    greater,
+    greater_equal,
+    lesser,
+    lesser_equal,
+    linspace,
+    logical_and,
+    logical_or,
+    logical_xor,
+    maximum,
+    minimum,
+    modulo,
+    moveaxis,
+    multiply,
+    not_equal,
+    onehot_encode,
+    ones,
+    power,
+    split_v2,
+    subtract,
+    true_divide,
+    zeros,
+)
 from ndengine.nd.ndarray import NDArray
+from ndengine.ops.classic import TABLE
 
-__all__ = ["NDArray", "arange", "array", "empty", "full", "ones", "op", "waitall", "zeros"]
-
-
-def __getattr__(name: str) -> Any:
-    function = globals()[name] = getattr(op, name)
-    return function
+__getattr__, __dir__ = namespace(__name__, "", NDArray)
+__all__ = [
+    "NDArray", "add", "arange", "array", "concatenate", "contrib", "divide", "empty", "equal",
+    "eye", "full", "greater", "greater_equal", "lesser", "lesser_equal", "linalg", "linspace",
+    "logical_and", "logical_or", "logical_xor", "maximum", "minimum", "modulo", "moveaxis",
+    "multiply", "not_equal", "onehot_encode", "ones", "op", "power", "random", "split_v2",
+    "subtract", "true_divide", "waitall", "zeros",
+]  # fmt: skip
+__all__ += [name for name in TABLE if not name.startswith("_")]

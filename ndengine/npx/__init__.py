@@ -1,72 +1,87 @@
 """`npx`: what goes with `np` but is not in NumPy."""
 
-from __future__ import annotations
-
-from typing import Any
-
-from ndengine.engine import wait_for_all as waitall  # noqa: F401
-from ndengine.imperative import invoke
+from ndengine.device import Device, cpu, cpu_pinned, current_device, gpu, gpu_memory_info, num_gpus
+from ndengine.engine import wait_for_all as waitall
+from ndengine.npx import nn as _nn
+from ndengine.npx import random
+from ndengine.npx.control_flow import cond, foreach, while_loop
+from ndengine.npx.functions import (
+    activation,
+    batch_dot,
+    dropout,
+    fully_connected,
+    log_softmax,
+    nonzero,
+    one_hot,
+    pick,
+    relu,
+    sigmoid,
+    softmax,
+    sparse_cross_entropy,
+)
+from ndengine.npx.functions import classic_function as _classic
 from ndengine.npx.nn import *  # noqa: F403
-from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import activation as activations
-from ndengine.ops import indexing, products, random
+from ndengine.storage.random import seed
+from ndengine.util import (
+    is_np_array,
+    is_np_default_dtype,
+    is_np_shape,
+    reset_np,
+    set_np,
+    set_np_default_dtype,
+    use_np,
+    use_np_array,
+    use_np_shape,
+)
 
+current_context = current_device
 
-def relu(data: Any) -> ndarray:
-    """max(x, 0)."""
-    return invoke(activations.relu, (data,), (), ndarray)
+add_n = _classic("add_n")
+arange_like = _classic("arange_like")
+batch_flatten = _classic("batch_flatten")
+broadcast_greater = _classic("broadcast_greater")
+broadcast_like = _classic("broadcast_like")
+cast = _classic("cast")
+constraint_check = _classic("constraint_check")
+digamma = _classic("digamma")
+erf = _classic("erf")
+erfinv = _classic("erfinv")
+gamma = _classic("gamma")
+gammaln = _classic("gammaln")
+gather_nd = _classic("gather_nd")
+index_add = _classic("index_add")
+index_update = _classic("index_update")
+masked_log_softmax = _classic("masked_log_softmax")
+masked_softmax = _classic("masked_softmax")
+norm = _classic("norm")
+pad = _classic("pad")
+reshape = _classic("reshape")
+reshape_like = _classic("reshape_like")
+round_ste = _classic("round_ste")
+sequence_last = _classic("sequence_last")
+sequence_mask = _classic("sequence_mask")
+sequence_reverse = _classic("sequence_reverse")
+shape_array = _classic("shape_array")
+sign_ste = _classic("sign_ste")
+slice = _classic("slice")
+slice_channel = _classic("slice_channel")
+slice_like = _classic("slice_like")
+smooth_l1 = _classic("smooth_l1")
+softsign = _classic("softsign")
+stop_gradient = _classic("stop_gradient")
+topk = _classic("topk")
 
-
-def sigmoid(data: Any) -> ndarray:
-    """1 / (1 + exp(-x))."""
-    return invoke(activations.sigmoid, (data,), (), ndarray)
-
-
-def activation(data: Any, act_type: str = "relu") -> ndarray:
-    """An activation function by name."""
-    return invoke(activations.activation, (data,), (act_type,), ndarray)
-
-
-def softmax(data: Any, axis: int = -1) -> ndarray:
-    """exp(x), scaled to add up to one along an axis."""
-    return invoke(activations.softmax, (data,), (axis,), ndarray)
-
-
-def log_softmax(data: Any, axis: int = -1) -> ndarray:
-    """The logarithm of softmax."""
-    return invoke(activations.log_softmax, (data,), (axis,), ndarray)
-
-
-def pick(
-    data: Any, index: Any, axis: int = -1, mode: str = "clip", keepdims: bool = False
-) -> ndarray:
-    """One element from each line along an axis."""
-    return invoke(indexing.pick, (data, index), (axis, keepdims, mode), ndarray)
-
-
-def dropout(data: Any, p: float = 0.5, mode: str = "training", axes: Any = None) -> ndarray:
-    """Zero elements at random in training."""
-    return invoke(
-        random.dropout, (data,), (p, axes or (), True if mode == "always" else None), ndarray
-    )
-
-
-def fully_connected(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    num_hidden: int | None = None,
-    no_bias: bool | None = None,
-    flatten: bool = True,
-    activation: str | None = None,
-) -> ndarray:
-    """x @ weight.T + bias."""
-    inputs = (x, weight) if bias is None or no_bias else (x, weight, bias)
-    if activation is not None and num_hidden is None:
-        return invoke(activations.dense, inputs, (flatten, activation), ndarray)
-    return invoke(products.fully_connected, inputs, (num_hidden, flatten), ndarray)
-
-
-def sparse_cross_entropy(data: Any, label: Any, axis: int = -1) -> ndarray:
-    """The negative log-probability of each label, under the softmax of data along an axis."""
-    return invoke(activations.sparse_cross_entropy, (data, label), (axis,), ndarray)
+__all__ = [
+    "Device", "activation", "add_n", "arange_like", "batch_dot", "batch_flatten",
+    "broadcast_greater", "broadcast_like", "cast", "cond", "constraint_check", "cpu", "cpu_pinned",
+    "current_context", "current_device", "digamma", "dropout", "erf", "erfinv", "foreach",
+    "fully_connected", "gamma", "gammaln", "gather_nd", "gpu", "gpu_memory_info", "index_add",
+    "index_update", "is_np_array", "is_np_default_dtype", "is_np_shape", "log_softmax",
+    "masked_log_softmax", "masked_softmax", "nonzero", "norm", "num_gpus", "one_hot", "pad", "pick",
+    "random", "relu", "reset_np", "reshape", "reshape_like", "round_ste", "seed", "sequence_last",
+    "sequence_mask", "sequence_reverse", "set_np", "set_np_default_dtype", "shape_array", "sigmoid",
+    "sign_ste", "slice", "slice_channel", "slice_like", "smooth_l1", "softmax", "softsign",
+    "sparse_cross_entropy", "stop_gradient", "topk", "use_np", "use_np_array", "use_np_shape",
+    "waitall", "while_loop",
+]  # fmt: skip
+__all__ += _nn.__all__

@@ -3,12 +3,26 @@
 `nd`, `sym` and the reader of model files all stand on `TABLE`. Start reading at `table.Classic`.
 """
 
-from ndengine.ops.classic import arithmetic, layers, linalg, losses, nn, reductions, shapes  # noqa: F401
+from ndengine.ops.classic import (  # noqa: F401
+    arithmetic,
+    creation,
+    indexing,
+    layers,
+    linalg,
+    losses,
+    nn,
+    numpy,
+    parts,
+    random,
+    reductions,
+    shapes,
+    updates,
+)
 from ndengine.ops.classic.attributes import TYPE_CODES, is_annotation, parse_attrs
-from ndengine.ops.classic.functions import make_function
+from ndengine.ops.classic.functions import METHODS, make_function
 from ndengine.ops.classic.table import TABLE, Classic, input_names, mxnet_name, output_count
 
 __all__ = [
-    "TABLE", "TYPE_CODES", "Classic", "input_names", "is_annotation", "make_function",
+    "METHODS", "TABLE", "TYPE_CODES", "Classic", "input_names", "is_annotation", "make_function",
     "mxnet_name", "output_count", "parse_attrs",
 ]  # fmt: skip

@@ -118,7 +118,8 @@ def parse_attrs(op: Classic, given: Mapping[str, Any]) -> Attrs:
     for spelling, value in given.items():
         key = spelling if spelling in named else renames.get(spelling, spelling)
         if key not in named:
-            if spelling in _WITHOUT_EFFECT or spelling in op.ignores or is_annotation(spelling):
+            harmless = spelling in _WITHOUT_EFFECT or spelling in op.ignores
+            if harmless or is_annotation(spelling) or (isinstance(value, str) and value == "None"):
                 continue
             known = [name for name in op.attrs if name != "train"]
             raise DTypeError(f"{mxnet_name(op)}: it has no attribute {spelling!r}, only {known}.")

@@ -15,6 +15,20 @@ from ndengine.ops.registry import Attrs, Function, remember
 #: `keywords` are the other arguments as they were given, `out` and `name` included.
 Apply = Callable[[Classic, list[Any], Attrs, dict[str, Any]], Any]
 
+#: The operators that arrays and symbols also have as methods.
+METHODS = (
+    "abs", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "argmax",
+    "argmax_channel", "argmin", "argsort", "broadcast_axes", "broadcast_like", "broadcast_to",
+    "cbrt", "ceil", "clip", "cos", "cosh", "degrees", "depth_to_space", "diag", "exp",
+    "expand_dims", "expm1", "fix", "flatten", "flip", "floor", "log", "log10", "log1p", "log2",
+    "log_sigmoid", "log_softmax", "max", "mean", "min", "mish", "nanprod", "nansum", "norm",
+    "one_hot", "ones_like", "pad", "pick", "prod", "radians", "rcbrt", "reciprocal", "relu",
+    "repeat", "reshape", "reshape_like", "rint", "round", "rsqrt", "shape_array", "sigmoid",
+    "sign", "sin", "sinh", "size_array", "slice", "slice_axis", "slice_like", "softmax",
+    "softmin", "sort", "space_to_depth", "split", "sqrt", "square", "squeeze", "sum", "swapaxes",
+    "take", "tan", "tanh", "tile", "topk", "transpose", "trunc", "zeros_like",
+)  # fmt: skip
+
 _OPTIONS = ("name", "attr", "out")
 
 

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-import numpy as np
-
+from ndengine.errors import ShapeError
 from ndengine.ops import activation, products, random
-from ndengine.ops.classic.table import classic, one_of
+from ndengine.ops.classic.table import classic, need_rank, one_of, signed
+from ndengine.ops.creation import filled, positions_along
+from ndengine.ops.elementwise import where
+from ndengine.ops.families import normal_axis
+from ndengine.ops.indexing import check_fits
 from ndengine.ops.node import Node
-from ndengine.ops.registry import call_by_name
-from ndengine.ops.samples import Sample, floats
+from ndengine.ops.reduction import sum_
+from ndengine.ops.registry import Function, call_by_name
+from ndengine.storage import dtypes
+from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.spec import Shape, Spec
 
 
@@ -25,7 +31,6 @@ def _dense_shapes(data: Spec, num_hidden: int, flatten: bool) -> Any:
     "_npx_fully_connected",
     uses=lambda no_bias: ("data", "weight", "bias")[: 3 - no_bias],
     fill=_dense_shapes,
-    samples=[Sample(floats(3, 4), floats(2, 4), num_hidden=2, no_bias=True, expect=np.inner)],
 )
 def fully_connected(
     data: Node,
@@ -40,9 +45,7 @@ def fully_connected(
     return products.fully_connected.body(data, weight, bias, num_hidden=num_hidden, flatten=flatten)
 
 
-@classic(
-    "Activation", "_npx_activation", samples=[Sample(floats(3), act_type="tanh", expect=np.tanh)]
-)
+@classic("Activation", "_npx_activation")
 def activate(data: Node, *, act_type: str) -> Node:
     """An activation by name: relu, sigmoid, tanh, softrelu, softsign, log_sigmoid or mish."""
     return activation.activation.body(data, act_type=act_type)
@@ -52,7 +55,6 @@ def activate(data: Node, *, act_type: str) -> Node:
     "Dropout",
     "_npx_dropout",
     implies=lambda mode: {"train": True} if mode == "always" else {},
-    samples=[Sample(floats(9), train=True)],
 )
 def dropout(
     seed: Node,
@@ -66,3 +68,93 @@ def dropout(
     """Zero each element with probability p and scale up the rest: in "training", or "always"."""
     one_of("mode", mode, ("training", "always"))
     return random.dropout.body(seed, data, p=p, axes=axes, train=train)
+
+
+def _tempered(data: Node, temperature: float | None, dtype: DType | None = None) -> Node:
+    data = data.astype(dtype or dtypes.to_float(data.dtype))
+    return data if temperature in (None, 1) else data / temperature
+
+
+def _masked(core: Function, x: Node, mask: Node, axis: int) -> Node:
+    """Softmax or its logarithm over the chosen elements. The rest have probability zero."""
+    check_fits(mask.shape, x.shape)
+    # With -inf instead, a line that is all masked would give NaN.
+    lowest = filled(float(dtypes.finfo(x.dtype).min), (), x.dtype)
+    nothing = 0 if core is activation.softmax else -math.inf
+    return where(mask, core(where(mask, x, lowest), axis), nothing)
+
+
+def _softmax(name: str, core: Function, doc: str, negated: bool = False) -> None:
+    def body(
+        data: Node,
+        length: Node | None = None,
+        *,
+        axis: int = -1,
+        temperature: float | None = None,
+        dtype: DType | None = None,
+        use_length: bool = False,
+    ) -> Node:
+        x, axis = (
+            _tempered(-data if negated else data, temperature, dtype),
+            normal_axis(axis, data.ndim),
+        )
+        if length is None:
+            return core(x, axis)
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        if length.shape not in (before + after, before + after or (1,)):
+            raise ShapeError(f"the lengths must have shape {before + after}, not {length.shape}.")
+        limit = length.reshape((*before, 1, *after)).astype(INT64)
+        return _masked(core, x, positions_along(x.shape, axis) < limit, axis)
+
+    if name == "softmax":
+        classic(
+            name,
+            "_npx_softmax",
+            doc=doc,
+            uses=lambda use_length: ("data", "length")[: 1 + use_length],
+        )(body)
+    else:  # these have no `length`, so their second argument is the axis
+        attrs = {"axis": -1, "temperature": ("float | None", None), "dtype": ("DType | None", None)}
+        classic(name, f"_npx_{name}", doc=doc, ignores=("use_length",))(
+            signed(body, ["data"], attrs)
+        )
+
+
+def _masked_softmax(name: str, core: Function) -> None:
+    def body(
+        data: Node,
+        mask: Node,
+        *,
+        axis: int = -1,
+        temperature: float | None = None,
+        normalize: bool = True,
+    ) -> Node:
+        return _masked(core, _tempered(data, temperature), mask, axis)
+
+    doc = f"`{name}` over the elements where the mask is true. The rest have probability zero."
+    classic(f"masked_{name}", f"_npx_masked_{name}", doc=doc)(body)
+
+
+_softmax(
+    "softmax",
+    activation.softmax,
+    "exp(data / temperature), scaled to add up to one along an axis, or over its first `length`.",
+)
+_softmax("softmin", activation.softmax, "The softmax of -data.", negated=True)
+_softmax("log_softmax", activation.log_softmax, "The logarithm of softmax.")
+_masked_softmax("softmax", activation.softmax)
+_masked_softmax("log_softmax", activation.log_softmax)
+
+
+@classic("SoftmaxActivation")
+def softmax_activation(data: Node, *, mode: str = "instance") -> Node:
+    """Softmax along the last axis for each "instance", or along axis 1, the "channel"."""
+    one_of("mode", mode, ("instance", "channel"))
+    need_rank(data, 2, or_more=True)
+    return activation.softmax(data, 1 if mode == "channel" else -1)
+
+
+@classic()
+def softmax_cross_entropy(data: Node, label: Node) -> Node:
+    """The total negative log-probability of the labels, under the softmax of each row."""
+    return sum_(activation.sparse_cross_entropy(data, label)).reshape((1,))

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from ndengine.errors import ShapeError
-from ndengine.ops.activation import softmax
+from ndengine.ops.activation import sigmoid, softmax
 from ndengine.ops.classic.table import classic, one_of
-from ndengine.ops.creation import positions_along
-from ndengine.ops.elementwise import maximum, where
+from ndengine.ops.creation import filled, positions_along
+from ndengine.ops.elementwise import maximum, sign, where
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import sum_
-from ndengine.ops.samples import Sample, floats, integers
+from ndengine.ops.registry import Function
 from ndengine.storage.dtypes import INT64
 from ndengine.storage.spec import Shape, Spec
 
@@ -76,14 +74,6 @@ def _softmax_output_grad(
     "Softmax",
     fill=_label_shape,
     grad={"data": _softmax_output_grad, "label": None},
-    samples=[
-        Sample(
-            floats(2, 3),
-            integers(0, 3, 2),
-            expect=lambda x, _: np.exp(x) / np.exp(x).sum(1, keepdims=True),
-            differentiable=False,
-        )
-    ],
 )
 def softmax_output(
     data: Node,
@@ -106,3 +96,96 @@ def softmax_output(
     one_of("normalization", normalization, _NORMALIZATIONS)
     shape = _as_classes(data, multi_output, preserve_shape)
     return softmax(data.reshape(shape[:2] if shape[2] == 1 else shape), 1).reshape(data.shape)
+
+
+def _regression(name: str, doc: str, forward: Function, slope: Function) -> None:
+    def body(data: Node, label: Node, *, grad_scale: float = 1.0) -> Node:
+        return forward(data)
+
+    def grad(out: Node, label: Node, grad_scale: float) -> Node:
+        if label.size != out.size:
+            raise ShapeError(f"{name}: a label of shape {label.shape} does not fit {out.shape}.")
+        return slope(out - label.reshape(out.shape)) * (
+            grad_scale / max(1, math.prod(out.shape[1:]))
+        )
+
+    def fill(data: Spec) -> dict[str, Shape]:
+        return {"label": data.shape[:1] if data.shape[1:] == (1,) else data.shape}
+
+    classic(name, doc=doc, fill=fill, grad={"data": grad, "label": None})(body)
+
+
+def _same(x: Node) -> Node:
+    return x
+
+
+_regression(
+    "LinearRegressionOutput", "The data, with the gradient of half its squared error.", _same, _same
+)
+_regression(
+    "MAERegressionOutput", "The data, with the gradient of its absolute error.", _same, sign
+)
+_regression(
+    "LogisticRegressionOutput",
+    "The sigmoid, with the gradient of its cross entropy.",
+    sigmoid,
+    _same,
+)
+
+
+def _hinge_grad(
+    out: Node, label: Node, margin: float, regularization_coefficient: float, use_linear: bool
+) -> Node:
+    rows = out.reshape(_as_classes(out, False, False)[:2])
+    chosen = positions_along(rows.shape, 1) == label.reshape((rows.shape[0], 1)).astype(INT64)
+    side = where(chosen, 1, -1).astype(out.dtype)
+    shortfall = maximum(margin - side * rows, 0)
+    slope = sign(shortfall) if use_linear else 2 * shortfall
+    return (-regularization_coefficient * side * slope).reshape(out.shape)
+
+
+@classic(
+    "SVMOutput",
+    fill=lambda data: {"label": data.shape[:1]},
+    grad={"data": _hinge_grad, "label": None},
+)
+def svm_output(
+    data: Node,
+    label: Node,
+    *,
+    margin: float = 1.0,
+    regularization_coefficient: float = 1.0,
+    use_linear: bool = False,
+) -> Node:
+    """The data, with the gradient of a one-against-all hinge loss: squared, or linear."""
+    return data
+
+
+def _loss_grad(data: Node, grad_scale: float, valid_thresh: float, normalization: str) -> Node:
+    scale = filled(grad_scale, data.shape, data.dtype)
+    if normalization == "valid":
+        return scale / maximum(sum_(data > valid_thresh), 1)
+    return scale / data.shape[0] if normalization == "batch" else scale
+
+
+@classic("MakeLoss", "make_loss", grad={"data": _loss_grad})
+def make_loss(
+    data: Node, *, grad_scale: float = 1.0, valid_thresh: float = 0.0, normalization: str = "null"
+) -> Node:
+    """The data as a loss: its gradient is grad_scale, over the "batch" or the "valid" elements."""
+    one_of("normalization", normalization, _NORMALIZATIONS)
+    return data
+
+
+@classic("BlockGrad", "stop_gradient", "_npx_stop_gradient", grad={"data": None})
+def block_grad(data: Node) -> Node:
+    """The same values, with no gradient flowing back through them."""
+    return data
+
+
+@classic(
+    "_contrib_gradientmultiplier", grad={"data": lambda g, scalar: g * scalar}, ignores=("is_int",)
+)
+def gradient_multiplier(data: Node, *, scalar: float = 1.0) -> Node:
+    """The same values, with the gradient multiplied by a number."""
+    return data

@@ -9,9 +9,11 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from inspect import Parameter
 from typing import Any
 
-from ndengine.errors import ArgumentError
+from ndengine import settings
+from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.families import Composite
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Attrs, Function, Op, call_by_name
@@ -30,6 +32,7 @@ class Classic(Composite):
         outputs: Gives the number of outputs, not counting mutated inputs. By default, one.
         implies: Gives the values of hidden attributes, such as `train`, that others settle.
         ignores: Attributes that are accepted and dropped, because they cannot change the result.
+        numbers: Attributes that change from call to call. The body must accept nodes for them.
         renames: {another spelling: attribute}, for those that MXNet renamed between versions.
     """
 
@@ -38,12 +41,39 @@ class Classic(Composite):
     outputs: Function | None = None
     implies: Function | None = None
     ignores: Sequence[str] = ()
+    numbers: Sequence[str] = ()
     renames: Mapping[str, str] | None = None
 
     @functools.cached_property
     def annotations(self) -> dict[str, str]:
         """The annotation of each attribute, as text."""
         return {p.name: str(p.annotation) for p in self._parameters() if p.name in self.attrs}
+
+
+@functools.cache
+def with_number_inputs(op: Classic) -> Composite:
+    """`op` with its `numbers` as last inputs, so that a new value of one compiles nothing."""
+    count = len(op.inputs)
+
+    def body(*inputs: Node, **attrs: Any) -> Any:
+        numbers = dict(zip(op.numbers, inputs[count:], strict=True))
+        return op.body(*inputs[:count], **numbers, **attrs)
+
+    rest = {name: default for name, default in op.attrs.items() if name not in op.numbers}
+    signed(body, (*op.inputs, *op.numbers), {name: ("", x) for name, x in rest.items()})
+    twin = Composite(op.name, body=body, mutates=op.mutates, registered=False)
+    settings.on_change.extend((twin.plans.clear, twin._inferred.clear))
+    return twin
+
+
+def signed(body: Function, inputs: Sequence[str], attrs: Mapping[str, Any]) -> Function:
+    """Give a generic body its signature. An attribute is a default, or (annotation, default)."""
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in inputs]
+    for name, entry in attrs.items():
+        kind, default = entry if isinstance(entry, tuple) else (type(entry).__name__, entry)
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return body
 
 
 def classic(*names: str, **declaration: Any) -> Callable[[Function], Classic]:
@@ -92,3 +122,9 @@ def one_of(name: str, value: Any, choices: Any) -> None:
     """Refuse an attribute that is not among `choices`."""
     if value not in choices:
         raise ArgumentError(f"{name} must be one of {list(choices)}, not {value!r}.")
+
+
+def need_rank(x: Node, rank: int, *, or_more: bool = False) -> None:
+    """Refuse an input with the wrong number of axes."""
+    if x.ndim < rank or (x.ndim > rank and not or_more):
+        raise ShapeError(f"it needs {rank}{' or more' * or_more} axes, not shape {x.shape}.")

@@ -1,0 +1,12 @@
+"""The names that programs import from MXNet's `base`."""
+
+import numpy as np
+
+from ndengine.errors import MXNetError
+
+numeric_types = (float, int, np.generic)
+integer_types = (int, np.int32, np.int64)
+string_types = (str,)
+mx_real_t = np.float32
+
+__all__ = ["MXNetError", "integer_types", "mx_real_t", "numeric_types", "string_types"]

@@ -1,0 +1,134 @@
+"""The functions of `nd` that are more than an operator of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ndengine import conversion
+from ndengine.frontend.calls import as_shape, call, new_array, require_default
+from ndengine.imperative import invoke
+from ndengine.nd import op
+from ndengine.nd.calls import operator_function
+from ndengine.nd.ndarray import NDArray
+from ndengine.ops import arrangement, creation, elementwise
+from ndengine.ops.classic import TABLE
+from ndengine.ops.registry import Function, Op
+from ndengine.storage import dtypes
+from ndengine.storage.device import Device, choose_device
+from ndengine.storage.dtypes import FLOAT32, DType
+
+
+def _classic_dtype(data: Any, values: Any) -> DType:
+    """float32, unless that would round an integer or drop an imaginary part."""
+    dtype = conversion.natural_dtype(data, values)
+    if dtype.kind in "iu":
+        with np.errstate(invalid="ignore"):
+            return (
+                FLOAT32 if np.array_equal(values.astype(FLOAT32).astype(dtype), values) else dtype
+            )
+    return dtype if dtype.kind == "c" else FLOAT32
+
+
+def array(
+    source_array: Any, ctx: Device | None = None, dtype: Any = None, *, device: Device | None = None
+) -> NDArray:
+    """A new array with a copy of the values. It is float32, unless they are an ndengine array's."""
+    return new_array(NDArray, source_array, dtype, choose_device(device, ctx), _classic_dtype)
+
+
+def full(
+    shape: Any,
+    val: Any,
+    ctx: Device | None = None,
+    dtype: Any = None,
+    out: NDArray | None = None,
+    *,
+    device: Device | None = None,
+) -> NDArray:
+    """An array of one value."""
+    if out is not None:
+        ctx, dtype = ctx or out.device, out.dtype if dtype is None else dtype
+    dtype = FLOAT32 if dtype is None else dtypes.as_dtype(dtype)
+    return call(
+        creation.full, (val,), (as_shape(shape), dtype, choose_device(device, ctx)), out, NDArray
+    )
+
+
+def _constant(name: str, value: int, doc: str) -> Function:
+    def function(
+        shape: Any,
+        ctx: Device | None = None,
+        dtype: Any = None,
+        stype: str | None = None,
+        *,
+        out: NDArray | None = None,
+        name: str | None = None,
+        device: Device | None = None,
+    ) -> NDArray:
+        if stype is not None:
+            require_default(function.__name__, stype=(stype, "default"))
+        return full(shape, value, ctx, dtype, out, device=device)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+zeros = _constant("zeros", 0, "An array of zeros.")
+ones = _constant("ones", 1, "An array of ones.")
+empty = _constant("empty", 0, "An array whose values are not to be relied on.")
+
+
+def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = True) -> NDArray:
+    """Join arrays along an existing axis. Without always_copy, a lone array is not copied."""
+    return arrays[0] if len(arrays) == 1 and not always_copy else op.concat(*arrays, dim=axis)
+
+
+def moveaxis(tensor: NDArray, source: Any, destination: Any) -> NDArray:
+    """A copy with some axes moved to other positions."""
+    return invoke(arrangement.moveaxis, (tensor,), (source, destination), NDArray).copy()
+
+
+def split_v2(
+    ary: NDArray, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False
+) -> Any:
+    """Cut an axis into a number of equal parts, or at some positions."""
+    return NDArray.split_v2(ary, indices_or_sections, axis, squeeze_axis)
+
+
+def onehot_encode(indices: NDArray, out: NDArray) -> NDArray:
+    """Fill each row of out with a 1 at its index, and 0 elsewhere."""
+    return op.one_hot(indices, out.shape[-1], dtype=out.dtype, out=out)
+
+
+def _operator(name: str, core: Op) -> Function:
+    def function(lhs: Any, rhs: Any) -> Any:
+        result = invoke(core, (lhs, rhs), (), NDArray)
+        return result.item() if np.isscalar(lhs) and np.isscalar(rhs) else result
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{core.doc} Either operand may be a number, and two numbers give a number."
+    return function
+
+
+def _broadcasting(name: str) -> Function:
+    return _operator(name, TABLE[f"broadcast_{name}"])
+
+
+add, subtract = _operator("add", elementwise.add), _operator("subtract", elementwise.subtract)
+multiply = _operator("multiply", elementwise.multiply)
+divide = true_divide = _operator("divide", TABLE["broadcast_div"])
+modulo, power = _operator("modulo", elementwise.remainder), _broadcasting("power")
+maximum, minimum = _broadcasting("maximum"), _broadcasting("minimum")
+equal, not_equal = _broadcasting("equal"), _broadcasting("not_equal")
+greater, greater_equal = _broadcasting("greater"), _broadcasting("greater_equal")
+lesser, lesser_equal = _broadcasting("lesser"), _broadcasting("lesser_equal")
+logical_and, logical_or = _broadcasting("logical_and"), _broadcasting("logical_or")
+logical_xor = _broadcasting("logical_xor")
+
+arange = operator_function("_arange", NDArray, "arange")
+linspace = operator_function("_linspace", NDArray, "linspace")
+eye = operator_function("_eye", NDArray, "eye")

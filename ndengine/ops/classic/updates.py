@@ -1,0 +1,62 @@
+"""Optimizer updates, which programs call as `nd.sgd_update(weight, grad, lr=0.1, out=weight)`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ndengine.ops import updates
+from ndengine.ops.classic.table import classic, signed
+from ndengine.ops.families import Composite
+from ndengine.ops.node import Node
+from ndengine.ops.registry import REQUIRED
+from ndengine.storage.dtypes import FLOAT32
+
+_LIMIT = -1.0  # none
+
+
+def _update(
+    rule: Composite, own: dict[str, float], *, mixed: bool = False, **declaration: Any
+) -> None:
+    """`own` are the rule's own hyperparameters, with MXNet's defaults and in its order."""
+    arrays = rule.inputs[: 2 + len(rule.mutates)]
+    numbers = rule.inputs[len(arrays) :]
+    attrs: dict[str, Any] = {"lr": ("float", REQUIRED), **own}
+    for name, default in ("wd", 0.0), ("rescale_grad", 1.0), *((x, _LIMIT) for x in rule.attrs):
+        attrs.setdefault(name, default)
+
+    def body(*inputs: Node, **given: Any) -> Any:
+        return rule(*inputs, *map(given.pop, numbers), **given)
+
+    def with_master(weight: Node, grad: Node, *states: Node, **given: Any) -> list[Node]:
+        result = body(states[-1], grad.astype(FLOAT32), *states[:-1], **given)
+        new, *moved = [result] if isinstance(result, Node) else result
+        return [new.astype(weight.dtype), *moved, new]
+
+    declaration |= {"numbers": numbers, "ignores": ("lazy_update",)}
+    classic(rule.name, doc=rule.doc, mutates=rule.mutates, **declaration)(
+        signed(body, arrays, attrs)
+    )
+    if mixed:
+        doc = f"`{rule.name}` on weight32, a float32 copy of the weight."
+        signed(with_master, (*arrays, "weight32"), attrs)
+        classic(f"mp_{rule.name}", doc=doc, mutates=(*rule.mutates, "weight32"), **declaration)(
+            with_master
+        )
+
+
+_RENAMED = {"gamma1": "rho", "gamma2": "momentum"}
+
+_update(updates.sgd_update, {}, mixed=True)
+_update(updates.sgd_mom_update, {"momentum": 0.0}, mixed=True)
+_update(updates.nag_mom_update, {"momentum": 0.0}, mixed=True)
+_update(updates.signsgd_update, {})
+_update(
+    updates.signum_update,
+    {"momentum": 0.0, "wd": 0.0, "rescale_grad": 1.0, "clip_gradient": _LIMIT, "wd_lh": 0.0},
+)
+_update(updates.adam_update, {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8})
+_update(updates.rmsprop_update, {"rho": 0.95, "epsilon": 1e-8}, renames=_RENAMED)
+_update(
+    updates.rmspropalex_update, {"rho": 0.95, "momentum": 0.9, "epsilon": 1e-8}, renames=_RENAMED
+)
+_update(updates.ftrl_update, {"lamda1": 0.01, "beta": 1.0})

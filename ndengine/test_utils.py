@@ -1,0 +1,129 @@
+"""Helpers for testing code that uses ndengine. Random ones draw from NumPy's global generator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ndengine.frontend.calls import require_default
+from ndengine.nd.functions import array
+from ndengine.nd.ndarray import NDArray
+from ndengine.storage.device import Device, current_device, num_gpus
+from ndengine.storage.spec import Shape
+
+#: The default relative and absolute tolerance of each float.
+_TOLERANCES = {
+    "bfloat16": (1e-1, 1e-1),
+    "float16": (1e-2, 1e-1),
+    "float32": (1e-4, 1e-3),
+    "float64": (1e-5, 1e-20),
+}
+
+default_device = default_context = current_device
+
+
+def set_default_device(device: Device) -> None:
+    """Have this thread create arrays on a device from now on."""
+    device.__enter__()
+
+
+set_default_context = set_default_device
+
+
+def default_dtype() -> type:
+    """The dtype that `nd` arrays get by default."""
+    return np.float32
+
+
+def list_gpus() -> range:
+    """The numbers of the GPUs."""
+    return range(num_gpus())
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two arrays have the same shape and values."""
+    return np.array_equal(np.asarray(a), np.asarray(b))
+
+
+def assert_almost_equal(
+    a: Any,
+    b: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    names: tuple[str, str] = ("a", "b"),
+    equal_nan: bool = False,
+    use_broadcast: bool = True,
+) -> None:
+    """Assert that |a - b| <= atol + rtol * |b|. The coarser dtype gives the default tolerances."""
+    a, b = np.asarray(a), np.asarray(b)
+    relative, absolute = max(_TOLERANCES.get(x.dtype.name, (0.0, 0.0)) for x in (a, b))
+    if use_broadcast:
+        a, b = np.broadcast_arrays(a, b)
+    elif a.shape != b.shape:
+        raise AssertionError(f"{names[0]} has shape {a.shape}, but {names[1]} has {b.shape}.")
+    a, b = (x.astype("float32") if x.dtype.name == "bfloat16" else x for x in (a, b))
+    rtol, atol = relative if rtol is None else rtol, absolute if atol is None else atol
+    np.testing.assert_allclose(a, b, rtol, atol, equal_nan, f"{names[0]} against {names[1]}")
+
+
+def almost_equal(
+    a: Any,
+    b: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    use_broadcast: bool = True,
+) -> bool:
+    """Whether `assert_almost_equal` passes."""
+    try:
+        assert_almost_equal(a, b, rtol, atol, equal_nan=equal_nan, use_broadcast=use_broadcast)
+    except AssertionError:
+        return False
+    return True
+
+
+def assert_allclose(
+    a: Any, b: Any, rtol: float = 1e-7, atol: float = 0, equal_nan: bool = True
+) -> None:
+    """`assert_almost_equal` with NumPy's defaults."""
+    assert_almost_equal(a, b, rtol, atol, equal_nan=equal_nan)
+
+
+def assert_exception(
+    f: Callable[..., Any], exception_type: type[Exception], *args: Any, **kwargs: Any
+) -> None:
+    """Assert that a call raises an exception of some type."""
+    np.testing.assert_raises(exception_type, f, *args, **kwargs)
+
+
+def rand_shape_nd(num_dim: int, dim: Any = 10, allow_zero_size: bool = False) -> Shape:
+    """A random shape whose sizes are at most dim."""
+    return tuple(np.random.randint(1 - allow_zero_size, np.add(dim, 1), num_dim).tolist())
+
+
+def rand_shape_2d(dim0: int = 10, dim1: int = 10, allow_zero_size: bool = False) -> Shape:
+    """A random shape of two sizes, each with its own limit."""
+    return rand_shape_nd(2, (dim0, dim1), allow_zero_size)
+
+
+def rand_shape_3d(
+    dim0: int = 10, dim1: int = 10, dim2: int = 10, allow_zero_size: bool = False
+) -> Shape:
+    """A random shape of three sizes, each with its own limit."""
+    return rand_shape_nd(3, (dim0, dim1, dim2), allow_zero_size)
+
+
+def random_arrays(*shapes: Shape) -> Any:
+    """A NumPy array of normal float32 values for each shape; a list, unless there is only one."""
+    arrays = [np.random.standard_normal(shape).astype(np.float32) for shape in shapes]
+    return arrays[0] if len(arrays) == 1 else arrays
+
+
+def rand_ndarray(
+    shape: Shape, stype: str = "default", *, dtype: Any = None, ctx: Device | None = None
+) -> NDArray:
+    """An `nd` array of normal values."""
+    require_default("rand_ndarray", stype=(stype, "default"))
+    return array(random_arrays(shape), ctx, dtype)

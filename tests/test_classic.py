@@ -1,0 +1,59 @@
+"""`nd`, `npx` and the table of operators, against what real MXNet gives."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import classic_cases
+import numpy as np
+import pytest
+from classic_cases import CASES, run
+from helpers import assert_close
+
+import ndengine as mx
+from ndengine.graph.cached_op import CachedOp
+from ndengine.ops.classic import TABLE
+
+RECORDED = json.loads((Path(__file__).parent / "data" / "classic.json").read_text())
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+MXNET = CACHE / "real-mxnet-2.0.0b1"
+
+
+def compare(results, recorded):
+    assert len(results) == len(recorded)
+    for number, (result, (dtype, shape, values)) in enumerate(zip(results, recorded, strict=True)):
+        assert result.dtype == dtype, f"result {number}"
+        assert_close(result, np.reshape(values, shape), 2e-5, f"result {number}")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients_are_mxnets(case):
+    with mx.settings.override(kernels="reference"):
+        compare(run(mx, mx.nd.op, case), RECORDED[case])
+
+
+@pytest.mark.parametrize("case", [x for x in CASES if not re.search(r"_update|out=|onehot", x)])
+def test_a_hybridized_call_gives_the_same(case):
+    with mx.settings.override(kernels="reference"):
+        compare(run(mx, mx.nd.op, case, CachedOp), RECORDED[case])
+
+
+@pytest.mark.skipif(not (MXNET / "ready").exists(), reason="MXNet 2.0 is not installed")
+def test_the_record_is_what_mxnet_gives(tmp_path):
+    command = [MXNET / "bin" / "python", classic_cases.__file__, tmp_path / "live.json"]
+    subprocess.run(command, check=True, capture_output=True, timeout=120)
+    live = json.loads((tmp_path / "live.json").read_text())
+    assert live.keys() == RECORDED.keys()
+    for case, results in live.items():
+        arrays = [np.array(values, dtype).reshape(shape) for dtype, shape, values in results]
+        compare(arrays, RECORDED[case])
+
+
+def test_every_operator_has_a_case_or_samples():
+    words = set(re.findall(r"\.(\w+)\(", " ".join(CASES)))
+    prefixes = "", "_", "_npx_", "_contrib_", "_linalg_", "_random_"
+    called = {TABLE.get(prefix + word) for word in words for prefix in prefixes}
+    untested = {op for op in TABLE.values() if op not in called and not op.samples}
+    assert untested == {TABLE["rmspropalex_update"]}  # which test_nd.py covers
