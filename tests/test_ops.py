@@ -74,7 +74,7 @@ def test_write_requests(case):
     results = [(x.asnumpy(), x.device) for x in case.call(case.operands(case.values()))]
     for req in OpReq:
         operands = case.operands(case.values())
-        outs = [mx.np.ones(x.shape, x.dtype, device) for x, device in results]
+        outs = [mx.np.ones(x.shape, x.dtype, device=device) for x, device in results]
         if req is OpReq.kWriteInplace:
             changed = {k - case.op.random for k in case.op.mutated}
             alike = (

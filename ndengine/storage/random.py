@@ -8,7 +8,9 @@ from __future__ import annotations
 import itertools
 import operator
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -27,6 +29,13 @@ KEY = Spec((), UINT64)
 
 _streams: dict[Device, Iterator[int]] = {}
 _seed = int.from_bytes(os.urandom(8))
+
+
+class _Private(threading.local):
+    stream: Iterator[int] | None = None
+
+
+_private = _Private()
 
 
 def _mix(bits: int) -> int:
@@ -57,9 +66,20 @@ def seed(seed_state: int, device: Device | str = "all", ctx: Device | str | None
         raise ArgumentError(f"seed: expected a device or 'all', got {device!r}.")
 
 
+@contextmanager
+def private_stream(value: int) -> Iterator[None]:
+    """Have this thread's keys come from a stream of its own, which other threads cannot shift."""
+    outer, _private.stream = _private.stream, _stream(value, None)
+    try:
+        yield
+    finally:
+        _private.stream = outer
+
+
 def next_key(device: Device) -> Array:
     """Take a key from the stream of `device`."""
-    stream = _streams.get(device) or _streams.setdefault(device, _stream(_seed, device))
+    stream = _private.stream or _streams.get(device)
+    stream = stream or _streams.setdefault(device, _stream(_seed, device))
     return np.array(_mix(next(stream) & _MASK), UINT64)
 
 
