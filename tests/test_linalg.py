@@ -225,6 +225,8 @@ def test_failures_are_numpys_errors_too(call, message):
         lambda a: np.fft.fftn(a, (2, 2), (0,)),
         lambda a: np.fft.rfft(a * 1j),
         lambda a: np.fft.fftfreq(0),
+        lambda a: np.fft.fftfreq(2.5),
+        lambda a: np.fft.rfftn(a, axes=(0, 0)),
     ],
 )
 def test_bad_argument(call):
@@ -262,3 +264,38 @@ def test_transform(name, keywords, dtype):
 @pytest.mark.parametrize("n", [1, 4, 5])
 def test_frequencies(name, n):
     assert_close(getattr(np.fft, name)(n, d=0.1), getattr(onp.fft, name)(n, 0.1))
+
+
+class Everything(mx.gluon.HybridBlock):
+    """Counts its calls, so that a test can tell whether it was traced."""
+
+    calls = 0
+
+    def forward(self, a):
+        self.calls += 1
+        p = np.einsum("...ij,...kj->...ik", a, a)
+        parts = [la.solve(p, a), la.cholesky(p), la.pinv(a), la.norm(a), la.slogdet(p).logabsdet]
+        parts += [*la.qr(a), *la.svd(a), *la.eigh(p), la.cond(p, 1), la.matrix_power(p, -2)]
+        return sum(part.sum() for part in parts)
+
+
+def test_a_hybridized_block_gives_the_same_values_and_gradients():
+    block, results = Everything(), []
+    for call in range(3):
+        if call == 1:
+            block.hybridize()
+        a = leaf(TALL.mT, "float64")
+        with autograd.record():
+            total = block(a)
+        total.backward()
+        results.append((total.asnumpy(), a.grad.asnumpy()))
+    assert block.calls == 2
+    for eager, compiled in zip(results[0], results[2], strict=True):
+        assert_close(compiled, eager, 1e-9)
+
+
+def test_a_hybridized_block_sees_whether_each_spectrum_is_real():
+    block = mx.gluon.nn.HybridLambda(lambda a: la.eigvals(a))
+    block.hybridize()
+    assert block(np.eye(2)).dtype == "float32"
+    assert_close(block(np.array([[0, 1], [-1, 0]])), [1j, -1j])

@@ -15,7 +15,8 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any, NamedTuple
 
-from ndengine.errors import ArgumentError, DTypeError, LinAlgError
+from ndengine import modes
+from ndengine.errors import ArgumentError, DTypeError, LinAlgError, NotTraceable
 from ndengine.frontend.calls import call
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
@@ -275,12 +276,11 @@ def eigvalsh(a: Any, UPLO: str | bool = "L", *, upper: bool = False) -> ndarray:
 
 def _spectrum(a: Any, vectors: bool) -> list[ndarray]:
     """As in NumPy, the results are real if they can be. Only a look at the values can tell."""
+    if isinstance(a, NDArray) and modes.thread.modes.intercept is not None:
+        raise NotTraceable("eig: the dtype of its results depends on the data.")
     parts = invoke(decompositions.eig_parts, (a,), (vectors,), ndarray)
-    if (
-        isinstance(parts[1], NDArray)
-        and convert([a], ndarray)[0].dtype.kind != "c"
-        and not parts[1].asnumpy().any()
-    ):
+    known = isinstance(parts[1], NDArray)  # a symbol has no values, so it gives complex results
+    if known and convert([a], ndarray)[0].dtype.kind != "c" and not parts[1].asnumpy().any():
         return parts[::2]
     return [real + 1j * imaginary for real, imaginary in zip(parts[::2], parts[1::2], strict=True)]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ndengine.errors import ArgumentError, DTypeError, ShapeError
 from ndengine.ops.arrangement import roll
 from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import where
-from ndengine.ops.families import composite, normal_axes, normal_axis
+from ndengine.ops.families import composite, normal_axes
 from ndengine.ops.matrices import float_of
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Op
@@ -35,14 +36,15 @@ def _transform(name: str, doc: str) -> Op:
         """The length of the signal along each axis, and those axes."""
         if axes is None:
             axes = range(-(x.ndim if sizes is None else len(sizes)), 0)
-        axes = [normal_axis(axis, x.ndim) for axis in axes]
+        axes = list(normal_axes(axes, x.ndim))
         sizes = [None] * len(axes) if sizes is None else sizes
         if len(sizes) != len(axes) or (not axes and (from_real or to_real)):
             raise ShapeError(
                 f"the sizes {tuple(sizes)} do not fit axes {tuple(axes)} of {x.shape}."
             )
         lengths = [
-            x.shape[k] if n is None or n == -1 else n for n, k in zip(sizes, axes, strict=True)
+            x.shape[k] if n is None or n == -1 else index(n)
+            for n, k in zip(sizes, axes, strict=True)
         ]
         if to_real and sizes[-1] is None:
             lengths[-1] = 2 * (lengths[-1] - 1)
@@ -103,7 +105,7 @@ def fftfreq(
     device: Device | None = None,
 ) -> Node:
     """The frequency of each result of a transform of n points; or of a transform of real ones."""
-    if n < 1 or not dtypes.is_float(dtypes.as_dtype(dtype)):
+    if index(n) < 1 or not dtypes.is_float(dtypes.as_dtype(dtype)):
         raise ArgumentError(f"it needs at least one point and a float dtype, got {n} and {dtype}.")
     cycles = positions(n // 2 + 1 if real else n)
     cycles = cycles if real else where(2 * cycles < n, cycles, cycles - n)

@@ -12,10 +12,18 @@ from ndengine.ops.decompositions import svdvals
 from ndengine.ops.elementwise import absolute, where
 from ndengine.ops.families import composite, normal_axes
 from ndengine.ops.linear_systems import inv, slogdet
-from ndengine.ops.matrices import as_matrix, example, float_of, identity, matrix_shape, real_of
+from ndengine.ops.matrices import (
+    as_matrix,
+    example,
+    float_of,
+    identity,
+    matrix_shape,
+    real_of,
+    reciprocal_or_zero,
+)
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import Axis, max_, min_, sum_
-from ndengine.ops.samples import Sample, floats
+from ndengine.ops.samples import Sample, floats, uniform
 from ndengine.ops.shape import transpose
 from ndengine.ops.transcendental import sqrt
 from ndengine.ops.witnesses import like
@@ -24,19 +32,25 @@ from ndengine.storage import dtypes
 Order = float | str | None
 
 
+@composite(
+    grad={"x": lambda g, out: g * reciprocal_or_zero(2 * out)},
+    samples=[like(np.sqrt, uniform(1, 2, 3))],
+)
+def norm_root(x: Node) -> Node:
+    """The square root, with derivatives of zero at 0."""
+    return sqrt(x)
+
+
 def _power(x: Node, exponent: float) -> Node:
     """x ** exponent for x >= 0, with derivatives of zero at 0."""
-    safe = where(x == 0, 1, x)
-    return where(
-        x == 0, 0 if exponent > 0 else inf, sqrt(safe) if exponent == 0.5 else safe**exponent
-    )
+    return where(x == 0, 0 if exponent > 0 else inf, where(x == 0, 1, x) ** exponent)
 
 
 def _length(x: Node, order: float, axes: Axis) -> Node:
     """The norm over some axes of floats that are wide enough."""
     if order == 2:
         x = absolute(x) if x.dtype.kind == "c" else x
-        return _power(sum_(x * x, axes), 0.5)
+        return norm_root(sum_(x * x, axes))
     if order == 0:
         return sum_((x != 0).astype(real_of(x)), axes)
     if order == 1 or (order == inf and not x.size):

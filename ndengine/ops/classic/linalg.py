@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ops import decompositions, linear_systems
+from ndengine.ops import contractions, decompositions, linear_systems, norms
 from ndengine.ops.arrangement import moveaxis
-from ndengine.ops.classic.table import Classic, at_least_1d, classic
+from ndengine.ops.classic.table import Classic, at_least_1d, classic, one_of
 from ndengine.ops.creation import filled, positions
 from ndengine.ops.diagonals import diagonal, with_diagonal
 from ndengine.ops.elementwise import floor_divide, where
@@ -20,6 +20,7 @@ from ndengine.ops.reduction import argmax, sum_
 from ndengine.ops.registry import Function
 from ndengine.ops.transcendental import log
 from ndengine.storage.dtypes import INT64
+from ndengine.storage.spec import Shape
 
 
 def _routine(name: str, **declaration: Any) -> Callable[[Function], Classic]:
@@ -191,16 +192,16 @@ def _packed_places(size: int, offset: int, lower: bool) -> tuple[Node, Node, int
         raise ShapeError(f"a matrix of size {size} has no triangle at offset {offset}.")
     row = positions(size).reshape((size, 1)) + min(offset, 0)
     column = positions(size) - max(offset, 0)
-    if offset < 0 or (offset == 0 and lower):
-        inside, twice_start = column <= row, row * (row + 1)
-    else:
-        inside, twice_start = column >= row, row * (2 * side - row - 1)
-    return inside, floor_divide(twice_start, 2) + column, side * (side + 1) // 2
+    major, minor = (row, column) if offset < 0 or (offset == 0 and lower) else (column, row)
+    return minor <= major, floor_divide(major * (major + 1), 2) + minor, side * (side + 1) // 2
 
 
 @_routine("extracttrian")
 def extracttrian(A: Node, *, offset: int = 0, lower: bool = True) -> Node:
-    """A triangle of each square matrix, row by row. With an offset, its sign chooses which."""
+    """The lower triangle of each matrix row by row, or the upper one column by column.
+
+    With an offset, its sign chooses which.
+    """
     stack, size, _ = matrix_shape(A, square=True)
     inside, places, count = _packed_places(size, offset, lower)
     # Inverting the map of places sends all the other elements to one spare place.
@@ -221,3 +222,71 @@ def maketrian(A: Node, *, offset: int = 0, lower: bool = True) -> Node:
     if count != length:
         raise ShapeError(f"{length} elements do not fill a triangle.")
     return where(inside, take(A, where(inside, places, 0), -1), 0)
+
+
+# The names under which MXNet 2 writes the functions of `np` to a model file
+
+
+@classic("_npi_einsum", ignores=("optimize",))
+def _einsum(*data: Node, subscripts: str) -> Node:
+    """`np.einsum`."""
+    return contractions.einsum(*data, subscripts=subscripts)
+
+
+@classic("_npi_tensordot")
+def _tensordot(a: Node, b: Node, *, a_axes_summed: Shape, b_axes_summed: Shape) -> Node:
+    """`np.tensordot` over two lists of axes."""
+    return contractions.tensordot(a, b, (a_axes_summed, b_axes_summed))
+
+
+@classic("_npi_tensordot_int_axes")
+def _tensordot_last(a: Node, b: Node, *, axes: int) -> Node:
+    """`np.tensordot` over a number of axes."""
+    return contractions.tensordot(a, b, axes)
+
+
+@classic("_npi_cross")
+def _cross(a: Node, b: Node, *, axisa: int = -1, axisb: int = -1, axisc: int = -1) -> Node:
+    """`np.cross`."""
+    return contractions.cross(a, b, axisa, axisb, axisc)
+
+
+@classic("_npi_norm")
+def _norm(
+    data: Node,
+    *,
+    ord: float = 2.0,
+    axis: Shape | None = None,
+    keepdims: bool = False,
+    flag: int = -1,
+) -> Node:
+    """`np.linalg.norm`. A flag of 1 is the Frobenius norm, 2 the nuclear, and -2 the default."""
+    named: dict[int, norms.Order] = {-2: None, 1: None, 2: "nuc"}
+    return norms.norm(data, named.get(flag, ord), axis, keepdims)
+
+
+@classic("_npi_cholesky")
+def _cholesky(A: Node, *, lower: bool = True) -> Node:
+    """`np.linalg.cholesky`."""
+    return potrf.body(A, lower=lower)
+
+
+@classic("_npi_eigh", outputs=lambda: 2)
+def _eigh(A: Node, *, UPLO: str = "L") -> tuple[Node, Node]:
+    """`np.linalg.eigh`."""
+    one_of("UPLO", UPLO, ("L", "U"))
+    return decompositions.eigh(A, UPLO == "U")
+
+
+@classic("_npi_eigvalsh")
+def _eigvalsh(A: Node, *, UPLO: str = "L") -> Node:
+    """`np.linalg.eigvalsh`."""
+    return _eigh.body(A, UPLO=UPLO)[0]
+
+
+classic("_npi_kron", doc="`np.kron`.")(lambda a, b: contractions.kron(a, b))
+classic("_npi_solve", doc="`np.linalg.solve`.")(lambda A, B: linear_systems.solve(A, B))
+classic("_npi_qr", doc="`np.linalg.qr`.", outputs=lambda: 2)(lambda A: decompositions.qr(A))
+classic("_npi_svd", doc="The reduced `np.linalg.svd`.", outputs=lambda: 3)(
+    lambda A: decompositions.svd(A)
+)
