@@ -74,29 +74,30 @@ def _all_ones(spec: Spec) -> Raw:
 def _start(
     name: str, heads: list[NDArray], head_grads: Any, mode: PlainPass
 ) -> list[tuple[AGInfo, Any]]:
-    if modes.thread.modes.intercept is not None:
-        raise NotTraceable(f"{name}: gradients cannot be taken while a graph is being traced.")
-    seeds = [None] * len(heads) if head_grads is None else as_list(name, head_grads)
+    if head_grads is None:
+        return [_head(name, head, None, mode) for head in heads]
+    seeds = as_list(name, head_grads)
     if len(seeds) != len(heads):
         raise ArgumentError(f"{name}: got {len(heads)} heads, but {len(seeds)} head gradients.")
-    flows = []
-    for head, seed in zip(heads, seeds):  # noqa: B905
-        info = head._ag
-        if head._alias is not None and (info is None or info.rule is not FREED):
-            info = history_of(head)
-        if info is None:
-            raise AutogradError(
-                f"{name}: this array has no history. Compute it inside `with autograd.record():`,"
-                " from arrays on which `attach_grad()` was called."
-            )
-        if seed is None:
-            g: Any = _ones.get(head._spec) or _all_ones(head._spec)
-            if type(mode) is RecordedPass:
-                g = wrap(mode.cls, g[0], g[1])
-        else:
-            g = mode.from_array(_fitted(name, seed, head))
-        flows.append((info, g))
-    return flows
+    return [_head(name, head, seed, mode) for head, seed in zip(heads, seeds, strict=True)]
+
+
+def _head(name: str, head: NDArray, seed: NDArray | None, mode: PlainPass) -> tuple[AGInfo, Any]:
+    """The tape entry of a head, and its gradient."""
+    if modes.thread.modes.intercept is not None:
+        raise NotTraceable(f"{name}: gradients cannot be taken while a graph is being traced.")
+    info = head._ag
+    if head._alias is not None and (info is None or info.rule is not FREED):
+        info = history_of(head)
+    if info is None:
+        raise AutogradError(
+            f"{name}: this array has no history. Compute it inside `with autograd.record():`,"
+            " from arrays on which `attach_grad()` was called."
+        )
+    if seed is not None:
+        return info, mode.from_array(_fitted(name, seed, head))
+    ones = _ones.get(head._spec) or _all_ones(head._spec)
+    return info, wrap(mode.cls, ones[0], ones[1]) if type(mode) is RecordedPass else ones
 
 
 def _fitted(name: str, seed: NDArray, head: NDArray) -> NDArray:
@@ -153,7 +154,11 @@ def backward(
     `head_grads` weight the heads, and default to ones. The graph is freed unless `retain_graph` is
     set. `train_mode` is the mode in which the `backward` methods of custom functions run.
     """
-    heads = [heads] if isinstance(heads, NDArray) else as_list("backward", heads)
+    if head_grads is None and isinstance(heads, NDArray):
+        mode = _plain_pass(type(heads), train_mode)
+        _deliver(walk((_head("backward", heads, None, mode),), mode, retain_graph))
+        return
+    heads = as_list("backward", heads)
     if not heads:
         return
     mode = _plain_pass(type(heads[0]), bool(train_mode))

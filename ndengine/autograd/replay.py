@@ -28,7 +28,7 @@ Flows = Iterable[tuple[AGInfo, Any]]
 #: Takes an entry, its gradient and the leaves' gradients so far, and gives its parents' gradients.
 Step = Callable[[AGInfo, Any, dict[AGInfo, Any]], Flows]
 
-#: A smaller gradient is quicker to allocate afresh than to place in its `grad`.
+#: For a smaller gradient of a single op, it does not pay to look whether it goes to a leaf.
 _DIRECT_FROM = 1024
 
 
@@ -46,15 +46,13 @@ def check_saved(name: str, guards: Iterable[tuple[Any, int]]) -> None:
             engine.wait_for_var(var)
 
 
-def _destination(leaf: AGInfo, spec: Spec, leaves: dict[AGInfo, Any]) -> Any:
-    """The `grad` buffer of a leaf, if its first gradient can be computed straight into it."""
-    mark = leaf.mark
-    if mark is None or mark.adding or leaf.rule is not None or leaf in leaves:
-        return None
-    if mark.grad._var is not FREE or mark.grad._spec is not spec:
-        return None
-    leaves[leaf] = None
-    return mark.grad._data
+# If a parent is a leaf and this is its first gradient, that is computed straight into its `grad`.
+_FIND_DESTINATION = """\
+o{n} = None
+if (mark := p{k}.mark) is not None and p{k} not in leaves and p{k}.rule is None and not mark.adding:
+    if (grad := mark.grad)._var is FREE and grad._spec is {spec}:
+        o{n} = grad._data
+        leaves[p{k}] = o{n}, {spec}, True"""
 
 
 def _plain_step(
@@ -62,31 +60,31 @@ def _plain_step(
 ) -> Step:
     """Write the function that takes a gradient through an entry with this rule."""
     program, reached, specs, unreached = rule.backward(seeds, which)
-    code = PyCode(
-        program=program,
-        name=rule.name,
-        blame=blame,
-        check_saved=check_saved,
-        destination=_destination,
-    )
-    code.add("s = info.saved; p = info.parents; guards = info.guards")
+    code = PyCode(program=program, name=rule.name, blame=blame, check=check_saved, FREE=FREE)
+    code.add(f"{listed(f'p{k}' for k in rule.parents)} = info.parents", "saved = info.saved")
+    call = rule.plan.call
     for place, k in enumerate(rule.keeps[: rule.needed]):
-        if k >= len(rule.plan.call.specs) or not rule.plan.call.specs[k].weak:
-            code.add(f"var, version = guards[{place}]")
-            code.add(
-                "if var.version != version or not var.readable: check_saved(name, [(var, version)])"
-            )
-    args = [f"s[{place}]" for place in range(rule.needed)]
+        if k >= len(call.specs) or not call.specs[k].weak:
+            code.add(f"var, version = info.guards[{place}]")
+            code.add("if var.version != version or not var.readable: check(name, [(var, version)])")
+    args = [f"saved[{place}]" for place in range(rule.needed)]
     args += ["g[0]"] if rule.plan.single else [f"g[{k}][0]" for k, spec in enumerate(seeds) if spec]
-    flows = [f"(p[{k}], None)" for k in unreached]
+    flows, unless_delivered = [f"(p{k}, None)" for k in unreached], []
     for n, (k, spec, owned) in enumerate(zip(reached, specs, program.owned, strict=True)):
-        flows.append(f"(p[{k}], (r{n}, {code.refer(spec)}, {owned}))")
-        if delivering and owned and spec.nbytes >= _DIRECT_FROM:
-            args.append(f"o{n}=destination(p[{k}], {code.refer(spec)}, leaves)")
+        flow = f"(p{k}, (r{n}, {(name := code.refer(spec))}, {owned}))"
+        if delivering and owned and (call.op.hot or spec.nbytes >= _DIRECT_FROM):
+            code.add(*_FIND_DESTINATION.format(n=n, k=k, spec=name).splitlines())
+            args.append(f"o{n}")
+            unless_delivered.append(f"if o{n} is None: flows.append({flow})")
+        else:
+            args.append("None")
+            flows.append(flow)
     code.add(
         f"try: {listed(f'r{n}' for n in range(len(reached)))} = program.run({', '.join(args)})",
         "except Exception as error: raise blame('the gradient of ' + name, error) from error",
-        f"return {listed(flows)}",
+        f"flows = [{', '.join(flows)}]",
+        *unless_delivered,
+        "return flows",
     )
     return code.function("info", "g", "leaves")
 

@@ -83,11 +83,11 @@ class Program:
     def _move_over_later(self, graph: Graph, calls: int) -> None:
         reference = self.run
 
-        def counting(*buffers: Any, **outputs: Any) -> Any:
+        def counting(*buffers: Any) -> Any:
             nonlocal calls
             calls -= 1
             if calls == -1:
                 self._build(graph, native=True)
-            return reference(*buffers, **outputs)
+            return reference(*buffers)
 
         self.run = counting

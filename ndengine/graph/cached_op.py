@@ -21,7 +21,7 @@ from ndengine.ndarray import NDArray, overlaps
 from ndengine.operands import draw_key
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.families import graph_op
-from ndengine.ops.node import Graph, Node, placeholder
+from ndengine.ops.node import Graph, Node, ordered, placeholder
 from ndengine.ops.registry import Op, constant
 from ndengine.storage import random
 from ndengine.storage.device import Device, current_device
@@ -150,6 +150,9 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
                 raise NotTraceable("it changes an array of which it also holds a view.")
             stores.append((node, value))
             changed.append(real)
+    # An array that does not reach a result must get no gradient, as in eager code.
+    used = {*ordered([*outputs, *(value for _, value in stores)]), *(node for node, _ in stores)}
+    captured = [entry for entry in captured if entry[2] in used]
     inputs = [*(node for _, node in variables), *(node for *_, node in captured)]
     inputs += [node for _, node in recorder.keys]
     devices = tuple(device for device, _ in recorder.keys)
