@@ -115,7 +115,7 @@ def _steps(terms: Sequence[_Term], output: Labels, order: Order) -> Sequence[Seq
     listed = [x for t in terms for x in (t.value.spec.phantom(), [numbers[k] for k in t.labels])]
     kept = [numbers[k] for k in output if k in numbers]
     # NumPy's usual bound on the size of an intermediate assumes a kernel for many operands.
-    return np.einsum_path(*listed, kept, optimize=(order, sys.maxsize))[0][1:]  # type: ignore[call-overload]
+    return np.einsum_path(*listed, kept, optimize=(order, sys.maxsize))[0][1:]
 
 
 def contract(

@@ -59,7 +59,8 @@ def lapack(name: str, *, kernel: Function, effort: float, **declaration: Any) ->
         flops = effort * rows * columns * min(rows, columns)
         return math.prod(stack) * (_NANOSECONDS_PER_MATRIX + flops / _FLOPS_PER_NANOSECOND)
 
-    return Op(name, kernel=in_double, **({"cost": cost} | declaration))
+    declaration.setdefault("cost", cost)
+    return Op(name, kernel=in_double, **declaration)
 
 
 def identity(size: int, dtype: DType = dtypes.BOOL) -> Node:
@@ -105,4 +106,4 @@ def reciprocal_or_zero(x: Node) -> Node:
 def example(*shape: int) -> Any:
     """Fixed, well-conditioned matrices with distinct singular values, for the samples of ops."""
     waves = np.sin(np.arange(math.prod(shape)) ** 2.0).reshape(shape)
-    return waves / 2 + np.eye(*shape[-2:]) * np.arange(2, 2 + shape[-1])
+    return waves / 2 + np.eye(shape[-2], shape[-1]) * np.arange(2, 2 + shape[-1])
