@@ -299,3 +299,11 @@ def test_a_hybridized_block_sees_whether_each_spectrum_is_real():
     block.hybridize()
     assert block(np.eye(2)).dtype == "float32"
     assert_close(block(np.array([[0, 1], [-1, 0]])), [1j, -1j])
+
+
+def test_gradient_of_the_space_that_tied_vectors_span():
+    def projector(arrays):
+        tied = la.eigh(symmetric(arrays[0])).eigenvectors[:, :2]
+        return [tied @ tied.T]
+
+    check_gradient(projector, [onp.diag([1.0, 1, 3])], [0])

@@ -217,3 +217,8 @@ def test_permutation_is_even_and_leaves_its_input():
 def test_bad_parameter(call, message):
     with pytest.raises(mx.MXNetError, match=message):
         call(np.random)
+
+
+def test_a_second_derivative_of_a_gamma_sample_is_refused():
+    with pytest.raises(mx.MXNetError, match="no gradient"):
+        autograd.hessian(np.random.gamma)(np.array(2.0))
