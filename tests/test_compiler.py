@@ -66,7 +66,7 @@ def test_other_thread_counts_and_vector_widths(threads, cpu):
 
 def test_the_search_notices_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(registry["subtract"], "scalar", lambda s, x, y: y - x)
-    with pytest.raises(AssertionError, match=r"^generated: value"):
+    with pytest.raises(AssertionError, match=r"^(generated: value|gradients differ)"):
         for seed in range(60):
             fuzz_compiler.check_seed(seed)
 
