@@ -109,4 +109,6 @@ def primitives(graph: Graph) -> Graph:
             seen[key] = result, inputs  # keeping the inputs alive keeps their ids distinct
         return seen[key][0]
 
-    return graph.with_results(replay(graph.results, {}, apply))
+    results = replay(graph.results, {}, apply)
+    seen.clear()  # `apply` refers to itself, so these would live until the cycle collector ran
+    return graph.with_results(results)

@@ -28,7 +28,7 @@ from ndengine.storage.device import Device, current_device
 from ndengine.storage.spec import Spec
 
 #: How many signatures one `CachedOp` keeps.
-MAX_TRACES = 64
+MAX_TRACES = 256
 _PLAIN = (type(None), bool, int, float, str)
 
 _generation = 0
@@ -155,6 +155,7 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     captured = [entry for entry in captured if entry[2] in used]
     inputs = [*(node for _, node in variables), *(node for *_, node in captured)]
     inputs += [node for _, node in recorder.keys]
+    recorder.captured.clear()  # its stand-ins refer back to it
     devices = tuple(device for device, _ in recorder.keys)
     return Trace(
         Graph(inputs, outputs, stores),
@@ -163,6 +164,15 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
         layout,
         tuple(changed),
     )
+
+
+def _dismantle(entry: tuple[Op, Trace, Any] | None) -> None:
+    """Plans refer back to their op, so without this only the cycle collector could free them."""
+    if entry is not None:
+        for plan in list(entry[0].plans.values()):
+            plan.derivatives.clear()
+        entry[0].plans.clear()
+        entry[0].shortcuts.clear()
 
 
 class CachedOp:
@@ -241,7 +251,7 @@ class CachedOp:
                         content if kind is NDArray else None,
                     )
                 if len(self._traces) >= MAX_TRACES:
-                    del self._traces[next(iter(self._traces))]
+                    _dismantle(self._traces.pop(next(iter(self._traces))))
                 self._traces[key] = entry
             # Tracing may itself have initialised parameters, which is no reason to trace again.
             self._generation = _generation

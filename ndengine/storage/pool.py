@@ -28,6 +28,8 @@ IDLE_LIMIT = 1 << 30
 _ALIGNMENT = 64
 _SLACK = 16 << 20
 _STAGGER = 16
+#: A block this large is dealt with when its array dies, and not at the next allocation.
+_HUGE = 64 << 20
 
 
 class _Block(np.ndarray[Any, Any]):
@@ -42,6 +44,9 @@ class _Block(np.ndarray[Any, Any]):
 # there is no lock here: each step is a single list or dict operation.
 _idle: dict[int, list[_Block]] = {}
 _leases: dict[int, tuple[weakref.ref[Array], _Block]] = {}
+#: Leases whose arrays have died. Their callback is this list's `append`, because Python would
+#: discard a Ctrl-C that landed in a callback written in Python.
+_ended: list[weakref.ref[Array]] = []
 _colours = itertools.cycle(range(_STAGGER))
 
 
@@ -53,6 +58,7 @@ class _Usage:
 
 def usage() -> dict[str, int]:
     """Bytes in pooled blocks: `live` now, `idle` and ready for reuse, and the `peak` of live."""
+    _collect()
     return {"live": _usage.live, "idle": _usage.idle, "peak": _usage.peak}
 
 
@@ -61,11 +67,13 @@ _usage = _Usage()
 
 def reset_peak() -> None:
     """Start measuring the peak afresh."""
+    _collect()
     _usage.peak = _usage.live
 
 
 def release(keep: int = 0) -> None:
     """Free idle blocks, those of the oldest sizes first, until at most `keep` bytes stay."""
+    _collect()
     for capacity, blocks in list(_idle.items()):
         while _usage.idle > keep:
             try:
@@ -82,6 +90,14 @@ def _give_back(lease: weakref.ref[Array]) -> None:
     if _usage.idle + capacity <= IDLE_LIMIT:
         _usage.idle += capacity
         _idle[capacity].append(block)
+
+
+def _collect() -> None:
+    while _ended:
+        try:
+            _give_back(_ended.pop())
+        except (IndexError, KeyError):  # another thread was quicker, or Ctrl-C cut `_lease` short
+            pass
 
 
 def _new_block(capacity: int) -> _Block:
@@ -105,13 +121,14 @@ def _new_block(capacity: int) -> _Block:
 def _lease(
     shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int, idle: list[_Block]
 ) -> Array:
+    _collect()
     try:
         block = idle.pop()
         _usage.idle -= capacity
     except IndexError:
         block = _new_block(capacity)
     array: Array = np.ndarray(shape, dtype, block, block.start)
-    lease = weakref.ref(array, _give_back)
+    lease = weakref.ref(array, _ended.append if capacity < _HUGE else _give_back)
     _leases[id(lease)] = lease, block
     _usage.live += capacity
     if _usage.live > _usage.peak:
