@@ -1,6 +1,6 @@
 """Gluon: networks as blocks with parameters, and the loop that trains them."""
 
-from ndengine.gluon import loss, nn, rnn, utils
+from ndengine.gluon import data, loss, metric, nn, rnn, utils
 from ndengine.gluon.block import Block, HybridBlock
 from ndengine.gluon.legacy import ParameterDict
 from ndengine.gluon.parameter import Constant, DeferredInitializationError, Parameter
@@ -8,5 +8,5 @@ from ndengine.gluon.trainer import Trainer
 
 __all__ = [
     "Block", "Constant", "DeferredInitializationError", "HybridBlock", "Parameter",
-    "ParameterDict", "Trainer", "loss", "nn", "rnn", "utils",
+    "ParameterDict", "Trainer", "data", "loss", "metric", "nn", "rnn", "utils",
 ]  # fmt: skip

@@ -5,13 +5,16 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import tempfile
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ndengine import modes
 from ndengine import numpy as np
-from ndengine.errors import ArgumentError, ShapeError
+from ndengine.errors import ArgumentError, MXNetError, ShapeError
+from ndengine.frontend.calls import require_default
 from ndengine.gluon.block import HookHandle
 from ndengine.gluon.parameter import shape_is_known
 from ndengine.initializer import rnn_parts
@@ -21,8 +24,8 @@ from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 
 __all__ = [
-    "HookHandle", "check_sha1", "clip_global_norm", "shape_is_known", "split_and_load",
-    "split_data", "split_rnn_params",
+    "HookHandle", "check_sha1", "clip_global_norm", "download", "shape_is_known",
+    "split_and_load", "split_data", "split_rnn_params",
 ]  # fmt: skip
 
 
@@ -110,3 +113,41 @@ def check_sha1(filename: str, sha1_hash: str) -> bool:
     """Whether a file has this SHA-1 digest."""
     with open(filename, "rb") as file:
         return hashlib.file_digest(file, "sha1").hexdigest() == sha1_hash
+
+
+def download(
+    url: str,
+    path: str | None = None,
+    overwrite: bool = False,
+    sha1_hash: str | None = None,
+    retries: int = 5,
+    verify_ssl: bool = True,
+) -> str:
+    """Fetch a URL to a file, or into a folder, unless a good copy is there. Returns the file's name.
+
+    The file appears only when it is whole and, if `sha1_hash` is given, has that digest.
+    """
+    import urllib.request  # it takes longer to import than all of Gluon
+
+    require_default("download", verify_ssl=(verify_ssl, True))
+    target = Path(path or ".").expanduser()
+    if target.is_dir():
+        target /= url.rpartition("/")[2]
+
+    def is_good(file: Path) -> bool:
+        return file.is_file() and (sha1_hash is None or check_sha1(str(file), sha1_hash))
+
+    if overwrite or not is_good(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            partial, failure = Path(folder, target.name), "its SHA-1 digest is not the one given"
+            for _ in range(1 + retries):
+                try:
+                    urllib.request.urlretrieve(url, partial)
+                except OSError as error:
+                    failure = str(error)
+                else:
+                    if is_good(partial):
+                        return str(partial.replace(target))
+            raise MXNetError(f"download: cannot get {url}: {failure}.")
+    return str(target)

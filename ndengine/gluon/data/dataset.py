@@ -1,0 +1,176 @@
+"""Datasets: anything with a length whose samples can be read by index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy
+
+from ndengine import numpy as np
+from ndengine.errors import ArgumentError, ShapeError
+from ndengine.gluon.data.batchify import from_host
+from ndengine.gluon.data.sampler import FilterSampler, Sampler
+from ndengine.ndarray import NDArray
+
+#: Gives what stacking the samples at some indices would, without reading them one by one.
+Gather = Callable[[Sequence[int]], Any]
+
+
+class Dataset:
+    """The base of the datasets. A subclass defines `__getitem__` and `__len__`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define `__getitem__`.")
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} must define `__len__`.")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__getitem__" in vars(cls) and "_gatherer" not in vars(cls):
+            cls._gatherer = Dataset._gatherer  # type: ignore[method-assign]
+
+    def _gatherer(self) -> Gather | None:
+        """The quick way to a batch, if there is one."""
+        return None
+
+    def sample(self, sampler: Sampler | Iterable[int]) -> Dataset:
+        """The samples at the indices that `sampler` gives."""
+        return _Subset(self, list(sampler))
+
+    def filter(self, fn: Callable[[Any], Any]) -> Dataset:
+        """The samples for which `fn` is true."""
+        return self.sample(FilterSampler(fn, self))
+
+    def take(self, count: int | None) -> Dataset:
+        """The first `count` samples, or all if there are fewer."""
+        return self.sample(range(len(self))[:count])
+
+    def shard(self, num_shards: int, index: int) -> Dataset:
+        """One of `num_shards` consecutive parts, whose lengths differ by at most one."""
+        if not 0 <= index < num_shards:
+            raise ArgumentError(f"shard: there is no part {index} among {num_shards}.")
+        size, extra = divmod(len(self), num_shards)
+        return self.sample(range(*(k * size + min(k, extra) for k in (index, index + 1))))
+
+    def transform(self, fn: Callable[..., Any], lazy: bool = True) -> Dataset:
+        """`fn` of each sample, whose parts are its arguments. Unless `lazy`, it is all done now."""
+        return _maybe_read(_Transformed(self, fn), lazy)
+
+    def transform_first(self, fn: Callable[[Any], Any], lazy: bool = True) -> Dataset:
+        """Like `transform`, for only the first part of each sample."""
+        return _maybe_read(_FirstTransformed(self, fn), lazy)
+
+
+def _maybe_read(dataset: Dataset, lazy: bool) -> Dataset:
+    return dataset if lazy else SimpleDataset([dataset[k] for k in range(len(dataset))])
+
+
+class SimpleDataset(Dataset):
+    """A list or an array as a dataset."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._data[index]
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+
+class ArrayDataset(Dataset):
+    """Arrays, lists or datasets of one length. Sample k is the tuple of their entries k.
+
+    With only one of them, a sample is that entry itself.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        lengths = [len(column) for column in args]
+        if len(set(lengths)) != 1:
+            raise ShapeError(f"ArrayDataset: expected arrays of one length, got lengths {lengths}.")
+        self._data: Any = list(args)
+
+    def _columns(self) -> Sequence[Any]:
+        return self._data
+
+    def __getitem__(self, index: Any) -> Any:
+        sample = tuple(_entry(column, index) for column in self._columns())
+        return sample if len(sample) > 1 else sample[0]
+
+    def __len__(self) -> int:
+        return len(self._columns()[0])
+
+    def _gatherer(self) -> Gather | None:
+        columns = self._columns()
+        if not all(isinstance(x, NDArray | numpy.ndarray) and x.dtype != object for x in columns):
+            return None
+        cls = next((type(x) for x in columns if isinstance(x, NDArray)), np.ndarray)
+
+        def gather(indices: Sequence[int]) -> Any:
+            rows = numpy.asarray(indices)
+            batch = [from_host(_values(column).take(rows, axis=0), cls) for column in columns]
+            return batch if len(batch) > 1 else batch[0]
+
+        return gather
+
+
+def _values(column: Any) -> Any:
+    if not isinstance(column, NDArray):
+        return column
+    column.wait_to_read()
+    return column._data
+
+
+def _entry(column: Any, index: Any) -> Any:
+    """An `nd` vector would give entries of shape (1,), so vectors give NumPy's numbers."""
+    if isinstance(column, NDArray) and column.ndim == 1 and isinstance(index, int | numpy.integer):
+        return _values(column)[index]
+    return column[index]
+
+
+class _Subset(Dataset):
+    def __init__(self, whole: Dataset, indices: list[int]) -> None:
+        self._whole, self._indices = whole, indices
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._whole[self._indices[index]]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def _gatherer(self) -> Gather | None:
+        gather = self._whole._gatherer()
+        return gather and (lambda indices: gather([self._indices[k] for k in indices]))
+
+
+class _Transformed(SimpleDataset):
+    def __init__(self, data: Dataset, fn: Callable[..., Any]) -> None:
+        self._data, self._fn = data, fn
+
+    def __getitem__(self, index: Any) -> Any:
+        sample = self._data[index]
+        return self._fn(*sample) if isinstance(sample, tuple) else self._fn(sample)
+
+
+class _FirstTransformed(_Transformed):
+    def __getitem__(self, index: Any) -> Any:
+        sample = self._data[index]
+        return (self._fn(sample[0]), *sample[1:]) if isinstance(sample, tuple) else self._fn(sample)
+
+    def _gatherer(self) -> Gather | None:
+        gather = self._data._gatherer()
+        if gather is None or not works_on_batches(self._fn):
+            return None
+
+        def transformed(indices: Sequence[int]) -> Any:
+            batch = gather(indices)
+            return [self._fn(batch[0]), *batch[1:]] if isinstance(batch, list) else self._fn(batch)
+
+        return transformed
+
+
+def works_on_batches(fn: Any) -> bool:
+    """Whether a transform does to a batch what it does to each sample. Subclasses may not."""
+    return "_works_on_batches" in vars(type(fn)) and fn._works_on_batches

@@ -1,0 +1,527 @@
+"""Metrics, which sum up how good the predictions of many batches are. They are computed by NumPy."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy
+
+from ndengine.catalog import Catalog
+from ndengine.errors import ArgumentError, ShapeError
+
+_catalog = Catalog("metric")
+register, alias = _catalog.register, _catalog.alias
+Names = Sequence[str] | None
+
+
+def _as_list(arrays: Any) -> list[Any]:
+    return list(arrays) if isinstance(arrays, list | tuple) else [arrays]
+
+
+def _on_host(array: Any) -> Any:
+    return numpy.asarray(array, numpy.float64)
+
+
+def check_label_shapes(labels: Any, preds: Any, wrap: bool = False, shape: bool = False) -> Any:
+    """Check that the lengths, or the shapes, agree. Gives both back; with `wrap`, as lists."""
+    sizes = (labels.shape, preds.shape) if shape else (len(labels), len(preds))
+    if sizes[0] != sizes[1]:
+        raise ShapeError(f"check_label_shapes: labels have {sizes[0]}, predictions {sizes[1]}.")
+    return (_as_list(labels), _as_list(preds)) if wrap else (labels, preds)
+
+
+class EvalMetric:
+    """The base of the metrics. A subclass's `update` adds to `sum_metric` and `num_inst`.
+
+    `output_names` and `label_names` choose the arrays that `update_dict` uses.
+    """
+
+    _default_name: ClassVar[str] = "metric"
+
+    def __init__(
+        self,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs and type(self).__module__ == __name__:
+            raise ArgumentError(f"{type(self).__name__}: it has no arguments {list(kwargs)}.")
+        self.name = str(name or self._default_name)
+        self.output_names, self.label_names, self._kwargs = output_names, label_names, kwargs
+        self.reset()
+
+    def __str__(self) -> str:
+        return f"EvalMetric: {dict(self.get_name_value())}"
+
+    def _configure(self, **settings: Any) -> None:
+        vars(self).update(settings)
+        self._kwargs |= settings
+
+    def get_config(self) -> dict[str, Any]:
+        """What `create(**config)` needs to make this metric again."""
+        names = {"output_names": self.output_names, "label_names": self.label_names}
+        return self._kwargs | {"metric": type(self).__name__, "name": self.name} | names
+
+    def reset(self) -> None:
+        """Forget the batches so far."""
+        self.num_inst: Any = 0
+        self.sum_metric: Any = 0.0
+
+    def update(self, labels: Any, preds: Any) -> None:
+        """Add a batch. Each argument is an array or a list of them."""
+        for label, pred in self._pairs(labels, preds):
+            self._add(label, pred)
+
+    def update_dict(self, label: Mapping[str, Any], pred: Mapping[str, Any]) -> None:
+        """Add a batch whose arrays are given by name."""
+        self.update(
+            [label[name] for name in self.label_names or label],
+            [pred[name] for name in self.output_names or pred],
+        )
+
+    def get(self) -> tuple[Any, Any]:
+        """The name and the value, which is NaN before the first batch."""
+        return self.name, self._value() if self.num_inst else math.nan
+
+    def get_name_value(self) -> list[tuple[str, Any]]:
+        """A (name, value) pair for each result."""
+        name, value = self.get()
+        return list(zip(name, value, strict=True)) if isinstance(name, list) else [(name, value)]
+
+    def _pairs(self, labels: Any, preds: Any) -> Iterator[tuple[Any, Any]]:
+        labels, preds = check_label_shapes(_as_list(labels), _as_list(preds))
+        return zip(map(_on_host, labels), map(_on_host, preds), strict=True)
+
+    def _add(self, label: Any, pred: Any) -> None:
+        scores = self._scores(label, pred)
+        self.sum_metric += float(scores.sum())
+        self.num_inst += scores.size
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        """The numbers whose mean is the metric."""
+        raise NotImplementedError(f"{type(self).__name__} must define `update`.")
+
+    def _value(self) -> Any:
+        return self.sum_metric / self.num_inst
+
+    def _fitted(self, label: Any, shape: tuple[int, ...]) -> Any:
+        if label.size != math.prod(shape):
+            raise ShapeError(
+                f"{type(self).__name__}: labels of shape {label.shape} do not fit predictions of"
+                f" shape {shape}."
+            )
+        return label.reshape(shape)
+
+    def _classes(self, label: Any, count: int | None = None) -> Any:
+        """Labels as indices."""
+        if label.size and (label.min() < 0 or (count is not None and label.max() >= count)):
+            raise ArgumentError(
+                f"{type(self).__name__}: the labels run from {label.min():g} to {label.max():g},"
+                f" but there are {count or 'no negative'} classes."
+            )
+        return label.astype(numpy.int64)
+
+
+@alias("composite")
+class CompositeEvalMetric(EvalMetric):
+    """Several metrics that are updated together. `get` gives a list of names and one of values."""
+
+    _default_name = "composite"
+
+    def __init__(self, metrics: Sequence[Any] | None = None, *args: Any, **kwargs: Any) -> None:
+        self.metrics = [create(metric) for metric in metrics or ()]
+        super().__init__(*args, **kwargs)
+
+    def add(self, metric: Any) -> None:
+        """Include another metric."""
+        self.metrics.append(create(metric))
+
+    def get_metric(self, index: int) -> EvalMetric:
+        """One of the metrics."""
+        return self.metrics[index]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"metrics": [m.get_config() for m in self.metrics]}
+
+    def reset(self) -> None:
+        for metric in self.metrics:
+            metric.reset()
+
+    def update(self, labels: Any, preds: Any) -> None:
+        for metric in self.metrics:
+            metric.update(labels, preds)
+
+    def update_dict(self, label: Mapping[str, Any], pred: Mapping[str, Any]) -> None:
+        label = {name: label[name] for name in self.label_names or label}
+        pred = {name: pred[name] for name in self.output_names or pred}
+        for metric in self.metrics:
+            metric.update_dict(label, pred)
+
+    def get(self) -> tuple[Any, Any]:
+        pairs = [pair for metric in self.metrics for pair in metric.get_name_value()]
+        return [name for name, _ in pairs], [value for _, value in pairs]
+
+
+@alias("acc")
+class Accuracy(EvalMetric):
+    """The share of right classes. Predictions are classes, or scores for them along `axis`."""
+
+    _default_name = "accuracy"
+    axis: int
+
+    def __init__(self, axis: int = 1, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure(axis=axis)
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        pred = pred if pred.size == label.size else pred.argmax(self.axis)
+        return self._fitted(label, pred.shape).astype(int) == pred.astype(int)
+
+
+@alias("top_k_accuracy", "top_k_acc")
+class TopKAccuracy(EvalMetric):
+    """The share of labels that are among the `top_k` highest scores."""
+
+    _default_name = "top_k_accuracy"
+    top_k: int
+
+    def __init__(self, top_k: int = 1, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure(top_k=top_k)
+        self.name = f"{self.name.removesuffix(f'_{top_k}')}_{top_k}"
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        best = numpy.argsort(-pred, axis=-1, kind="stable")[..., : self.top_k]
+        return (best == self._fitted(label, (*pred.shape[:-1], 1))).any(axis=-1)
+
+
+@alias("binary_accuracy")
+class BinaryAccuracy(EvalMetric):
+    """The share of labels, 0 or 1, that say whether their prediction exceeds `threshold`."""
+
+    _default_name = "binary_accuracy"
+    threshold: Any
+
+    def __init__(
+        self,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        threshold: Any = 0.5,
+    ) -> None:
+        super().__init__(name, output_names, label_names)
+        self._configure(threshold=threshold)
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        return self._fitted(label, pred.shape) == (pred > _on_host(self.threshold))
+
+
+def _ratio(part: Any, whole: Any) -> Any:
+    return part / numpy.where(whole > 0, whole, 1)
+
+
+@register
+class Fbeta(EvalMetric):
+    """The harmonic mean of precision and recall, in which recall counts `beta ** 2` times as much.
+
+    `class_type` is "binary", "multiclass" or "multilabel". `average` is "micro" to pool the
+    classes' counts, "macro" for the mean of their scores, or None for a score for each.
+    """
+
+    _default_name = "fbeta"
+    class_type: str
+    threshold: Any
+    average: str | None
+
+    def __init__(
+        self,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        class_type: str = "binary",
+        beta: float = 1,
+        threshold: Any = 0.5,
+        average: str | None = "micro",
+    ) -> None:
+        super().__init__(name, output_names, label_names)
+        kinds, averages = ("binary", "multiclass", "multilabel"), ("micro", "macro", None)
+        if class_type not in kinds or average not in averages:
+            raise ArgumentError(
+                f"{type(self).__name__}: class_type must be one of {kinds}, and average one of"
+                f" {averages}; got {class_type!r} and {average!r}."
+            )
+        self.beta = beta
+        self._configure(class_type=class_type, threshold=threshold, average=average)
+        self._kwargs |= {} if beta == 1 else {"beta": beta}
+
+    def _add(self, label: Any, pred: Any) -> None:
+        if self.class_type == "multiclass":
+            classes = numpy.arange(pred.shape[-1])
+            label = self._classes(self._fitted(label, pred.shape[:-1]), len(classes))
+            truth, guess = (x.reshape(-1, 1) == classes for x in (label, pred.argmax(-1)))
+        else:
+            if self.class_type == "binary":
+                paired = pred.size == 2 * label.size and pred.shape[-1] == 2
+                pred = (pred[..., 1] if paired else pred).reshape(-1, 1)
+            truth = self._classes(self._fitted(label, pred.shape), 2) == 1
+            guess = pred > _on_host(self.threshold)
+        cases = [truth & guess, guess & ~truth, truth & ~guess, ~truth & ~guess]
+        self.sum_metric = self.sum_metric + numpy.sum(cases, axis=1)
+        self.num_inst += len(truth)
+
+    def _value(self) -> Any:
+        counts = self.sum_metric.sum(1, keepdims=True) if self.average == "micro" else self.sum_metric
+        hits, false_alarms, misses, _ = counts
+        weighted = (1 + self.beta**2) * hits
+        scores = _ratio(weighted, weighted + self.beta**2 * misses + false_alarms)
+        return scores if self.average is None else float(scores.mean())
+
+
+@register
+class F1(Fbeta):
+    """The harmonic mean of precision and recall. See `Fbeta`."""
+
+    _default_name = "f1"
+
+    def __init__(
+        self,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        class_type: str = "binary",
+        threshold: Any = 0.5,
+        average: str | None = "micro",
+    ) -> None:
+        super().__init__(name, output_names, label_names, class_type, 1, threshold, average)
+
+
+@register
+class PCC(EvalMetric):
+    """Matthews's correlation, for any number of classes. Predictions are classes or their scores."""
+
+    _default_name = "pcc"
+
+    def reset(self) -> None:
+        super().reset()
+        self._confusion: Any = numpy.zeros((0, 0))
+
+    def _guess(self, pred: Any) -> Any:
+        return self._classes(pred)
+
+    def _add(self, label: Any, pred: Any) -> None:
+        guess = self._guess(pred) if pred.size == label.size else pred.argmax(1)
+        truth = self._classes(self._fitted(label, guess.shape))
+        missing = max(guess.max(initial=0), truth.max(initial=0)) + 1 - len(self._confusion)
+        self._confusion = numpy.pad(self._confusion, (0, max(missing, 0)))
+        numpy.add.at(self._confusion, (truth, guess), 1)
+        self.num_inst += truth.size
+
+    def _value(self) -> Any:
+        total, truths, guesses = self.num_inst, self._confusion.sum(1), self._confusion.sum(0)
+        spread = math.sqrt((truths @ (total - truths)) * (guesses @ (total - guesses)))
+        return float(_ratio(total * self._confusion.trace() - truths @ guesses, spread))
+
+
+@register
+class MCC(PCC):
+    """Matthews's correlation for two classes. Predictions are probabilities, of class 1 or of both."""
+
+    _default_name = "mcc"
+
+    def _guess(self, pred: Any) -> Any:
+        return (pred > 0.5).astype(int)
+
+
+@register
+class MAE(EvalMetric):
+    """The mean absolute error."""
+
+    _default_name = "mae"
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        return abs(self._fitted(label, pred.shape) - pred)
+
+
+@register
+class MSE(MAE):
+    """The mean squared error."""
+
+    _default_name = "mse"
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        return super()._scores(label, pred) ** 2
+
+
+@register
+class RMSE(MSE):
+    """The root of the mean squared error."""
+
+    _default_name = "rmse"
+
+    def _value(self) -> Any:
+        return math.sqrt(super()._value())
+
+
+@alias("mpd")
+class MeanPairwiseDistance(MAE):
+    """The mean over the samples of the `p`-norm of the error."""
+
+    _default_name = "mpd"
+    p: float
+
+    def __init__(self, *args: Any, p: float = 2, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure(p=p)
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        return numpy.linalg.norm(super()._scores(label, pred).reshape(len(pred), -1), self.p, 1)
+
+
+@alias("cos_sim")
+class MeanCosineSimilarity(EvalMetric):
+    """The mean cosine between label and prediction, along the last axis."""
+
+    _default_name = "cos_sim"
+    eps: float
+
+    def __init__(self, *args: Any, eps: float = 1e-8, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure(eps=eps)
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        label = self._fitted(label, pred.shape)
+        norms = numpy.linalg.norm(label, axis=-1) * numpy.linalg.norm(pred, axis=-1)
+        return numpy.vecdot(label, pred) / numpy.maximum(norms, self.eps)
+
+
+@alias("ce", "cross-entropy")
+class CrossEntropy(EvalMetric):
+    """The mean of `-log(p + eps)`, where p is the label's probability along `axis`.
+
+    With `from_logits`, the predictions first go through a softmax.
+    """
+
+    _default_name = "cross-entropy"
+    eps: float
+    ignore_label: int | None
+    axis: int
+    from_logits: bool
+
+    def __init__(
+        self,
+        eps: float = 1e-12,
+        ignore_label: int | None = None,
+        axis: int = -1,
+        from_logits: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure(eps=eps, ignore_label=ignore_label, axis=axis, from_logits=from_logits)
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        pred = numpy.moveaxis(pred, self.axis, -1)
+        label = self._fitted(label, pred.shape[:-1])
+        kept = label != self.ignore_label
+        label, pred = self._classes(label[kept], pred.shape[-1]), pred[kept]
+        if self.from_logits:
+            pred = numpy.exp(pred - numpy.logaddexp.reduce(pred, axis=1, keepdims=True))
+        return -numpy.log(pred[numpy.arange(len(label)), label] + self.eps)
+
+
+@register
+class Perplexity(CrossEntropy):
+    """The exponential of the cross-entropy."""
+
+    _default_name = "perplexity"
+
+    def _value(self) -> Any:
+        return math.exp(super()._value())
+
+
+@alias("pearsonr")
+class PearsonCorrelation(EvalMetric):
+    """Pearson's correlation between all labels and all predictions."""
+
+    _default_name = "pearsonr"
+
+    def _add(self, label: Any, pred: Any) -> None:
+        values = numpy.stack([self._fitted(label, pred.shape).ravel(), pred.ravel()])
+        if not self.num_inst:  # sums around a point within the data do not cancel
+            self._origin = values[:, :1]
+        rows = numpy.vstack([values - self._origin, numpy.ones(pred.size)])
+        self.sum_metric = self.sum_metric + rows @ rows.T
+        self.num_inst += pred.size
+
+    def _value(self) -> Any:
+        sums = self.sum_metric[2, :2]
+        (xx, xy), (_, yy) = self.sum_metric[:2, :2] - numpy.outer(sums, sums) / self.num_inst
+        return float(xy / math.sqrt(xx * yy)) if xx * yy > 0 else math.nan
+
+
+@register
+class Loss(EvalMetric):
+    """The mean of the arrays that are passed as predictions. The labels are not used."""
+
+    _default_name = "loss"
+
+    def update(self, labels: Any, preds: Any) -> None:
+        super().update(preds, preds)
+
+    def _scores(self, label: Any, pred: Any) -> Any:
+        return pred
+
+
+@register
+class CustomMetric(EvalMetric):
+    """The mean of `feval(label, pred)`, which gets NumPy arrays, and gives a number or (sum, count)."""
+
+    feval: Callable[..., Any]
+    allow_extra_outputs: bool
+
+    def __init__(
+        self,
+        feval: Callable[..., Any],
+        name: str | None = None,
+        allow_extra_outputs: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        own = getattr(feval, "__name__", "<function>")
+        super().__init__(name or (f"custom({own})" if "<" in own else own), *args, **kwargs)
+        self._configure(feval=feval, allow_extra_outputs=allow_extra_outputs)
+
+    def update(self, labels: Any, preds: Any) -> None:
+        labels, preds = _as_list(labels), _as_list(preds)
+        check_label_shapes(labels, preds[: len(labels)] if self.allow_extra_outputs else preds)
+        for label, pred in zip(labels, preds, strict=False):
+            result = self.feval(numpy.asarray(label), numpy.asarray(pred))
+            total, count = result if isinstance(result, tuple) else (result, 1)
+            self.sum_metric += total
+            self.num_inst += count
+
+
+def np(
+    numpy_feval: Callable[..., Any], name: str | None = None, allow_extra_outputs: bool = False
+) -> CustomMetric:
+    """A function of NumPy arrays as a metric."""
+    return CustomMetric(numpy_feval, name, allow_extra_outputs)
+
+
+def create(metric: Any, *args: Any, **kwargs: Any) -> EvalMetric:
+    """A metric from its name, its configuration, a function, or a list of those."""
+    if isinstance(metric, EvalMetric):
+        return metric
+    if callable(metric):
+        return CustomMetric(metric, *args, **kwargs)
+    if isinstance(metric, list):
+        return CompositeEvalMetric([create(one, *args, **kwargs) for one in metric])
+    if isinstance(metric, str) and metric.startswith("{"):
+        metric = json.loads(metric)
+    if isinstance(metric, dict):
+        return create(**metric)
+    return _catalog.create(metric, *args, **kwargs)
