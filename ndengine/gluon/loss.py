@@ -7,6 +7,7 @@ broadcasts to it: for a prediction of shape `(64, 10)`, one of shape `(64, 1)` w
 from __future__ import annotations
 
 import math
+from types import ModuleType
 from typing import Any
 
 from ndengine import npx
@@ -38,7 +39,7 @@ def _apply_weighting(*args: Any, **kwargs: Any) -> Any:
         loss = loss if sample_weight is None else np.multiply(loss, sample_weight)
         return loss if weight is None or weight == 1 else loss * weight
 
-    return weighted(*args[isinstance(args[0], type(math)) :], **kwargs)
+    return weighted(*args[isinstance(args[0], ModuleType) :], **kwargs)
 
 
 class Loss(HybridBlock):
@@ -346,9 +347,6 @@ class CTCLoss(Loss):
     padded at the end with -1, unless `label_lengths` is given.
     """
 
-    #: Stands for log(0). Unlike -inf, it gives finite gradients.
-    _NEVER = -1e30
-
     def __init__(
         self,
         layout: str = "NTC",
@@ -372,42 +370,13 @@ class CTCLoss(Loss):
         label_lengths: Any = None,
         sample_weight: Any = None,
     ) -> Any:
-        cls = type(pred)
-        pred, label = pred._viewed_as(np.ndarray), label._viewed_as(np.ndarray).astype("int64")
-        pred = np.swapaxes(pred, 0, 1) if self._layout == "NTC" else pred
-        label = label.T if self._batch_axis else label
-        if label_lengths is None:
-            label_lengths = np.sum(label >= 0, axis=1)
-        ends = 2 * label_lengths._viewed_as(np.ndarray).astype("int64")
-        totals = self._path_totals(
-            npx.log_softmax(pred, axis=2), np.maximum(label, 0), pred_lengths
+        loss = npx.ctc_loss(
+            np.swapaxes(pred, 0, 1) if self._layout == "NTC" else pred,
+            np.swapaxes(label, 0, 1) if self._batch_axis else label,
+            pred_lengths,
+            label_lengths,
+            use_data_lengths=pred_lengths is not None,
+            use_label_lengths=label_lengths is not None,
+            blank_label="last",
         )
-        # A path ends on the last label or on the blank after it. `totals` has two extra places.
-        final = [npx.pick(totals, ends + offset, axis=1) for offset in (1, 2)]
-        loss = -_log_sum_exp(final)
-        loss = np.where(loss > -self._NEVER / 2, math.inf, loss)
-        return _apply_weighting(loss, self._weight, _flat(sample_weight))._viewed_as(cls)
-
-    def _path_totals(self, scores: Any, label: Any, lengths: Any) -> Any:
-        """The log-probability of reaching each place in the label, with blanks put between."""
-        steps, batch, classes = scores.shape
-        blanks = np.full_like(label, classes - 1)
-        symbols = np.stack([blanks, label], axis=2).reshape(batch, -1)
-        symbols = np.concatenate([symbols, blanks[:, :1]], axis=1)
-        may_skip = symbols != np.concatenate([symbols[:, :2], symbols[:, :-2]], axis=1)
-        emitted = np.take_along_axis(scores, np.broadcast_to(symbols, (steps, *symbols.shape)), 2)
-        never = np.full_like(emitted[0], self._NEVER).detach()
-        totals = np.concatenate([never[:, :2], np.zeros_like(never[:, :1]), never[:, 1:]], axis=1)
-        for time, row in enumerate(emitted):
-            ways = [totals[:, 2:], totals[:, 1:-1], np.where(may_skip, totals[:, :-2], never)]
-            new = np.concatenate([never[:, :2], _log_sum_exp(ways) + row], axis=1)
-            if lengths is not None:
-                new = np.where(lengths._viewed_as(np.ndarray)[:, None] > time, new, totals)
-            totals = new
-        return totals
-
-
-def _log_sum_exp(terms: list[Any]) -> Any:
-    stacked = np.stack(terms)
-    top = np.max(stacked, axis=0).detach()
-    return top + np.log(np.sum(np.exp(stacked - top), axis=0))
+        return _apply_weighting(loss, self._weight, _flat(sample_weight))

@@ -34,7 +34,7 @@ _load: Load
 def _start_worker(load: Load) -> None:
     global _load
     _load = load
-    settings.update(threads=1)
+    settings.current.threads = 1
 
 
 def _load_in_worker(indices: Sequence[int], seed: int) -> Any:

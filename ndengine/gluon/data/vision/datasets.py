@@ -19,12 +19,16 @@ from typing import Any, ClassVar
 import numpy
 
 from ndengine import numpy as np
-from ndengine.errors import FormatError, MissingFileError
+from ndengine.errors import ArgumentError, MXNetError
 from ndengine.gluon.data.batchify import from_host
 from ndengine.gluon.data.dataset import ArrayDataset, Dataset, Gather
 
 Folder = str | os.PathLike[str] | None
 Transform = Callable[[Any, Any], Any] | None
+
+
+class MissingFileError(MXNetError, FileNotFoundError):
+    """A dataset's file is not in its folder."""
 
 
 class _InMemory(ArrayDataset):
@@ -69,7 +73,7 @@ class MNIST(_InMemory):
         part = "train" if train else "t10k"
         images, labels = self._read_idx(f"{part}-images", 3), self._read_idx(f"{part}-labels", 1)
         if len(images) != len(labels):
-            raise FormatError(
+            raise ArgumentError(
                 f"{type(self).__name__}: {self._root} has {len(images)} images, but {len(labels)} labels."
             )
         return images[..., None], labels
@@ -84,7 +88,7 @@ class MNIST(_InMemory):
                 raise ValueError(f"it starts with {content[:4]!r}")
             return numpy.frombuffer(content, numpy.uint8, offset=4 + 4 * ndim).reshape(shape)
         except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
-            raise FormatError(
+            raise ArgumentError(
                 f"{type(self).__name__}: {path} is not a whole IDX file: {error}."
             ) from error
 
@@ -111,7 +115,7 @@ class CIFAR10(_InMemory):
             path = self._find(name, f"{self._archive}/{name}")
             content = numpy.fromfile(path, numpy.uint8)
             if content.size % width or not content.size:
-                raise FormatError(
+                raise ArgumentError(
                     f"{type(self).__name__}: the {content.size} bytes of {path} are not whole"
                     f" records of {width}."
                 )
