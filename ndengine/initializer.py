@@ -13,6 +13,7 @@ import numpy
 
 from ndengine.catalog import Catalog
 from ndengine.errors import ArgumentError, ShapeError
+from ndengine.frontend.array import Array
 from ndengine.ndarray import NDArray
 from ndengine.storage import dtypes, random
 from ndengine.storage.spec import Shape
@@ -149,8 +150,8 @@ class Constant(Initializer):
         self.value = value
 
     def _init_weight(self, name: str, arr: Any) -> None:
-        value = self.value
-        arr[...] = value.to_device(arr.device) if hasattr(value, "to_device") else value
+        value: Any = self.value
+        arr[...] = value.to_device(arr.device) if isinstance(value, Array) else value
 
 
 @alias("zeros")

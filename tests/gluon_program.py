@@ -1,6 +1,6 @@
 """A Gluon program that gives the same numbers under MXNet 2.0 and under ndengine.
 
-Run as a script, it uses real MXNet and prints its results as JSON.
+Run as a script, it uses real MXNet 2.0.0b1 and prints what data/gluon_program.json holds.
 """
 
 import json
@@ -106,7 +106,7 @@ def layers(mx):
         (nn.InstanceNorm(scale=True), image),
         (nn.Embedding(5, 2), numpy.array([[0.0, 4], [4, 1]])),
         (nn.PReLU(in_channels=4), image),
-        *((block, sequence) for block in (nn.LeakyReLU(0.1), nn.ELU(), nn.SELU(), nn.GELU())),
+        *((block, sequence) for block in (nn.LeakyReLU(0.1), nn.ELU(), nn.SiLU(), nn.GELU())),
         *((block, image) for block in (nn.Swish(2.0), nn.Flatten(), nn.PixelShuffle2D((2, 1)))),
         (rnn.LSTM(3, 2, bidirectional=True), sequence),
         (rnn.GRU(3, layout="NTC"), sequence),
@@ -122,29 +122,42 @@ def layers(mx):
 
 def differentiate(mx, block, inputs):
     """The output, and the gradients of the first input and the parameters, whose values are fixed."""
+
+    class Fixed(mx.init.Initializer):
+        def _init_weight(self, name, arr):
+            arr[:] = mx.np.array(noise(self._kwargs["seed"], *arr.shape))
+
     inputs = [mx.np.array(x, dtype="float32") for x in inputs]
-    block.initialize()
-    block(*inputs)
     parameters = [p for _, p in sorted(block.collect_params().items()) if p.grad_req != "null"]
     for seed, parameter in enumerate(parameters):
-        parameter.set_data(mx.np.array(noise(seed, *parameter.shape)))
-    inputs[0].attach_grad()
+        parameter.init = Fixed(seed=seed)
+    block.initialize(force_reinit=True)
+    varied = [] if isinstance(block, mx.gluon.nn.Embedding) else inputs[:1]
+    for x in varied:
+        x.attach_grad()
     with mx.autograd.record():
         y = block(*inputs)
     y.backward(mx.np.array(noise(9, *y.shape)))
-    return [y, inputs[0].grad, *(p.grad() for p in parameters)]
+    return [y, *(x.grad for x in varied), *(p.grad() for p in parameters)]
 
 
-def results(mx, hybridize=False):
+def summary(values):
+    """The shape, and the values; or, if there are many, three random sums of them."""
+    flat = values.astype("float64").ravel()
+    numbers = flat if flat.size <= 16 else noise(0, 3, flat.size) @ flat
+    return [list(values.shape), [float(f"{x:.7g}") for x in numbers]]
+
+
+def results(mx):
     found = dict([*optimizers(mx), *schedules(mx)])
     for name, block, inputs in [*losses(mx), *layers(mx)]:
-        block.hybridize(hybridize)
         found[name] = differentiate(mx, block, inputs)
-    return {name: [x.asnumpy().tolist() for x in arrays] for name, arrays in found.items()}
+    return {name: [summary(x.asnumpy()) for x in arrays] for name, arrays in found.items()}
 
 
 if __name__ == "__main__":
     import mxnet
 
     mxnet.npx.set_np()
-    print(json.dumps(results(mxnet)))
+    lines = [f"{json.dumps(name)}: {json.dumps(x)}" for name, x in results(mxnet).items()]
+    print("{", ",\n".join(lines), "}", sep="\n")

@@ -21,7 +21,7 @@ def descend(trainer, parameters, steps=1, **options):
     """Minimise half the sum of squares, whose gradient is the weight itself."""
     for _ in range(steps):
         with autograd.record():
-            losses = [p.data() * p.data() / 2 for p in parameters]
+            losses = [p.data() * p.data() / 2 for p in parameters if p.grad_req != "null"]
         autograd.backward(losses)
         trainer.step(1, **options)
 

@@ -337,7 +337,7 @@ class SDMLLoss(Loss):
         scores = npx.log_softmax(-np.sum(np.square(gaps), axis=2), axis=1)
         same = np.eye(count, dtype=x1.dtype, device=x1.device)
         label = same * (1 - smoothing) + (1 - same) * (smoothing / (count - 1))
-        return self._finish((scores - np.log(label + _TINY)) * label * -count, None)
+        return self._finish((scores - np.log(label + _TINY)) * -label, None)
 
 
 class CTCLoss(Loss):

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy
 
-from ndengine import modes, settings
+from ndengine import modes
 from ndengine.errors import ArgumentError, MXNetError
 from ndengine.gluon.data.batchify import Stack
 from ndengine.gluon.data.dataset import Dataset
@@ -34,7 +34,6 @@ _load: Load
 def _start_worker(load: Load) -> None:
     global _load
     _load = load
-    settings.current.threads = 1
 
 
 def _load_in_worker(indices: Sequence[int], seed: int) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from ndengine import npx
-from ndengine import numpy as np
 from ndengine.errors import ArgumentError
 from ndengine.gluon.nn.basic import sizes
 from ndengine.gluon.nn.convolution import Sizes, Spatial
@@ -87,7 +86,7 @@ class _Cell(HybridRecurrentCell):
         )
 
     def _split(self, sums: Any) -> Any:
-        return np.split(sums, self._gates, self._channel_axis)
+        return npx.slice_channel(sums, self._gates, self._channel_axis)
 
     def _gate(self, x: Any) -> Any:
         return _activate(x, self._recurrent_activation)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ndengine import npx
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.frontend.calls import recast
 from ndengine.gluon.block import Block, HybridBlock
 from ndengine.ndarray import NDArray
+from ndengine.optimizer.base import leaves
 
 __all__ = ["HybridRecurrentCell", "RecurrentCell"]
 
@@ -44,7 +46,7 @@ def steps_of(name: str, length: int, inputs: Any, layout: str) -> list[Any]:
         raise ArgumentError(f"{name}: layout must be 'NTC' or 'TNC', not {layout!r}.")
     if isinstance(inputs, NDArray):
         axis = layout.index("T")
-        inputs = [np.squeeze(x, axis) for x in np.split(inputs, inputs.shape[axis], axis)]
+        inputs = leaves(npx.slice_channel(inputs, inputs.shape[axis], axis, squeeze_axis=True))
     if len(inputs) != length or length < 1:
         raise ShapeError(f"{name}: the length is {length}, but the input has {len(inputs)} steps.")
     return list(inputs)
