@@ -1,7 +1,7 @@
 """Train a hybridized convolutional network on Fashion-MNIST, and plot its progress.
 
-    apt install dataset-fashion-mnist    # or pass a folder with the four IDX files as --data
-    python examples/train_fashion.py
+apt install dataset-fashion-mnist    # or pass a folder with the four IDX files as --data
+python examples/train_fashion.py
 """
 
 import argparse
@@ -79,6 +79,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     mx.random.seed(0)
     began = time.perf_counter()
-    loaders = [batches(options.data, part, 500 if options.quick else None) for part in (True, False)]
+    loaders = [
+        batches(options.data, part, 500 if options.quick else None) for part in (True, False)
+    ]
     plot(*train(make_network(8 if options.quick else 32), *loaders, options.epochs), options.plot)
     print(f"Saved {options.plot} after {time.perf_counter() - began:.0f} s")

@@ -32,6 +32,7 @@ from ndengine.version import VERSION
 
 __version__ = VERSION
 init = initializer
+metric = gluon.metric  # where MXNet 1 has it
 ndarray = nd  # `from ndengine.ndarray import ...` still reaches the module of the handle
 Context, current_context = Device, current_device
 

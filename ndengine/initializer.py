@@ -213,7 +213,7 @@ class Orthogonal(Initializer):
 class Xavier(Initializer):
     """Values of scale sqrt(magnitude / fan), after Glorot and Bengio (2010).
 
-    `factor_type` chooses the fan: "in", "out" or their "avg". `rnd_type` is "uniform" or "gaussian".
+    `factor_type` is the fan: "in", "out" or their "avg". `rnd_type` is "uniform" or "gaussian".
     """
 
     def __init__(

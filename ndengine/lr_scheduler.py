@@ -16,7 +16,7 @@ __all__ = [
 class LRScheduler:
     """The base of the schedules. A subclass defines `__call__(num_update)`.
 
-    For the first `warmup_steps` updates the rate rises from `warmup_begin_lr` to `base_lr`; or, with
+    For `warmup_steps` updates the rate rises from `warmup_begin_lr` to `base_lr`; or, with
     a `warmup_mode` of "constant", it stays at `warmup_begin_lr`.
     """
 

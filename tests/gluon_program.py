@@ -121,7 +121,7 @@ def layers(mx):
 
 
 def differentiate(mx, block, inputs):
-    """The output, and the gradients of the first input and the parameters, whose values are fixed."""
+    """The output, and the gradients of the first input and the parameters, with fixed values."""
 
     class Fixed(mx.init.Initializer):
         def _init_weight(self, name, arr):

@@ -203,6 +203,19 @@ def test_an_old_block_trains(in_units, hybridize):
     assert (net.name, net.head.weight.name) == ("old", "old_dense0_weight")
 
 
+def test_names_within_scopes():
+    net = nn.HybridSequential(prefix="net_")
+    with net.name_scope():
+        stage = nn.HybridSequential(prefix="")
+        with stage.name_scope():
+            stage.add(nn.Conv2D(1, 1, use_bias=False), nn.Dense(1, use_bias=False))
+        net.add(stage, late := nn.Dense(1, use_bias=False))
+    late.extra = gluon.Parameter(shape=1)
+    assert list(net.collect_params(".*0_weight|.*extra")) == [
+        "net_conv0_weight", "net_dense0_weight", "net_dense1_extra",
+    ]  # fmt: skip
+
+
 def test_old_blocks_share_through_params():
     first = OldModel(3)
     second = OldModel(3, params=first.collect_params())

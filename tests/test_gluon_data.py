@@ -112,7 +112,9 @@ def test_dead_and_stuck_workers():
 
 def test_batchify():
     made, samples = data.batchify, [([1, 2, 3], "a", [1.0]), ([], "b", [2.0])]
-    padded, texts, apart = made.Group(made.Pad(-1, round_to=2), made.AsList(), made.Append())(samples)
+    padded, texts, apart = made.Group(made.Pad(-1, round_to=2), made.AsList(), made.Append())(
+        samples
+    )
     assert (padded.dtype, padded.tolist()) == ("int64", [[1, 2, 3, -1], [-1] * 4])
     assert (texts, listed(apart)) == (["a", "b"], [[[1]], [[2]]])
     with pytest.raises(ValueError, match="Pad"):
@@ -164,11 +166,13 @@ def test_download(tmp_path):
     assert utils.check_sha1(utils.download(source.as_uri(), folder, sha1_hash=digest), digest)
 
 
-@pytest.mark.parametrize(("code", "mode"), enumerate(["nearest", "bilinear", "bicubic", "area"]))
+@pytest.mark.parametrize(("code", "mode"), [*enumerate(["nearest", "bilinear", "bicubic", "area"])])
 def test_resize_agrees_with_pytorch(code, mode):
     torch = pytest.importorskip("torch", reason="PyTorch is the witness")
     images, size = IMAGES.astype("float32") / 255, (3, 2) if mode == "area" else (4, 7)
-    planes = torch.nn.functional.interpolate(torch.tensor(images).permute(0, 3, 1, 2), size, mode=mode)
+    planes = torch.nn.functional.interpolate(
+        torch.tensor(images).permute(0, 3, 1, 2), size, mode=mode
+    )
     resized = transforms.Resize(size[::-1], interpolation=code)(mx.np.array(images))
     assert_close(resized, planes.permute(0, 2, 3, 1).numpy())
 
@@ -192,8 +196,13 @@ def test_colour():
     mx.random.seed(0)
     pixels, luma = IMAGES[0].astype("float32"), np.array([0.299, 0.587, 0.114])
     image = mx.np.array(pixels)
-    for change in transforms.RandomHue(0.5), transforms.RandomSaturation(0.5), transforms.RandomGray(1):
-        assert not np.allclose(changed := change(image).asnumpy(), pixels)
+    for change in (
+        transforms.RandomHue(0.5),
+        transforms.RandomSaturation(0.5),
+        transforms.RandomGray(1),
+    ):
+        changed = change(image).asnumpy()
+        assert not np.allclose(changed, pixels)
         assert_close(changed @ luma, pixels @ luma, 1e-4)
     brighter = transforms.RandomBrightness(0.5)(image).asnumpy()
     assert_close(brighter, pixels * brighter.sum() / pixels.sum())
@@ -226,7 +235,10 @@ METRICS = [
     ("rmse", VALUES, SCORES, witness.mean_squared_error(VALUES, SCORES) ** 0.5),
     ("mpd", VALUES, SCORES, witness.pairwise.euclidean_distances(VALUES, SCORES).trace() / 30),
     ("cos_sim", VALUES, SCORES, witness.pairwise.cosine_similarity(VALUES, SCORES).trace() / 30),
-    (metric.CrossEntropy(from_logits=True), CLASSES, np.log(SCORES) + 1, witness.log_loss(CLASSES, SCORES)),
+    (
+        metric.CrossEntropy(from_logits=True), CLASSES, np.log(SCORES) + 1,
+        witness.log_loss(CLASSES, SCORES),
+    ),
     (
         metric.Perplexity(ignore_label=0), CLASSES, SCORES,
         np.exp(witness.log_loss(CLASSES, SCORES, sample_weight=CLASSES > 0)),

@@ -100,7 +100,9 @@ def test_a_layer_is_its_cell_unrolled(layer, cell, sizes):
     for name, part in mx.gluon.utils.split_rnn_params(layer.rnn_param.data(), *sizes).items():
         getattr(cell, name.removeprefix("l0_")).set_data(part)
     steps, last = cell.unroll(3, x, None, "TNC", True, lengths)
-    for ours, theirs in zip([outputs, *(state[0] for state in states)], [steps, *last], strict=True):
+    for ours, theirs in zip(
+        [outputs, *(state[0] for state in states)], [steps, *last], strict=True
+    ):
         assert_close(ours, theirs.asnumpy())
 
 

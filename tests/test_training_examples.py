@@ -48,6 +48,8 @@ def test_text(run, tmp_path, model):
     text, plot = tmp_path / "text.txt", tmp_path / "plot.png"
     text.write_text("the quick brown fox jumps over the lazy dog " * 20)
     with mx.settings.override(kernels="reference"):
-        found = run("train_text.py", model, "--quick", "--steps", 300, "--text", text, "--plot", plot)
+        found = run(
+            "train_text.py", model, "--quick", "--steps", 300, "--text", text, "--plot", plot
+        )
     assert found["held_out"] < 1.5
     assert plot.exists()

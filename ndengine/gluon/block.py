@@ -179,7 +179,7 @@ class Block(LegacyBlock):
         return self._dictionary(self._parameters_by_path(), select)
 
     def share_parameters(self, shared: Mapping[str, Parameter] | None) -> Self:
-        """Use the parameters of another block's `collect_params()` in place of those at the same paths."""
+        """Take parameters from another block's `collect_params()`, path for path."""
         if shared is None:
             return self
         if not isinstance(shared, Mapping):

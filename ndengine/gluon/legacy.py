@@ -1,6 +1,6 @@
 """What MXNet 1 blocks need: prefixes, `name_scope`, `ParameterDict` and `hybrid_forward`.
 
-Every block gets the prefix that MXNet 1 would give it, such as "dense0_". A block counts as old once
+Every block gets the prefix that it has in MXNet 1, such as "dense0_". A block counts as old once
 it uses `prefix=`, `params=`, `name_scope` or `params.get`, or is made within a name scope. The
 parameters of an old block have prefixed names, and hold `nd` arrays.
 """
@@ -174,7 +174,7 @@ class LegacyBlock:
         self._loose: dict[str, Parameter] = {}
         self._prefix: str = prefix if outer is None else outer._prefix + prefix
         self._param_prefix: str = prefix if outer is None else outer._param_prefix + prefix
-        self._shared: Mapping[str, Parameter] | None = outer and outer._shared
+        self._shared: Mapping[str, Parameter] | None = None if outer is None else outer._shared
         if params is not None:
             self._param_prefix, self._shared = getattr(params, "prefix", ""), params
 
@@ -186,7 +186,7 @@ class LegacyBlock:
     def _alias(self) -> str:
         return type(self).__name__.lower()
 
-    @property
+    @functools.cached_property
     def prefix(self) -> str:
         """What the names of this block's parameters start with in MXNet 1."""
         return self._prefix

@@ -136,7 +136,7 @@ class SigmoidBinaryCrossEntropyLoss(Loss):
 class SoftmaxCrossEntropyLoss(Loss):
     """The negative log-probability of the label, under the softmax of the prediction along `axis`.
 
-    The label is a class index; or, without `sparse_label`, a distribution of the prediction's shape.
+    The label is a class index; or, without `sparse_label`, a distribution over the classes.
     With `from_logits`, the prediction is already a log-probability.
     """
 
@@ -220,7 +220,7 @@ class SquaredHingeLoss(_MarginLoss):
 
 
 class TripletLoss(_MarginLoss):
-    """`max(0, margin + |positive - pred|² - |negative - pred|²)`, with the norms of whole samples."""
+    """`max(0, margin + |positive - pred|² - |negative - pred|²)`, over whole samples."""
 
     def forward(self, pred: Any, positive: Any, negative: Any, sample_weight: Any = None) -> Any:
         near, far = (np.square(pred - self._like(x, pred)) for x in (positive, negative))

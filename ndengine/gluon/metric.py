@@ -1,4 +1,4 @@
-"""Metrics, which sum up how good the predictions of many batches are. They are computed by NumPy."""
+"""Metrics, which sum up the predictions of many batches. They are computed by NumPy."""
 
 from __future__ import annotations
 
@@ -274,7 +274,9 @@ class Fbeta(EvalMetric):
         self.num_inst += len(truth)
 
     def _value(self) -> Any:
-        counts = self.sum_metric.sum(1, keepdims=True) if self.average == "micro" else self.sum_metric
+        counts = (
+            self.sum_metric.sum(1, keepdims=True) if self.average == "micro" else self.sum_metric
+        )
         hits, false_alarms, misses, _ = counts
         weighted = (1 + self.beta**2) * hits
         scores = _ratio(weighted, weighted + self.beta**2 * misses + false_alarms)
@@ -301,7 +303,7 @@ class F1(Fbeta):
 
 @register
 class PCC(EvalMetric):
-    """Matthews's correlation, for any number of classes. Predictions are classes or their scores."""
+    """Matthews's correlation, for any number of classes. Predictions are classes or scores."""
 
     _default_name = "pcc"
 
@@ -328,7 +330,7 @@ class PCC(EvalMetric):
 
 @register
 class MCC(PCC):
-    """Matthews's correlation for two classes. Predictions are probabilities, of class 1 or of both."""
+    """Matthews's correlation for two classes. It takes probabilities, of class 1 or of both."""
 
     _default_name = "mcc"
 
@@ -478,7 +480,7 @@ class Loss(EvalMetric):
 
 @register
 class CustomMetric(EvalMetric):
-    """The mean of `feval(label, pred)`, which gets NumPy arrays, and gives a number or (sum, count)."""
+    """The mean of `feval(label, pred)`, which maps NumPy arrays to a number or (sum, count)."""
 
     feval: Callable[..., Any]
     allow_extra_outputs: bool

@@ -229,7 +229,7 @@ class Parameter:
 
     def cast(self, dtype: Any) -> None:
         """Change the dtype of the values and the gradient."""
-        before, self._dtype = self._dtype, dtypes.as_dtype(dtype)
+        before, self._dtype, self._variable = self._dtype, dtypes.as_dtype(dtype), None
         if self._arrays and self._dtype != before:
             self._replace(self._first(), list(self._arrays))
 
@@ -328,7 +328,7 @@ class Parameter:
     def _no_values(self) -> MXNetError:
         if self._pending is None:
             return MXNetError(
-                f"Parameter: {self.name!r} has not been initialized. Call `initialize` on the block."
+                f"Parameter: {self.name!r} has not been initialized. Call `initialize` first."
             )
         return DeferredInitializationError(
             f"Parameter: {self._pending.desc.path!r} has no values yet, because its shape,"

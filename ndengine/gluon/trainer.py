@@ -27,7 +27,7 @@ class Trainer:
     """Updates `params`, a dict or list of parameters, from their gradients in one fused call.
 
     `optimizer` is an `Optimizer`, or its name with `optimizer_params` as its arguments. Gradients
-    on several devices are summed in this process, so `kvstore` can only be "device", "local" or None.
+    on several devices are summed in this process, so `kvstore` is "device", "local" or None.
     """
 
     def __init__(

@@ -123,7 +123,7 @@ def download(
     retries: int = 5,
     verify_ssl: bool = True,
 ) -> str:
-    """Fetch a URL to a file, or into a folder, unless a good copy is there. Returns the file's name.
+    """Fetch a URL to a file, or into a folder, unless a good copy is there. Returns the path.
 
     The file appears only when it is whole and, if `sha1_hash` is given, has that digest.
     """

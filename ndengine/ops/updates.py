@@ -125,7 +125,7 @@ def adamw_update(
     weight: Node, grad: Node, mean: Node, var: Node, lr: Node, wd: Node, rescale_grad: Node,
     beta1: Node, beta2: Node, epsilon: Node, eta: Node, *, clip_gradient: Limit = None,
 ) -> tuple[Node, Node, Node]:
-    """Adam with decoupled decay: weight - eta * (lr * mean / (sqrt(var) + epsilon) + wd * weight)."""
+    """AdamW: weight - eta * (lr * mean / (sqrt(var) + epsilon) + wd * weight)."""
     grad = _limited(grad * rescale_grad, clip_gradient)
     mean, var = _moved(mean, grad, beta1), _moved(var, grad * grad, beta2)
     return weight - eta * (lr * mean / (sqrt(var) + epsilon) + wd * weight), mean, var
@@ -182,7 +182,7 @@ def adadelta_update(
     weight: Node, grad: Node, acc_g: Node, acc_delta: Node, lr: Node, wd: Node, rescale_grad: Node,
     rho: Node, epsilon: Node, *, clip_gradient: Limit = None,
 ) -> tuple[Node, Node, Node]:
-    """AdaDelta (Zeiler, 2012): scale the gradient by the ratio of recent steps to recent gradients."""
+    """AdaDelta (Zeiler, 2012): scale by the ratio of recent steps to recent gradients."""
     grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
     acc_g = _moved(acc_g, grad * grad, rho)
     delta = sqrt(acc_delta + epsilon) / sqrt(acc_g + epsilon) * grad
@@ -274,7 +274,7 @@ def lamb_update(
 def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False) -> Op:
     """One op that applies `rule` in place to `count` weights, computing in float32 or wider.
 
-    Its inputs are, for each weight, itself, its gradient, its `master` copy if there is one, and its
+    Its inputs are, for each weight, itself, its gradient, its `master` copy if any, and its
     state; and then the hyperparameters that they share.
     """
     width = 2 + master + len(rule.mutated)

@@ -1,6 +1,6 @@
 """`Optimizer`: schedules and multipliers, around an update rule that runs fused.
 
-A subclass written for MXNet defines `create_state`, and `step`, `fused_step` or `update`. A built-in
+A user's subclass defines `create_state`, and `step`, `fused_step` or `update`. A built-in
 one names an op of `ndengine.ops.updates` instead. Its work is split in two, so that a trainer can
 `prepare` the operands once and then `run` them at every step.
 """
@@ -141,7 +141,7 @@ class Optimizer:
     # State
 
     def create_state(self, index: Any, weight: Any) -> Any:
-        """What the rule keeps for one weight: None, an array like the weight, or a tuple of them."""
+        """What the rule keeps for one weight: None, an array like it, or a tuple of them."""
         rule = self.rule()
         states = [
             invoke(creation.full_like, (weight, 0), (None, None)).detach()
@@ -168,7 +168,7 @@ class Optimizer:
     def fused_step(
         self, indices: Several, weights: Several, grads: Several, states: Several
     ) -> None:
-        """What `update` calls in place of `step`, if it is overridden and `use_fused_step` is set."""
+        """With `use_fused_step`, `update` calls an override of this in place of `step`."""
         self._apply_rule(indices, weights, grads, states)
 
     def update(self, indices: Any, weights: Any, grads: Any, states: Any) -> None:

@@ -62,7 +62,7 @@ class NAG(SGD):
 
 @register
 class Signum(SGD):
-    """Steps along the sign of the momentum. `wd_lh` is decoupled decay. The default rate is 0.01."""
+    """Follows the sign of the momentum. `wd_lh` is decoupled decay. The default rate is 0.01."""
 
     _default_lr = 0.01
 
@@ -189,7 +189,7 @@ class Nadam(Adam):
 
 @register
 class LAMB(Adam):
-    """Adam with each layer's step scaled to its norm, within the bounds. The default rate is 0.001."""
+    """Adam with each step scaled to its weight's bounded norm. The default rate is 0.001."""
 
     def __init__(
         self,

@@ -81,14 +81,16 @@ class Pad:
         longest = map(max, zip(*(x.shape for x in values), strict=True))
         shape = [size + -size % self._multiple for size in longest]
         filled = {x.dtype for x in values if x.size} or {values[0].dtype}
-        batch = numpy.full((len(values), *shape), self._value, self._dtype or numpy.result_type(*filled))
+        batch = numpy.full(
+            (len(values), *shape), self._value, self._dtype or numpy.result_type(*filled)
+        )
         for k, x in enumerate(values):
             batch[k, *map(slice, x.shape)] = x
         return from_host(batch, _class_of(data[0]))
 
 
 class Append:
-    """Gives a list with an array for each sample; with `expand`, each gets a batch axis of size 1."""
+    """Gives a list with an array for each sample; with `expand`, each gets a batch axis."""
 
     def __init__(
         self, expand: bool = True, batch_axis: int = 0, use_shared_mem: bool = False
@@ -108,7 +110,7 @@ class Group:
     def __call__(self, data: Sequence[Any]) -> tuple[Any, ...]:
         if len(data[0]) != len(self._functions):
             raise ShapeError(
-                f"Group: it has {len(self._functions)} functions, but a sample has {len(data[0])} parts."
+                f"Group: got {len(self._functions)} functions for {len(data[0])} parts."
             )
         return tuple(fn([sample[k] for sample in data]) for k, fn in enumerate(self._functions))
 

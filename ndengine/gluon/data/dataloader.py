@@ -114,7 +114,9 @@ class DataLoader:
 
         if gather is not None:  # this takes less time than handing the batch over would
             return (gather(indices) for indices, _ in jobs())
-        return self._ahead(load, jobs()) if self._num_workers > 0 else itertools.starmap(load, jobs())
+        return (
+            self._ahead(load, jobs()) if self._num_workers > 0 else itertools.starmap(load, jobs())
+        )
 
     def _ahead(self, load: Load, jobs: Iterator[tuple[Sequence[int], int]]) -> Iterator[Any]:
         pool: futures.Executor

@@ -55,7 +55,7 @@ class ELU(LeakyReLU):
 
 
 class PReLU(HybridBlock):
-    """A leaky rectifier with a learned slope, or one for each of `in_channels`. It starts at 0.25."""
+    """A leaky rectifier that learns a slope for each of `in_channels`, starting from 0.25."""
 
     def __init__(self, alpha_initializer: Any = None, in_channels: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -30,7 +30,7 @@ class Spatial:
         values = tuple(value) if isinstance(value, Sequence) else (value,) * self._ndim
         if len(values) != self._ndim:
             raise ArgumentError(
-                f"{type(self).__name__}: {name} must be a number or {self._ndim} of them, not {value}."
+                f"{type(self).__name__}: {name} needs {self._ndim} numbers, not {value}."
             )
         return values
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from ndengine import npx
 from ndengine import numpy as np
+from ndengine.errors import UnsupportedError
 from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.parameter import Parameter
 from ndengine.ops.families import normal_axis
 from ndengine.storage import dtypes
 
-__all__ = ["BatchNorm", "BatchNormReLU", "GroupNorm", "InstanceNorm", "LayerNorm"]
+__all__ = ["BatchNorm", "BatchNormReLU", "GroupNorm", "InstanceNorm", "LayerNorm", "SyncBatchNorm"]
 
 
 def _per_channel(name: str, channels: int, init: Any, learned: bool) -> Parameter:
@@ -155,3 +156,21 @@ class BatchNormReLU(BatchNorm):
 
     def forward(self, x: Any) -> Any:
         return npx.relu(super().forward(x))
+
+
+class SyncBatchNorm(BatchNorm):
+    """`BatchNorm` over the batches of all devices, of which there can only be one.
+
+    Its other arguments are those that follow `axis` in `BatchNorm`.
+    """
+
+    def __init__(
+        self, in_channels: int = 0, num_devices: int | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(1, *args, **kwargs | {"in_channels": in_channels})
+        self._num_devices = num_devices or 1
+
+    def forward(self, x: Any) -> Any:
+        if self._num_devices > 1 or len(self.gamma._arrays) > 1:
+            raise UnsupportedError("SyncBatchNorm: statistics cannot be pooled across devices.")
+        return super().forward(x)

@@ -112,7 +112,7 @@ class RNNCell(_Plain):
 
 
 class LSTMCell(_Cell):
-    """Long short-term memory, with states `[h, c]` and gates in the order input, forget, cell, output."""
+    """Long short-term memory, with states `[h, c]`. Its gates are input, forget, cell, output."""
 
     _kind, _gates = "lstm", 4
 

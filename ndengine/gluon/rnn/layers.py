@@ -129,8 +129,8 @@ class RNN(_Layer):
             raise ArgumentError(f"RNN: activation must be 'relu' or 'tanh', not {activation!r}.")
         weights = i2h_weight_initializer, h2h_weight_initializer
         super().__init__(
-            f"rnn_{activation}", hidden_size, num_layers, layout, dropout, bidirectional, input_size,
-            (*weights, i2h_bias_initializer, h2h_bias_initializer), dtype, **kwargs,
+            f"rnn_{activation}", hidden_size, num_layers, layout, dropout, bidirectional,
+            input_size, (*weights, i2h_bias_initializer, h2h_bias_initializer), dtype, **kwargs,
         )  # fmt: skip
 
 

@@ -34,7 +34,9 @@ class MissingFileError(MXNetError, FileNotFoundError):
 class _InMemory(ArrayDataset):
     _folder: ClassVar[str]
 
-    def __init__(self, root: Folder = None, train: bool = True, transform: Transform = None) -> None:
+    def __init__(
+        self, root: Folder = None, train: bool = True, transform: Transform = None
+    ) -> None:
         home = Path(os.environ.get("MXNET_HOME", "~/.mxnet"))
         self._root = Path(root or home / "datasets" / self._folder).expanduser()
         images, labels = self._read(train)
@@ -74,7 +76,8 @@ class MNIST(_InMemory):
         images, labels = self._read_idx(f"{part}-images", 3), self._read_idx(f"{part}-labels", 1)
         if len(images) != len(labels):
             raise ArgumentError(
-                f"{type(self).__name__}: {self._root} has {len(images)} images, but {len(labels)} labels."
+                f"{type(self).__name__}: {self._root} has {len(images)} images, but"
+                f" {len(labels)} labels."
             )
         return images[..., None], labels
 
@@ -145,7 +148,7 @@ class CIFAR100(CIFAR10):
 
 
 class ImageFolderDataset(Dataset):
-    """JPEG and PNG files in a folder for each class, read by Pillow: in colour, or grey if `flag` is 0.
+    """JPEG and PNG files in a folder for each class, read by Pillow. A `flag` of 0 means grey.
 
     `synsets` lists the classes, and `items` the (path, label) pairs.
     """

@@ -93,7 +93,9 @@ class Normalize(HybridBlock):
 
     def __init__(self, mean: Any = 0.0, std: Any = 1.0) -> None:
         super().__init__()
-        self._mean, self._std = (np.array(x, dtype="float64").reshape(-1, 1, 1) for x in (mean, std))
+        self._mean, self._std = (
+            np.array(x, dtype="float64").reshape(-1, 1, 1) for x in (mean, std)
+        )
 
     def forward(self, x: Any) -> Any:
         _require_image(self, x := _as_array(x))
@@ -227,7 +229,7 @@ class RandomCrop(_Resizing):
 
 
 class RandomResizedCrop(_Resizing):
-    """Resizes a random window, whose share of the area is within `scale` and shape within `ratio`."""
+    """Resizes a random window. `scale` bounds its share of the area, and `ratio` its shape."""
 
     def __init__(
         self,
@@ -371,7 +373,7 @@ class RandomHue(RandomColorJitter):
 
 
 class RandomLighting(_OnHost):
-    """Adds one colour, drawn along the principal components of photographs with deviation `alpha`."""
+    """Adds a colour drawn along the principal components of photographs, scaled by `alpha`."""
 
     def __init__(self, alpha: float) -> None:
         super().__init__()
