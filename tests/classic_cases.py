@@ -10,6 +10,7 @@ import math
 import re
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as onp
 
@@ -100,7 +101,37 @@ CLASSIC = [
         for name, given in PARAMETERS.items()
     ),
     *(f"!0 * nd.random.{name}_like(x)" for name in PARAMETERS if name != "binomial"),
+    *each(
+        "nd.random_pdf_@(p, q[:, 0]), nd.random_pdf_@(p, q[:, 1], is_log=True)",
+        "exponential",
+    ),
+    *each("nd.random_pdf_@(p, q[:, 0], q[:, 1])", "normal gamma"),
     *lines("""
+    !nd.random_pdf_negative_binomial(a, label + 1, p[:, 0] / 2), nd.random_pdf_dirichlet(p, q)
+    !nd.random_pdf_poisson(a, q[:, 0]), nd.random_pdf_generalized_negative_binomial(a, *q.T[:2])
+    !nd.random_pdf_uniform(p, label - 2, label + 2)
+    !nd.contrib.adamw_update(x, y, u, p, v[0], lr=0.1, eta=0.5, wd=0.2), u, p
+    !nd.contrib.adamw_update(x, y, u, p, odd[1], lr=0.1, eta=0.5, out=x), u, p
+    !nd.multi_sum_sq(x, v, num_arrays=2), nd.multi_all_finite(x, odd, num_arrays=2)
+    !nd.contrib.allclose(holes, holes).reshape(1), nd.contrib.allclose(x, y, 0, 1).reshape(1)
+    nd.contrib.boolean_mask(w, b[0])
+    nd.Convolution(img, s.reshape(3, 1, 2, 2), v, kernel=(2, 2), stride=(2, 1), num_filter=3)
+    nd.Deconvolution(s[None], t.reshape(2, 1, 3, 2), kernel=(3, 2), pad=(1, 0), num_filter=1)
+    nd.Pooling(img, (3, 3), pool_type='avg', stride=(2, 2), pooling_convention='full')
+    !nd.contrib.AdaptiveAvgPooling2D(img.astype('float64'), (3, 3))
+    nd.UpSampling(deep, scale=2, sample_type='nearest')
+    nd.contrib.BilinearResize2D(img, height=3, width=2)
+    nd.BatchNorm(t, p[0], v, far * 0, lengths, fix_gamma=False)
+    !nd.contrib.BatchNormWithReLU(t[..., None], p[0], v, far, lengths)
+    nd.LayerNorm(x, p[0], v), nd.InstanceNorm(t, p[1], v), nd.L2Normalization(y)
+    !nd.GroupNorm(t, p[0], v, num_groups=3), nd.LRN(deep, nsize=3)
+    nd.Embedding(pixels, w, 3, 2), nd.LeakyReLU(x, act_type='elu')
+    !nd.RNN(t, deep.reshape(-1)[:12], w[None], mode='rnn_tanh', state_size=2, num_layers=1)
+    !nd.CTCLoss(s, label[:, None] / 2 + 1)
+    nd.contrib.interleaved_matmul_selfatt_qk(t.repeat(3, 2), heads=2)
+    nd.contrib.interleaved_matmul_selfatt_valatt(s, y[:, :2].tile((2, 1, 1)), heads=1)
+    nd.contrib.interleaved_matmul_encdec_qk(t[:, :, :1], t * t, heads=1)
+    nd.contrib.interleaved_matmul_encdec_valatt(t, s.reshape(3, 2, 2), heads=1)
     !0 * nd.random.randint(0, 5), 0 * nd.random.randint(2, 4, (2, 2), 'int64')
     !0 * nd.random.randn(2, 3, scale=2), nd.sort(nd.random.shuffle(v)), nd.shuffle(v).sum()
     !nd.random.categorical(nd.eye(3)), nd.sample_categorical(nd.eye(2), (2, 1), get_prob=True)
@@ -260,6 +291,7 @@ NUMPY = [
     npx.reshape(t, (-1, -2), reverse=True), npx.reshape_like(x, w), npx.broadcast_like(row, x)
     !npx.arange_like(x, repeat=2), npx.arange_like(i, start=2, axis=0), npx.cast(x, 'int32')
     npx.slice(t, (None, 1), (1, 3)), npx.slice_like(x, row), npx.slice_channel(y, 3)
+    npx.slice_channel(v, 3, axis=0, squeeze_axis=True)
     npx.norm(x), npx.smooth_l1(y, 2), npx.add_n(p, q), npx.dropout(u, 0.0)
     npx.fully_connected(t, w, v, 3, no_bias=False, flatten=False)
     !npx.constraint_check(p > 0, 'not positive'), npx.broadcast_greater(x, row)
@@ -326,8 +358,7 @@ def _record(path):
         ]
         return f"{json.dumps(case)}:{json.dumps(results, separators=(',', ':'))}"
 
-    with open(path, "w") as file:
-        file.write("{\n" + ",\n".join(map(entry, CASES)) + "\n}\n")
+    Path(path).write_text("{\n" + ",\n".join(map(entry, CASES)) + "\n}\n")
 
 
 if __name__ == "__main__":

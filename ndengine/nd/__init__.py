@@ -5,6 +5,8 @@
 array([ 3., 12.], dtype=float32)
 """
 
+from ndengine import npx
+from ndengine import numpy as np
 from ndengine.engine import wait_for_all as waitall
 from ndengine.nd import contrib, linalg, op, random
 from ndengine.nd import op as _internal  # noqa: F401
@@ -49,7 +51,8 @@ __all__ = [
     "NDArray", "add", "arange", "array", "concatenate", "contrib", "divide", "empty", "equal",
     "eye", "full", "greater", "greater_equal", "lesser", "lesser_equal", "linalg", "linspace",
     "logical_and", "logical_or", "logical_xor", "maximum", "minimum", "modulo", "moveaxis",
-    "multiply", "not_equal", "onehot_encode", "ones", "op", "power", "random", "split_v2",
+    "multiply", "not_equal", "np", "npx",
+    "onehot_encode", "ones", "op", "power", "random", "split_v2",
     "subtract", "true_divide", "waitall", "zeros",
 ]  # fmt: skip
 __all__ += [name for name in TABLE if not name.startswith("_")]

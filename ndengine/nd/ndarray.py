@@ -111,6 +111,13 @@ class NDArray(Array):
         starts = (0, *as_shape(indices_or_sections))
         return invoke(TABLE["_split_v2"], (self,), (starts, axis, squeeze_axis, 0))
 
+    def slice_assign(self, rhs: Any, begin: Any, end: Any, step: Any) -> NDArray:
+        """Write an array or a number to a slice of each of the first axes. Returns this array."""
+        self[tuple(map(slice, begin, end, step))] = rhs
+        return self
+
+    slice_assign_scalar = slice_assign
+
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...

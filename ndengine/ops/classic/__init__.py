@@ -6,6 +6,7 @@
 from ndengine.ops.classic import (  # noqa: F401
     arithmetic,
     creation,
+    densities,
     indexing,
     layers,
     linalg,

@@ -9,7 +9,7 @@ from typing import Any
 
 from ndengine.errors import ShapeError
 from ndengine.ops import activation, elementwise, logic, special, trigonometry
-from ndengine.ops.classic.table import TABLE, alias, classic, signed
+from ndengine.ops.classic.table import TABLE, alias, classic, one_of, signed
 from ndengine.ops.elementwise import absolute, ceil, floor, floor_divide, sign, trunc, where
 from ndengine.ops.families import common_dtype
 from ndengine.ops.node import Node, registry
@@ -216,9 +216,24 @@ def quadratic(data: Node, *, a: float = 0.0, b: float = 0.0, c: float = 0.0) -> 
 
 
 @classic("all_finite", "_npi_all_finite")
-def all_finite(data: Node) -> Node:
+def all_finite(data: Node, *, init_output: bool = True) -> Node:
     """[1] if no element is infinite or NaN, and otherwise [0]."""
+    one_of("init_output", init_output, (True,))
     return all_(logic.isfinite(data)).astype(FLOAT32).reshape((1,))
+
+
+@classic("multi_all_finite", "_npi_multi_all_finite", ignores=("num_arrays",))
+def multi_all_finite(*data: Node, init_output: bool = True) -> Node:
+    """`all_finite` for several arrays together."""
+    return functools.reduce(operator.mul, (all_finite(x, init_output) for x in data))
+
+
+@classic("_contrib_allclose")
+def allclose(
+    a: Node, b: Node, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = True
+) -> Node:
+    """[1] if |a - b| <= atol + rtol * |b| everywhere, and otherwise [0]."""
+    return all_(logic.isclose(a, b, rtol, atol, equal_nan)).astype(dtypes.UINT8).reshape((1,))
 
 
 alias(TABLE["broadcast_greater"], "_npx_broadcast_greater")

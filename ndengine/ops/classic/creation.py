@@ -29,11 +29,11 @@ def _constant(word: str, value: int, *aliases: str) -> None:
     def new(*, shape: Shape = (), device: Device | None = None, dtype: DType = FLOAT32) -> Node:
         return core.filled(value, shape, dtype)
 
-    def like(data: Node) -> Node:
-        return core.filled(value, data.shape, data.dtype)
+    def like(data: Node, *, dtype: DType | None = None, device: Device | None = None) -> Node:
+        return core.filled(value, data.shape, dtype or data.dtype)
 
     classic(f"_{word}", f"_npi_{word}", *aliases, doc=f"An array of {word}.")(new)
-    classic(f"{word}_like", doc=f"An array of {word} with the shape and dtype of the data.")(like)
+    classic(f"{word}_like", doc=f"An array of {word} with the shape of the data.")(like)
 
 
 _constant("zeros", 0, "_zeros_without_dtype")

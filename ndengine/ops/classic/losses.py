@@ -30,7 +30,7 @@ def _as_classes(x: Node | Spec, multi_output: bool, preserve_shape: bool) -> Sha
 
 def _label_shape(data: Spec, multi_output: bool, preserve_shape: bool) -> dict[str, Shape]:
     if multi_output:
-        return {"label": data.shape[:1] + data.shape[2:]}
+        return {"label": _as_classes(data, True, False)[::2]}
     return {"label": data.shape[:-1] if preserve_shape else data.shape[:1]}
 
 

@@ -11,7 +11,7 @@ from ndengine.ops.classic.table import at_least_1d, classic, need_rank
 from ndengine.ops.families import normal_axes, normal_axis
 from ndengine.ops.indexing import index_update
 from ndengine.ops.node import Node, freeze_key
-from ndengine.ops.registry import constant
+from ndengine.ops.registry import Function, constant
 from ndengine.storage.spec import Shape
 
 
@@ -100,10 +100,12 @@ def stack(*data: Node, axis: int = 0) -> Node:
     return core.stack.body(*data, axis=axis)
 
 
-def _parts(data: Node, axis: int, starts: Sequence[int], squeeze: bool) -> Node | list[Node]:
+def _parts(
+    data: Node, axis: int, starts: Sequence[int], squeeze: bool, finish: Function = at_least_1d
+) -> Node | list[Node]:
     parts = [core.along(data, axis, *bounds) for bounds in itertools.pairwise([*starts, None])]
     if squeeze:
-        parts = [at_least_1d(core.squeeze.body(part, axis=axis)) for part in parts]
+        parts = [finish(core.squeeze.body(part, axis=axis)) for part in parts]
     return parts if len(parts) > 1 else parts[0]
 
 
@@ -115,22 +117,24 @@ def _rejoined(g: Node | list[Node], data: Node, axis: int, squeeze_axis: bool) -
     return core.concatenate.body(*parts, axis=axis)
 
 
-@classic(
-    "SliceChannel",
-    "split",
-    "_npx_slice_channel",
-    outputs=lambda num_outputs: num_outputs,
-    grad={"data": _rejoined},
-)
-def split(
-    data: Node, *, num_outputs: int, axis: int = 1, squeeze_axis: bool = False
-) -> Node | list[Node]:
-    """Cut an axis into equal parts. With squeeze_axis, each part has size 1 and loses that axis."""
-    axis = normal_axis(axis, data.ndim)
-    if num_outputs < 1 or data.shape[axis] % num_outputs:
-        raise ShapeError(f"axis {axis} of {data.shape} does not split into {num_outputs} parts.")
-    size = data.shape[axis] // num_outputs
-    return _parts(data, axis, [k * size for k in range(num_outputs)], squeeze_axis)
+def _split(finish: Function, *names: str) -> None:
+    def body(
+        data: Node, *, num_outputs: int, axis: int = 1, squeeze_axis: bool = False
+    ) -> Node | list[Node]:
+        """Cut an axis into equal parts. With squeeze_axis, each has size 1 and loses that axis."""
+        axis = normal_axis(axis, data.ndim)
+        if num_outputs < 1 or data.shape[axis] % num_outputs:
+            raise ShapeError(
+                f"axis {axis} of {data.shape} does not split into {num_outputs} parts."
+            )
+        size = data.shape[axis] // num_outputs
+        return _parts(data, axis, [k * size for k in range(num_outputs)], squeeze_axis, finish)
+
+    classic(*names, outputs=lambda num_outputs: num_outputs, grad={"data": _rejoined})(body)
+
+
+_split(at_least_1d, "SliceChannel", "split")
+_split(lambda x: x, "_npx_slice_channel")
 
 
 @classic(

@@ -53,7 +53,8 @@ def _distribution(
     signed(from_arrays, ["seed", *(inputs or defaults)], {"shape": _SHAPE, "dtype": _DTYPE})
     short = [name] * (name in ("uniform", "normal"))
     classic(f"_random_{name}", f"random_{name}", *short, doc=doc, numbers=numbers)(from_numbers)
-    classic(f"_random_{name}_like", doc=doc, numbers=numbers)(like)
+    if name != "binomial":  # which MXNet does not have
+        classic(f"_random_{name}_like", doc=doc, numbers=numbers)(like)
     classic(f"_sample_{name}", f"sample_{name}", doc=doc)(from_arrays)
 
 

@@ -15,7 +15,7 @@ from ndengine.ops.indexing import ARRAY, gather, scatter
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Function
 from ndengine.ops.selection import top_positions
-from ndengine.ops.shape import swapaxes, transpose
+from ndengine.ops.shape import stack, swapaxes, transpose
 from ndengine.ops.transcendental import sqrt
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, DType
@@ -90,6 +90,13 @@ def norm(
     if ord == 2:  # this way round, the gradient at zero is zero
         total = where(total == 0, 0, sqrt(where(total == 0, 1, total)))
     return at_least_1d(total.astype(dtype))
+
+
+@classic(ignores=("num_arrays",))
+def multi_sum_sq(*data: Node, scale: float = 1.0) -> Node:
+    """For each array, the sum of the squares of its scaled elements."""
+    scaled = (x.astype(FLOAT32) * scale for x in data)
+    return stack(*(reduction.sum_(x * x) for x in scaled))
 
 
 @classic(outputs=lambda: 2)

@@ -6,7 +6,9 @@ from typing import Any
 
 from ndengine.ops import updates
 from ndengine.ops.classic.table import classic, signed
+from ndengine.ops.elementwise import where
 from ndengine.ops.families import Composite
+from ndengine.ops.logic import isfinite
 from ndengine.ops.node import Node
 from ndengine.ops.registry import REQUIRED
 from ndengine.storage.dtypes import FLOAT32
@@ -60,3 +62,20 @@ _update(
     updates.rmspropalex_update, {"rho": 0.95, "momentum": 0.9, "epsilon": 1e-8}, renames=_RENAMED
 )
 _update(updates.ftrl_update, {"lamda1": 0.01, "beta": 1.0})
+
+
+@classic(
+    "_adamw_update", "_contrib_adamw_update", mutates=("mean", "var"), numbers=("lr", "wd", "eta")
+)
+def adamw_update(
+    weight: Node, grad: Node, mean: Node, var: Node, rescale_grad: Node, *, lr: float,
+    beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-8, wd: float = 0.0, eta: float,
+    clip_gradient: float = _LIMIT,
+) -> list[Node]:  # fmt: skip
+    """Adam with decoupled weight decay. Nothing changes if rescale_grad is 0, infinite or NaN."""
+    scale = rescale_grad.reshape(())
+    new = updates.adamw_update(
+        weight, grad, mean, var, lr, wd, scale, beta1, beta2, epsilon, eta, clip_gradient
+    )
+    usable = isfinite(scale) & (scale != 0)
+    return [where(usable, *pair) for pair in zip(new, (weight, mean, var), strict=True)]
