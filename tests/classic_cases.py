@@ -118,7 +118,7 @@ CLASSIC = [
     nd.Convolution(img, s.reshape(3, 1, 2, 2), v, kernel=(2, 2), stride=(2, 1), num_filter=3)
     nd.Deconvolution(s[None], t.reshape(2, 1, 3, 2), kernel=(3, 2), pad=(1, 0), num_filter=1)
     nd.Pooling(img, (3, 3), pool_type='avg', stride=(2, 2), pooling_convention='full')
-    !nd.contrib.AdaptiveAvgPooling2D(img.astype('float64'), (3, 3))
+    !nd.contrib.AdaptiveAvgPooling2D(img.astype('float64'), output_size=(3, 3))
     nd.UpSampling(deep, scale=2, sample_type='nearest')
     nd.contrib.BilinearResize2D(img, height=3, width=2)
     nd.BatchNorm(t, p[0], v, far * 0, lengths, fix_gamma=False)
@@ -268,6 +268,7 @@ NUMPY = [
     *each("npx.sequence_@(t, lengths, use_sequence_length=True)", "mask last reverse"),
     *each("!npx.@(x, twice, v[:2]), npx.@(x, rows, v), npx.@(x, k - 1, v[0])", "index_add"),
     *lines("""
+    op._npi_column_stack(v, v), op._npi_vstack(x, v)
     op._npi_arccosh(q), op._npi_matmul(t, s), op._npi_dot(x, w)
     !op._npi_logical_not(a), op._npi_bitwise_not(i), op._npi_around(x, decimals=1)
     !op._npi_multiply_scalar(i, scalar=2, is_int=True), op._npi_true_divide(i, j)
@@ -306,6 +307,24 @@ NUMPY = [
 ]
 CASES = CLASSIC + NUMPY
 
+#: Calls whose graphs, as MXNet writes them, must give the same through the table.
+EXPORTS = lines("""
+    x[1], x[:, 1:], x[::-1], x[k - 1, k], x.T, x.reshape(-1), x.sum(), x.mean(0, keepdims=True)
+    x.std(0), x.argmax(1), x.astype('int32'), x**2, 2 / x, x > 0, np.clip(x, 0, None), np.around(x)
+    np.concatenate([x, y]), np.concatenate([x, y], None), np.hstack([x, y]), np.dstack([x, y])
+    np.split(x, [1], 1)[1], np.array_split(x, 2, 1)[1], np.flip(x)
+    np.repeat(x, 2), np.repeat(x, [1, 2], 0), np.roll(x, 1), np.take(x, k), np.where(x > 0, 0, x)
+    np.pad(x, ((1, 0), (0, 2)), constant_values=3), np.pad(x, ((1, 0), (0, 2)), 'edge')
+    x * np.full(3, 2.5), np.full(2, 7, 'int32') * k, x * np.eye(2, 3)
+    x.copy(), np.ones_like(x) * np.arange(3)
+    x * np.linspace(0, 1, 3), x * np.linspace(0.5, 1, 3, False), np.sort(x), np.argsort(x)
+    np.einsum('ij,kj->ik', x, y), np.tensordot(x, y, 2), np.tensordot(x, y, (1, 1)), np.trace(x)
+    np.diff(x), np.nan_to_num(odd, posinf=9, neginf=-9), np.linalg.norm(x), np.linalg.norm(x, 3, 1)
+    np.linalg.norm(x, 2, (0, 1)), np.linalg.norm(x, 'nuc', (0, 1)), np.linalg.norm(x, 'fro', (0, 1))
+    x * np.random.normal(0, 1, 3) * 0, np.random.normal(x, 1e-9), np.random.uniform(x, x + 1) * 0
+    npx.softmax(x), npx.pick(x, k), npx.topk(x), npx.dropout(x), npx.reshape(x, (-2, -1, 1))
+""")
+
 
 def _values(name):
     value = INPUTS[name]
@@ -321,16 +340,22 @@ def _flat(nested):
     return [x for part in nested for x in _flat(part)] if is_list else [nested]
 
 
+def prepared(mx, op, case):
+    """The function that a case stands for, its inputs by name, and what makes such arrays."""
+    make = mx.nd.array if case in CLASSIC else mx.np.array
+    names = [name for name in INPUTS if re.search(rf"(?<![\w.]){name}\b(?![=(])", case)]
+    scope = {"nd": mx.nd, "np": mx.np, "npx": mx.npx, "op": op, "onp": onp}
+    function = eval(f"lambda {', '.join(names)}: ({case.lstrip('!')})", scope)
+    return function, {name: make(_values(name), dtype=_values(name).dtype) for name in names}, make
+
+
 def run(mx, op, case, wrap=lambda function: function):
     """The results of a case and then its gradients, as NumPy arrays."""
-    make = mx.np.array if case in NUMPY else mx.nd.array
-    names = [name for name in INPUTS if re.search(rf"(?<![\w.]){name}\b(?![=(])", case)]
-    arrays = [make(_values(name), dtype=_values(name).dtype) for name in names]
-    scope = {"nd": mx.nd, "np": mx.np, "npx": mx.npx, "op": op, "onp": onp}
-    function = wrap(eval(f"lambda {', '.join(names)}: ({case.lstrip('!')})", scope))
+    function, inputs, make = prepared(mx, op, case)
+    function, arrays = wrap(function), inputs.values()
     if case.startswith("!"):
         return [y.asnumpy() for y in _flat(function(*arrays))]
-    varied = [x for name, x in zip(names, arrays, strict=True) if name in VARIED]
+    varied = [x for name, x in inputs.items() if name in VARIED]
     for x in varied:
         x.attach_grad()
     with mx.autograd.record():
@@ -350,15 +375,24 @@ def _record(path):
             mx.base._LIB.NNGetOpHandle(name.encode(), mx.base.ctypes.byref(handle))
             return mx.nd.register._make_ndarray_function(handle, name, name)
 
-    def entry(case):
-        mx.npx.set_np() if case in NUMPY else mx.npx.reset_np()
-        results = [
-            [x.dtype.name, x.shape, [float(f"{value:.6g}") for value in x.ravel()]]
-            for x in run(mx, Operators(), case)
-        ]
-        return f"{json.dumps(case)}:{json.dumps(results, separators=(',', ':'))}"
+    def listed(arrays):
+        return [[x.dtype.name, x.shape, [float(f"{n:.6g}") for n in x.ravel()]] for x in arrays]
 
-    Path(path).write_text("{\n" + ",\n".join(map(entry, CASES)) + "\n}\n")
+    def exported(case):
+        function, inputs, _ = prepared(mx, None, case)
+        variables = [mx.sym.var(name).as_np_ndarray() for name in inputs]
+        mx._deferred_compute.set_variable(list(inputs.values()), variables)
+        with mx._deferred_compute.context():
+            results = list(function(**inputs))
+        graph = json.loads(mx._deferred_compute.get_symbol(results).tojson())
+        return [graph, listed(y.asnumpy() for y in results)]
+
+    def entry(case):
+        mx.npx.reset_np() if case in CLASSIC else mx.npx.set_np()
+        record = exported(case) if case in EXPORTS else listed(run(mx, Operators(), case))
+        return f"{json.dumps(case)}:{json.dumps(record, separators=(',', ':'))}"
+
+    Path(path).write_text("{\n" + ",\n".join(map(entry, CASES + EXPORTS)) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 import classic_cases
 import numpy as np
 import pytest
-from classic_cases import CASES, run
+from classic_cases import CASES, EXPORTS, prepared, run
 from helpers import assert_close
 
 import ndengine as mx
@@ -40,19 +40,32 @@ def test_a_hybridized_call_gives_the_same(case):
         compare(run(mx, mx.nd.op, case, CachedOp), RECORDED[case])
 
 
+@pytest.mark.parametrize("case", EXPORTS)
+def test_the_table_runs_what_mxnet_exports(case):
+    (graph, recorded), (_, inputs, _) = RECORDED[case], prepared(mx, None, case)
+    values = []
+    for node in graph["nodes"]:
+        operands = [values[position][output] for position, output, _ in node["inputs"]]
+        function = getattr(mx.nd.op, node["op"], None)
+        result = function(*operands, **node.get("attrs", {})) if function else inputs[node["name"]]
+        values.append(result if isinstance(result, list) else [result])
+    compare([values[position][output] for position, output, _ in graph["heads"]], recorded)
+
+
 @pytest.mark.skipif(not (MXNET / "ready").exists(), reason="MXNet 2.0 is not installed")
 def test_the_record_is_what_mxnet_gives(tmp_path):
     command = [MXNET / "bin" / "python", classic_cases.__file__, tmp_path / "live.json"]
     subprocess.run(command, check=True, capture_output=True, timeout=120)
     live = json.loads((tmp_path / "live.json").read_text())
     assert live.keys() == RECORDED.keys()
-    for case, results in live.items():
-        arrays = [np.array(values, dtype).reshape(shape) for dtype, shape, values in results]
+    for case in CASES:
+        arrays = [np.array(values, dtype).reshape(shape) for dtype, shape, values in live[case]]
         compare(arrays, RECORDED[case])
 
 
 def test_every_operator_has_a_case_or_samples():
     words = set(re.findall(r"\.(\w+)\(", " ".join(CASES)))
+    words |= {node["op"] for case in EXPORTS for node in RECORDED[case][0]["nodes"]}
     prefixes = "", "_", "_npx_", "_contrib_", "_random_"
     called = {TABLE.get(prefix + word) for word in words for prefix in prefixes}
     elsewhere = {op for name, op in TABLE.items() if op.samples or name.startswith("_linalg_")}

@@ -7,6 +7,7 @@ from ndengine.ops.classic import (  # noqa: F401
     arithmetic,
     creation,
     densities,
+    exported,
     indexing,
     layers,
     linalg,

@@ -58,7 +58,7 @@ for _name in ("softsign", "log_sigmoid", "mish"):
 
 unary("abs", absolute.doc, absolute)
 unary("fix", trunc.doc, trunc)
-unary("_copy identity _copyto _CrossDeviceCopy", "The same values.", lambda x: x)
+unary("_copy identity _copyto _npi_copyto _CrossDeviceCopy", "The same values.", lambda x: x)
 unary("reciprocal", "1 / x.", lambda x: 1 / x)
 unary("rsqrt", "1 / sqrt(x).", lambda x: 1 / sqrt(x))
 unary("rcbrt", "1 / cbrt(x).", lambda x: 1 / registry["cbrt"](x))

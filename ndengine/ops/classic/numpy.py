@@ -65,13 +65,13 @@ for _name in (*_SYMMETRIC, *_MIRRORED, *_REFLECTED):
     binary(_op, _op.doc, f"_npi_{_name}", "", f"_npi_{_name}_scalar", _reflected)
 
 
-def _direct(names: str, core: Op, inputs: str, attrs: dict[str, Any]) -> None:
+def _direct(names: str, core: Op, inputs: str, attrs: dict[str, Any], **declaration: Any) -> None:
     """An operator whose attributes are those of a core op, in the same order."""
 
     def body(*arrays: Node, **given: Any) -> Any:
-        return core(*arrays, *map(given.get, attrs))
+        return core.apply(arrays, core.pack(*map(given.get, attrs)))
 
-    classic(*names.split(), doc=core.doc)(signed(body, inputs.split(), attrs))
+    classic(*names.split(), doc=core.doc, **declaration)(signed(body, inputs.split(), attrs))
 
 
 _AXES, _AXIS, _DTYPE = ("Shape | None", None), ("int | None", None), ("DType | None", None)
@@ -102,7 +102,8 @@ _direct("_npi_diag _np_diag", diagonals.diag, "data", {"k": 0})
 _direct(
     "_npi_diagonal _np_diagonal", diagonals.diagonal, "data", {"offset": 0, "axis1": 0, "axis2": 1}
 )
-_direct("_npi_around", arithmetic.round_, "x", {"decimals": 0})
+_direct("_npi_around", arithmetic.round_, "x", {"decimals": 0}, renames={"decimal": "decimals"})
+_direct("_npi_diff", scans.diff, "a", {"n": 1, "axis": -1})
 _direct("_npi_matmul", products.matmul, "a b", {})
 _direct("_npi_dot _np_dot", products.dot, "a b", {})
 _direct("_npi_copy _np_copy", registry["copy"], "a", {})
@@ -147,12 +148,6 @@ def transpose(a: Node, *, axes: Shape | None = None) -> Node:
 def flip(data: Node, *, axis: Shape | None = None) -> Node:
     """The elements in the opposite order along some axes; by default, all."""
     return arrangement.flip(data, axis)
-
-
-@classic("_npi_concatenate", renames={"axis": "dim"})
-def concatenate(*data: Node, dim: int | None = 0) -> Node:
-    """Join arrays along an existing axis. With no axis, they are flattened first."""
-    return shape.concatenate.body(*data, axis=dim)
 
 
 @classic("_npi_full_like", ignores=("ctx",))

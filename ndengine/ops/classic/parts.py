@@ -82,9 +82,9 @@ def crop(
     return images
 
 
-@classic("Concat", "concat")
-def concat(*data: Node, dim: int = 1) -> Node:
-    """Join arrays along an existing axis."""
+@classic("Concat", "concat", "_npi_concatenate")
+def concat(*data: Node, dim: int | None = 1) -> Node:
+    """Join arrays along an existing axis. With no axis, they are flattened first."""
     return core.concatenate.body(*data, axis=dim)
 
 

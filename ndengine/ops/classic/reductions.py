@@ -23,6 +23,7 @@ from ndengine.storage.spec import Shape
 
 #: float32 holds every whole number up to this one.
 _EXACT_IN_FLOAT32 = 2**24
+_AS_EXPORTED = {"is_ascend_s": "is_ascend"}
 
 
 def _reduction(names: str, what: str, core: Function, for_nan: int | None = None) -> None:
@@ -137,13 +138,13 @@ def topk(
     return [value, indices] if ret_typ == "both" else value if ret_typ == "value" else indices
 
 
-@classic("sort", "_npi_sort")
+@classic("sort", "_npi_sort", renames=_AS_EXPORTED)
 def sort(data: Node, *, axis: int | None = -1, is_ascend: bool = True) -> Node:
     """The elements in order along an axis, or in the flattened array."""
     return topk.body(data, axis=axis, k=0, ret_typ="value", is_ascend=is_ascend)
 
 
-@classic("argsort", "_npi_argsort")
+@classic("argsort", "_npi_argsort", renames=_AS_EXPORTED)
 def argsort(
     data: Node, *, axis: int | None = -1, is_ascend: bool = True, dtype: DType = FLOAT32
 ) -> Node:

@@ -68,7 +68,12 @@ def with_number_inputs(op: Classic) -> Composite:
 
 def signed(body: Function, inputs: Sequence[str], attrs: Mapping[str, Any]) -> Function:
     """Give a generic body its signature. An attribute is a default, or (annotation, default)."""
-    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in inputs]
+    parameters = [
+        Parameter(
+            x.lstrip("*"), Parameter.VAR_POSITIONAL if "*" in x else Parameter.POSITIONAL_ONLY
+        )
+        for x in inputs
+    ]
     for name, entry in attrs.items():
         kind, default = entry if isinstance(entry, tuple) else (type(entry).__name__, entry)
         parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))

@@ -1,0 +1,171 @@
+"""More of the operators behind MXNet's `np`: those that its exports spell in ways of their own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ndengine.errors import ArgumentError
+from ndengine.ops import (
+    arithmetic,
+    arrangement,
+    contractions,
+    diagonals,
+    norms,
+    padding,
+    random,
+    reduction,
+)
+from ndengine.ops.classic.creation import linspace
+from ndengine.ops.classic.indexing import gather_nd
+from ndengine.ops.classic.table import classic, one_of, signed
+from ndengine.ops.creation import filled
+from ndengine.ops.node import Node
+from ndengine.ops.registry import Op
+from ndengine.storage.device import Device
+from ndengine.storage.dtypes import FLOAT32, DType
+from ndengine.storage.spec import Shape
+
+
+def _stacking(how: str) -> None:
+    def body(*data: Node) -> Node:
+        return arrangement.stack_as.body(*data, how=how)
+
+    classic(f"_npi_{how}", doc=f"NumPy's {how}.", ignores=("dim",))(body)
+
+
+for _how in ("hstack", "vstack", "dstack", "column_stack"):
+    _stacking(_how)
+
+
+@classic("_npi_advanced_indexing_multiple")
+def advanced_indexing(data: Node, indices: Node) -> Node:
+    """`data[indices[0], indices[1], ...]`."""
+    return gather_nd.body(data, indices)
+
+
+@classic("_npi_repeats")
+def repeats(data: Node, *, repeats: Shape, axis: int | None = None) -> Node:
+    """Each element repeated along an axis: all equally often, or each by its own count."""
+    return arrangement.repeat(data, repeats[0] if len(repeats) == 1 else repeats, axis)
+
+
+@classic("_npi_pad")
+def pad(
+    data: Node,
+    *,
+    pad_width: Any,
+    mode: str = "constant",
+    constant_values: float = 0.0,
+    reflect_type: str = "even",
+) -> Node:
+    """Margins of (before, after) elements along each axis."""
+    one_of("reflect_type", reflect_type, ("even",))
+    return padding.pad(data, pad_width, mode, constant_values if mode == "constant" else None)
+
+
+@classic("_npi_trace", "_np_trace")
+def trace(data: Node, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+    """The sum along a diagonal."""
+    return reduction.sum_(diagonals.diagonal(data, offset, axis1, axis2), -1)
+
+
+@classic("_npi_nan_to_num", ignores=("copy",))
+def nan_to_num(
+    data: Node, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Node:
+    """The data with finite numbers in place of NaN and the infinities."""
+    return arithmetic.nan_to_num(data, nan, posinf, neginf)
+
+
+@classic("_npi_einsum", ignores=("optimize",))
+def einsum(*data: Node, subscripts: str) -> Node:
+    """A sum of products, in NumPy's notation."""
+    return contractions.einsum.body(*data, subscripts=subscripts)
+
+
+@classic("_npi_tensordot")
+def tensordot(a: Node, b: Node, *, a_axes_summed: Shape, b_axes_summed: Shape) -> Node:
+    """The product summed over pairs of axes."""
+    return contractions.tensordot.body(a, b, axes=(a_axes_summed, b_axes_summed))
+
+
+@classic("_npi_tensordot_int_axes")
+def tensordot_last(a: Node, b: Node, *, axes: int) -> Node:
+    """The product summed over the last axes of a and the first of b."""
+    return contractions.tensordot.body(a, b, axes=axes)
+
+
+@classic("_npi_norm")
+def norm(
+    data: Node,
+    *,
+    ord: float = 2.0,
+    axis: Shape | None = None,
+    keepdims: bool = False,
+    flag: int = -1,
+) -> Node:
+    """A vector norm. With flag 0, two axes give a matrix norm; with flag 2, the nuclear norm."""
+    core = norms.norm if flag in (0, 2) else norms.vector_norm
+    return core(data, ord="nuc" if flag == 2 else ord, axis=axis, keepdims=keepdims)
+
+
+@classic("_npi_eye")
+def eye(
+    *,
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    device: Device | None = None,
+    dtype: DType = FLOAT32,
+) -> Node:
+    """A matrix with N rows, M or else N columns, and ones on diagonal k."""
+    return diagonals.eye(N, N if M is None else M, k, dtype, None)
+
+
+# A number is written three times: as a signed integer, an unsigned one and a float. `value_type`
+# says which of them holds it.
+
+
+@classic("_npi_full", renames={"value": "double_value"})
+def full(
+    *, shape: Shape = (), device: Device | None = None, dtype: DType = FLOAT32,
+    double_value: float = 0.0, int_value: int = 0, uint_value: int = 0, value_type: int = 2,
+) -> Node:  # fmt: skip
+    """An array of one value."""
+    return filled((int_value, uint_value, double_value)[value_type], shape, dtype)
+
+
+@classic("_npi_linspace", renames={"start": "start_double", "stop": "stop_double"})
+def spaced(
+    *, start_double: float = 0.0, stop_double: float = 0.0, start_int: int = 0, stop_int: int = 0,
+    start_uint: int = 0, stop_uint: int = 0, num: int, endpoint: bool = True,
+    device: Device | None = None, dtype: DType = FLOAT32, value_type: int = 2,
+) -> Node:  # fmt: skip
+    """num evenly spaced values from a start to a stop."""
+    ends = (start_int, stop_int), (start_uint, stop_uint), (start_double, stop_double)
+    start, stop = ends[value_type]
+    return linspace.body(start=start, stop=stop, num=num, endpoint=endpoint, dtype=dtype)
+
+
+def _distribution(name: str, core: Op, *parameters: str) -> None:
+    """Each parameter is an attribute, or else the next input."""
+
+    def body(
+        seed: Node, *data: Node, size: Shape | None, dtype: DType | None, device: Any, **given: Any
+    ) -> Node:
+        if len(data) != list(given.values()).count(None):
+            raise ArgumentError(f"it got {len(data)} inputs for the parameters {given}.")
+        arrays = iter(data)
+        values = [next(arrays) if given[key] is None else given[key] for key in parameters]
+        return core(seed, *values, shape=size, dtype=dtype)
+
+    attrs = dict.fromkeys(parameters, ("float | None", None)) | {
+        "size": ("Shape | None", None),
+        "device": ("Device | None", None),
+        "dtype": ("DType | None", None),
+    }
+    classic(f"_npi_{name}", doc=core.doc)(signed(body, ["seed", "*data"], attrs))
+
+
+_distribution("normal", random.normal, "loc", "scale")
+_distribution("uniform", random.uniform, "low", "high")
