@@ -95,7 +95,8 @@ def while_loop(
     """
     if max_iterations is None:
         raise ArgumentError("while_loop: it needs max_iterations.")
-    limit, steps, count = int(max_iterations), [], len(_leaves(loop_vars))
+    limit, count = int(max_iterations), len(_leaves(loop_vars))
+    steps: list[Any] = []
 
     def arguments() -> Sequence[Any]:
         return loop_vars if isinstance(loop_vars, list | tuple) else (loop_vars,)

@@ -126,7 +126,7 @@ def binary(
         (reflected, after_scalar, "Here lhs is a number."),
     ):
         if names:
-            classic(*names.split(), doc=f"{doc} {form}")(body)  # type: ignore[arg-type]
+            classic(*names.split(), doc=f"{doc} {form}")(body)
 
 
 def number(value: float, is_int: bool = True) -> Node:

@@ -86,7 +86,7 @@ def classic(*names: str, **declaration: Any) -> Callable[[Function], Classic]:
 
     def declare(body: Function) -> Classic:
         main, *others = names or (body.__name__.rstrip("_"),)
-        fields = {"doc": inspect.getdoc(body) or ""} | declaration
+        fields: dict[str, Any] = {"doc": inspect.getdoc(body) or ""} | declaration
         op = Classic(_PREFIX + main, body=body, **fields)
         alias(op, main, *others)
         return op
