@@ -68,6 +68,6 @@ def test_every_operator_has_a_case_or_samples():
     words |= {node["op"] for case in EXPORTS for node in RECORDED[case][0]["nodes"]}
     prefixes = "", "_", "_npx_", "_contrib_", "_random_"
     called = {TABLE.get(prefix + word) for word in words for prefix in prefixes}
-    elsewhere = {op for name, op in TABLE.items() if op.samples or name.startswith("_linalg_")}
+    elsewhere = {op for op in TABLE.values() if op.samples or op.body.__module__.endswith("linalg")}
     untested = set(TABLE.values()) - called - elsewhere
     assert untested == {TABLE["rmspropalex_update"]}  # which test_nd.py covers

@@ -8,9 +8,7 @@ from ndengine.errors import ArgumentError
 from ndengine.ops import (
     arithmetic,
     arrangement,
-    contractions,
     diagonals,
-    norms,
     padding,
     random,
     reduction,
@@ -75,38 +73,6 @@ def nan_to_num(
 ) -> Node:
     """The data with finite numbers in place of NaN and the infinities."""
     return arithmetic.nan_to_num(data, nan, posinf, neginf)
-
-
-@classic("_npi_einsum", ignores=("optimize",))
-def einsum(*data: Node, subscripts: str) -> Node:
-    """A sum of products, in NumPy's notation."""
-    return contractions.einsum.body(*data, subscripts=subscripts)
-
-
-@classic("_npi_tensordot")
-def tensordot(a: Node, b: Node, *, a_axes_summed: Shape, b_axes_summed: Shape) -> Node:
-    """The product summed over pairs of axes."""
-    return contractions.tensordot.body(a, b, axes=(a_axes_summed, b_axes_summed))
-
-
-@classic("_npi_tensordot_int_axes")
-def tensordot_last(a: Node, b: Node, *, axes: int) -> Node:
-    """The product summed over the last axes of a and the first of b."""
-    return contractions.tensordot.body(a, b, axes=axes)
-
-
-@classic("_npi_norm")
-def norm(
-    data: Node,
-    *,
-    ord: float = 2.0,
-    axis: Shape | None = None,
-    keepdims: bool = False,
-    flag: int = -1,
-) -> Node:
-    """A vector norm. With flag 0, two axes give a matrix norm; with flag 2, the nuclear norm."""
-    core = norms.norm if flag in (0, 2) else norms.vector_norm
-    return core(data, ord="nuc" if flag == 2 else ord, axis=axis, keepdims=keepdims)
 
 
 @classic("_npi_eye")
