@@ -241,7 +241,7 @@ def weight_gradient(x: Operand, y: Operand, out: Operand, window: Window) -> lis
     positions, channels = math.prod(y.shape[:-1]), y.shape[-1]
     parts = windows.parts_for(positions, positions * channels * window.count * _NANOSECONDS_PER_TAP)
     part = -(-positions // parts)
-    sums, before, after = windows.partial_sums(out, parts)
+    sums, after = windows.partial_sums(out, parts)
     step = Step([parts], 1, channels, 1, channels, parts > 1)
     pointers = [moving(x, 0, 0, 0), moving(y, 0, 0, 0), moving(sums, sums.strides[0], 0, 0)]
     pointers += [
@@ -251,7 +251,7 @@ def weight_gradient(x: Operand, y: Operand, out: Operand, window: Window) -> lis
     function = jit.address(f"depthwise weight {lanes}", functools.partial(_generate_weights, lanes))
     parameters = [positions, part, channels * out.unit, *windows.forward(x, y, window)]
     step.calls.append(Call(function, pointers, parameters))
-    return [*steps, *before, step, *after]
+    return [*steps, *windows.zeroed(sums), step, *after]
 
 
 def _generate_rows(adds: bool, lanes: _Lanes, name: str, target: Target) -> list[Function]:

@@ -76,7 +76,8 @@ def generate_pixels(shape: gemm.Shape, ragged: bool, name: str, target: Target) 
     return [f]
 
 
-def _zero(f: Function, address: Reg, nbytes: Reg) -> None:
+def zero(f: Function, address: Reg, nbytes: Reg) -> None:
+    """Clear some scratch, rounded up to 32 bytes."""
     with f.loop(0, nbytes, 32) as offset:
         f.store(f.value(0, ir.vector(4, "i64")), address, offset)
 
@@ -99,7 +100,7 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
     )
     functions, tap_offsets = parameters + 7 * ir.WORD, parameters + 11 * ir.WORD
     table = Table(tap_offsets + taps * ir.WORD, memory, source, out, zeros)
-    _zero(f, zeros, depth)
+    zero(f, zeros, depth)
     table.fill(first, rows)
     block = Cell(weights)
     with f.loop(0, depth, chunk) as start:
@@ -143,7 +144,7 @@ def generate_weight_tile(name: str, target: Target) -> list[Function]:
     functions = parameters + 10 * ir.WORD
     table = Table(parameters + 14 * ir.WORD, memory, source, seeds, zeros)
     taps = table.taps >> 3
-    _zero(f, zeros, rows * item)
+    zero(f, zeros, rows * item)
     with table.blocks(first, f.min(first + part, total)) as (top, count):
         f.call(
             "i64", pack, seeds + top * seed_stride, seed_stride, packed, panel * item, count, cols

@@ -6,7 +6,16 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ndengine.codegen import channelwise, convolution, gemm, jit, tiling, transposition, windows
+from ndengine.codegen import (
+    channelwise,
+    convolution,
+    gemm,
+    jit,
+    tiling,
+    transposition,
+    windows,
+    winograd_tiling,
+)
 from ndengine.codegen.runtime import Call, Step
 from ndengine.codegen.tiling import Body, Operand
 from ndengine.codegen.windows import Window, counter, laid_out, moving, scratch
@@ -99,6 +108,10 @@ def output(
     steps: list[Step] = []
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
     x, weights = laid_out(x, steps), _in_panels(_by_group(w, groups, steps), shape.panel, steps)
+    if patch := winograd_tiling.patch_size(out, x.shape[-1], window, groups):
+        return steps + winograd_tiling.image(
+            x, weights, out, epilogue, window.pad, patch, flip=False
+        )
     shifts = dict(enumerate(map(window.shift, window.taps())))
     step = _image_step(x, weights, out, shape, window.stride, shifts)
     return steps + windows.finish(step, out, epilogue)
@@ -134,6 +147,9 @@ def input_gradient(
     y, w = laid_out(y, steps), _by_group(w, groups, steps)
     swapped = w.window(*((a, d, c, b) for a, b, c, d in (w.shape, w.strides)))
     weights, ones = _in_panels(swapped, shape.panel, steps), (1,) * len(window.stride)
+    if patch := winograd_tiling.patch_size(out, y.shape[-1], window, groups):
+        pad = tuple(2 - size for size in window.pad)
+        return steps + winograd_tiling.image(y, weights, out, epilogue, pad, patch, flip=True)
     phases = [_image_step(y, weights, at, shape, ones, taps) for at, taps in _phases(out, window)]
     if len(phases) == 1:
         return steps + windows.finish(phases[0], out, epilogue)
@@ -148,6 +164,8 @@ def weight_gradient(
         return channelwise.weight_gradient(x, y, out, window)
     steps: list[Step] = []
     x, y = laid_out(x, steps), laid_out(y, steps, dense=True)
+    if patch := winograd_tiling.patch_size(y, x.shape[-1], window, groups):
+        return steps + winograd_tiling.weight_gradient(x, y, out, window.pad, patch)
     (channels, outputs), item = out.shape[-2:], out.unit
     positions, cols = math.prod(y.shape[:-1]), outputs // groups
     shape = gemm.Shape.choose(out.dtype, cols)
@@ -158,7 +176,7 @@ def weight_gradient(
         else 1
     )
     part = -(-positions // parts)
-    sums, before, after = windows.partial_sums(out, parts)
+    sums, after = windows.partial_sums(out, parts)
     tile_rows = -(-channels // (-(-channels // _TILE_CHANNELS) * shape.rows)) * shape.rows
     step = Step([parts, groups], channels, cols, tile_rows, shape.panel, parts > 1)
     if parts < thread_budget():
@@ -182,4 +200,4 @@ def weight_gradient(
     ]  # fmt: skip
     function = jit.address("convolution weight", convolution.generate_weight_tile)
     step.calls.append(Call(function, pointers, parameters))
-    return [*steps, *before, step, *after]
+    return [*steps, *windows.zeroed(sums), step, *after]

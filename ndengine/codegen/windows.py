@@ -210,12 +210,12 @@ def finish(
     return [step]
 
 
-def partial_sums(out: Operand, parts: int) -> tuple[Operand, list[Step], list[Step]]:
-    """Room for `parts` sums like `out`, the steps that zero it, and those that add them up."""
+def partial_sums(out: Operand, parts: int) -> tuple[Operand, list[Step]]:
+    """Room for `parts` sums like `out`, and the steps that add them up."""
     whole = out.window((1, *out.shape), (0, *out.strides))
     sums = Operand.scratch((parts, *out.shape), out.dtype) if parts > 1 else whole
     total = Body([sums, whole], [(1, scalar.fold("sum", scalar.operand(0, out.dtype)))])
-    return sums, zeroed(sums), tiling.loop(sums.shape, total, [0]) if parts > 1 else []
+    return sums, tiling.loop(sums.shape, total, [0]) if parts > 1 else []
 
 
 def zeroed(x: Operand) -> list[Step]:

@@ -11,7 +11,7 @@ import numpy as np
 from ndengine.codegen.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.creation import filled
-from ndengine.ops.elementwise import maximum, stop_gradient
+from ndengine.ops.elementwise import absolute, maximum, square, stop_gradient
 from ndengine.ops.families import composite, normal_axis
 from ndengine.ops.layout import Axiswise, check_shape, float_dtypes
 from ndengine.ops.node import Node
@@ -31,8 +31,9 @@ def _moments(x: Node, axes: Shape) -> tuple[Node, Node]:
     count = _count(x, axes)
     if x.dtype == FLOAT32 and axes != (x.ndim - 1,):
         # A second pass would miss the cache. In float64, one pass loses nothing that float32 has.
-        wide = x.astype(FLOAT64)
-        total, squares = fold_sum(wide, axes), fold_sum(wide * wide, axes)
+        # The sign is dropped only so that the two sums share no float64 copy of x.
+        total = fold_sum(x.astype(FLOAT64), axes)
+        squares = fold_sum(square(absolute(x).astype(FLOAT64)), axes)
         mean = total / count
         return mean.astype(x.dtype), maximum(squares / count - mean * mean, 0).astype(x.dtype)
     mean = fold_sum(x, axes) / count

@@ -16,7 +16,7 @@ from ndengine.ops.elementwise import clip, is_literal, isnan, where
 from ndengine.ops.families import composite
 from ndengine.ops.layout import check_shape, float_dtypes
 from ndengine.ops.node import Node
-from ndengine.ops.products import gemm, matmul
+from ndengine.ops.products import fully_connected, gemm
 from ndengine.ops.random import dropout, random_bits
 from ndengine.ops.samples import Sample, bools, floats
 from ndengine.ops.shape import along, concatenate, stack
@@ -320,10 +320,9 @@ def rnn(
             x = dropout(random_bits(seed, layer, 64), x, p, train=train)
         x, outputs = x if active is None else where(active, x, 0), []
         for reverse in (False, True)[:directions]:
-            projected, recurrent = matmul(x, next(weights).mT), next(weights)
-            bias, extra = next(biases), next(biases)
+            weight, recurrent, bias, extra = (next(p) for p in (weights, weights, biases, biases))
             h, *cell = (given[len(finals)] for given in initial)
-            projected = projected + (bias if mode == "gru" else bias + extra)
+            projected = fully_connected(x, weight, bias if mode == "gru" else bias + extra, None, False)
             operands = projected, recurrent, h, cell[0] if cell else extra, active
             if projection_size or clipping:
                 projection = next(weights) if projection_size else None
