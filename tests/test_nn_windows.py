@@ -1,13 +1,29 @@
 """Convolution and pooling over random configurations, against plain loops."""
 
 import itertools
+import os
+import sys
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import assert_close, leaf
+from helpers import assert_close, leaf, run_program
 
 import ndengine as mx
 from ndengine import npx
+from ndengine.codegen import (
+    channelwise,
+    convolution,
+    gemm,
+    jit,
+    transposition,
+    windows,
+    winograd,
+    winograd_tiling,
+)
+from ndengine.codegen.target import Target, host
+from ndengine.storage.dtypes import FLOAT32, UINT8
 
 KERNELS = ("reference", "generated")
 LAYOUTS = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
@@ -106,6 +122,101 @@ def test_convolution_over_many_tiles(channels):
     expected = convolved(x, w, seed, groups, stride=1, dilate=1, pad=1)
     for actual, wanted in zip(found, expected, strict=True):
         assert_close(actual, wanted, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "pad", "patch"),
+    [
+        ((4, 32, 8, 12), 80, 1, 4),
+        ((1, 16, 30, 21), 16, 2, 4),
+        ((9, 144, 9, 6), 144, 0, 4),
+        ((40, 64, 2, 6), 64, 1, 2),
+    ],
+)
+def test_winograd(shape, filters, pad, patch):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal(shape), rng.standard_normal((filters, shape[1], 3, 3))
+    seed = rng.standard_normal((shape[0], filters, *(n + 2 * pad - 2 for n in shape[2:])))
+    with mock.patch.object(winograd_tiling, "_walks", wraps=winograd_tiling._walks) as walks:
+        found = differentiated(
+            lambda x, w, layout: npx.convolution(x, w, pad=pad), [x, w], seed, "float32", False
+        )
+    assert [call.args[-1] for call in walks.call_args_list].count(patch) >= 3
+    for actual, wanted in zip(
+        found, convolved(x, w, seed, 1, stride=1, dilate=1, pad=pad), strict=True
+    ):
+        assert abs(actual - wanted).max() < 1e-5 * abs(wanted).max()
+
+
+@pytest.mark.parametrize("cpu", ["", "avx2"])
+def test_kernels_stay_inside_their_arrays(cpu):
+    """Each operand ends, then starts, at a page that faults when touched."""
+    if sys.platform != "linux" or (cpu and not host().is_x86):
+        pytest.skip("it needs Linux, and an x86 processor for AVX2")
+    source = """
+        import ctypes, mmap
+        from ndengine.codegen.windows import Window
+        from ndengine.compiler.program import Program
+        from ndengine.ops import convolution, embedding, layout, pooling
+        from ndengine.ops.node import Graph, placeholder
+        from ndengine.storage.spec import Spec
+
+        def fenced(values, at_end):
+            page = mmap.PAGESIZE
+            room = -(-values.nbytes // page) * page
+            memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+            for offset in (0, room + page):
+                address = ctypes.c_void_p(memory.ctypes.data + offset)
+                assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
+            start = page + (room - values.nbytes) * at_end
+            array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+            array[...] = values
+            return array
+
+        rng = np.random.default_rng(0)
+        for groups, inputs, outputs, stride in [(1, 3, 5, 2), (21, 1, 1, 2), (1, 32, 32, 1)]:
+            target = (8 // stride + 1,) * 2
+            window = Window((9, 9), target, (3, 3), (stride,) * 2, (1, 1), (1, 1))
+            shapes = (5, 9, 9, groups * inputs), (3, 3, inputs, groups * outputs)
+            shapes += ((5, *target, groups * outputs),)
+            values = [rng.uniform(-1, 1, shape).astype("float32") for shape in shapes]
+            values.append(np.array([0, 4, 4]))
+            x, w, y, rows = nodes = [placeholder(Spec.of(v, None)) for v in values]
+            best, chosen = pooling.window_max(x, window)
+            taken = embedding.take_rows(x.reshape((5, x.size // 5)), rows)
+            graph = Graph(nodes, [
+                convolution.correlate(x, w, window, groups),
+                convolution.correlate_input(y, w, window, groups),
+                convolution.correlate_weight(x, y, window, groups),
+                best, pooling.window_spread(best, chosen, window),
+                taken, embedding.sum_rows(taken, rows, 5), layout.reorder(x, (0, 3, 1, 2)),
+            ])
+            with mx.settings.override(kernels="reference"):
+                expected = Program(graph).run(*values)
+            program = Program(graph, hot=True)
+            assert program.reference_kernels == 0
+            for at_end in (False, True):
+                arrays = [fenced(v, at_end) for v in (*values, *map(np.ones_like, expected))]
+                program.run(*arrays)
+                for actual, wanted in zip(arrays[len(values) :], expected):
+                    np.testing.assert_allclose(actual, wanted, atol=2e-4)
+    """
+    run_program(source, env=os.environ | {"NDENGINE_CPU": cpu, "NDENGINE_THREADS": "3"})
+
+
+def test_kernels_compile_for_neon():
+    target = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    shape, lanes = gemm.Shape.choose(FLOAT32, 64, target), channelwise._Lanes(FLOAT32, 8)
+    generators = [
+        windows.generate_fill,
+        partial(convolution.generate_pixels, shape, True),
+        partial(convolution.generate_taps, 3, shape, False),
+        partial(channelwise._generate_window, channelwise.Kind.MAX, False, lanes, UINT8),
+        partial(winograd.generate_transform, winograd.matrices(2).image, (True, False)),
+        partial(transposition.generate, 4),
+    ]
+    functions = [f for k, generate in enumerate(generators) for f in generate(f"f{k}", target)]
+    assert jit.compile_module(functions, target).startswith(b"\x7fELF")
 
 
 def pooled(x, seed, kind, include_pad, kernel, stride, pad):

@@ -7,12 +7,16 @@ A graph is carried before it is differentiated, so what backward needs is saved 
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
+from ndengine.codegen.windows import Window
 from ndengine.compiler import rewrite
+from ndengine.ops.activation import relu
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.layout import Axiswise, channels_first, channels_last, last_order, reorder
 from ndengine.ops.node import Graph, Node, ordered, rebuild, replay
+from ndengine.ops.pooling import window_max
 from ndengine.ops.shape import join
 
 
@@ -36,11 +40,31 @@ def _on_parameters(nodes: list[Node]) -> list[Node]:
     return list(found)
 
 
+def _has_no_empty_window(window: Window) -> bool:
+    axes = zip(window.source, window.target, window.kernel, window.stride, window.pad, strict=True)
+    return all(pad < k and (count - 1) * s - pad < n for n, count, k, s, pad in axes)
+
+
+def _only_pooled(graph: Graph, nodes: list[Node]) -> set[Node]:
+    """The `window_max` nodes whose input comes from a `relu` that nothing else reads."""
+    uses = Counter([*graph.results, *(x for node in nodes for x in node.inputs)])
+    found = set()
+    for node in nodes:
+        if node.op is window_max and _has_no_empty_window(*node.attrs):
+            x = node.inputs[0]
+            while uses[x] == 1 and x.op in (reorder, channels_first):
+                x = x.inputs[0]
+            if uses[x] == 1 and x.op is relu:
+                found.add(node)
+    return found
+
+
 def carry(graph: Graph) -> Graph:
     """Sink each `channels_first`. Composites that have no gradient rule must have been opened."""
     nodes = ordered(graph.results)
     if not any(node.op is channels_first for node in nodes):
         return graph
+    pools = _only_pooled(graph, nodes)
     moved: dict[int, tuple[Node, Node]] = {}
 
     def to_last(x: Node, ndim: int) -> Node:
@@ -54,6 +78,10 @@ def carry(graph: Graph) -> Graph:
 
     def apply(node: Node, inputs: list[Node]) -> Any:
         assert node.op is not None
+        if node in pools and inputs[0].op is relu:
+            # The two commute. This way round, only the small result is rectified and saved.
+            best, chosen = window_max(inputs[0].inputs[0], *node.attrs)
+            return relu(best), chosen
         order = last_order(node.ndim)
         if node.op is reorder and node.attrs[0] == order:
             return to_last(inputs[0], node.ndim)

@@ -31,8 +31,11 @@ BLOCK = 128
 
 
 def _blocks(q: Node, k: Node, causal: bool) -> Iterator[tuple[slice, slice]]:
-    """Each block of queries, with the keys that it may see."""
-    for start in range(0, q.shape[-2], BLOCK):
+    """Each block of queries, with the keys that it may see.
+
+    The last comes first, so that the memory of each block's scores is large enough for the next.
+    """
+    for start in reversed(range(0, q.shape[-2], BLOCK)):
         stop = min(start + BLOCK, q.shape[-2])
         yield slice(start, stop), slice(0, min(stop, k.shape[-2]) if causal else k.shape[-2])
 
@@ -51,7 +54,7 @@ def _scores(
 
 
 def _joined(parts: Sequence[Node]) -> Node:
-    return concatenate(*parts, axis=-2) if len(parts) > 1 else parts[0]
+    return concatenate(*parts[::-1], axis=-2) if len(parts) > 1 else parts[0]
 
 
 def _added(total: Node | None, part: Node, like: Node) -> Node:
