@@ -17,7 +17,6 @@ from ndengine.codegen import (
     convolution,
     gemm,
     jit,
-    transposition,
     windows,
     winograd,
     winograd_tiling,
@@ -148,6 +147,20 @@ def test_winograd(shape, filters, pad, patch):
         assert abs(actual - wanted).max() < 1e-5 * abs(wanted).max()
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_winograd_does_not_spread_what_is_not_finite(bad):
+    rng = np.random.default_rng(0)
+    x, w, seed = (rng.normal(size=s) for s in ((9, 32, 8, 12), (80, 32, 3, 3), (9, 80, 8, 12)))
+    x[7, 5, 3, 4] = seed[1, 70, 5, 2] = bad
+    found = differentiated(
+        lambda x, w, layout: npx.convolution(x, w, pad=1), [x, w], seed, "float32", False
+    )
+    with np.errstate(invalid="ignore"):
+        expected = convolved(x, w, seed, 1, stride=1, dilate=1, pad=1)
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual, wanted, 1e-3)
+
+
 @pytest.mark.parametrize("cpu", ["", "avx2"])
 def test_kernels_stay_inside_their_arrays(cpu):
     """Each operand ends, then starts, at a page that faults when touched."""
@@ -213,7 +226,6 @@ def test_kernels_compile_for_neon():
         partial(convolution.generate_taps, 3, shape, False),
         partial(channelwise._generate_window, channelwise.Kind.MAX, False, lanes, UINT8),
         partial(winograd.generate_transform, winograd.matrices(2).image, (True, False)),
-        partial(transposition.generate, 4),
     ]
     functions = [f for k, generate in enumerate(generators) for f in generate(f"f{k}", target)]
     assert jit.compile_module(functions, target).startswith(b"\x7fELF")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ndengine.codegen import (
     channelwise,
@@ -12,7 +13,6 @@ from ndengine.codegen import (
     gemm,
     jit,
     tiling,
-    transposition,
     windows,
     winograd_tiling,
 )
@@ -50,7 +50,7 @@ def _in_panels(w: Operand, panel: int, steps: list[Step]) -> Operand:
             (groups, count, depth, taps, width),
             (by_group, by_col * panel, *inner, by_col),
         )
-        steps += transposition.copy(
+        steps += tiling.copy(
             w.window(shape, strides, first * panel * by_col),
             packed.window(shape, packed.strides, first * packed.strides[1]),
         )
@@ -67,12 +67,26 @@ def _image_step(
 ) -> Step:
     """Each pixel of `out` sums the taps in `shifts`, which are keyed by their number."""
     groups, _, depth, _, panel = weights.shape
-    positions, cols, item = math.prod(out.shape[:-1]), out.shape[-1] // groups, out.unit
+    positions, cols = math.prod(out.shape[:-1]), out.shape[-1] // groups
     pieces = -(-positions // _TILE_POSITIONS)
     tile_rows = -(-positions // (pieces * shape.rows)) * shape.rows
     step = Step([groups], positions, cols, tile_rows, panel, False)
     flops = 2 * positions * out.shape[-1] * (depth * len(shifts) + 8)
     tiling.share(step, flops / _FLOPS_PER_NANOSECOND, rows_by=shape.rows, cols_by=0)
+    step.calls.append(_image_call(step, source, weights, out, shape, stride, shifts))
+    return step
+
+
+def _image_call(
+    step: Step,
+    source: Operand,
+    weights: Operand,
+    out: Operand,
+    shape: gemm.Shape,
+    stride: Shape,
+    shifts: dict[int, Shape],
+) -> Call:
+    (*_, depth, _, panel), cols, item = weights.shape, step.cols, out.unit
     chunks = -(-depth * max(1, len(shifts)) * panel * item // _CHUNK_BYTES)
     chunk = -(-depth // chunks)
     pointers = [
@@ -86,13 +100,52 @@ def _image_step(
     channel_stride = weights.strides[2] * item
     parameters = [
         depth * item, chunk * item, chunk * channel_stride, channel_stride, shape.rows, panel,
-        len(shifts), *convolution.pixel_functions(shape, positions, cols),
+        len(shifts), *convolution.pixel_functions(shape, step.rows, cols),
         *(tap * panel * item for tap in shifts),
         *windows.describe(source, out, stride, list(shifts.values())),
     ]  # fmt: skip
     function = jit.address("convolution image", convolution.generate_image_tile)
-    step.calls.append(Call(function, pointers, parameters))
-    return step
+    return Call(function, pointers, parameters)
+
+
+def _image_steps(
+    source: Operand,
+    weights: Operand,
+    out: Operand,
+    epilogue: Body | None,
+    window: Window,
+    shifts: dict[int, Shape],
+    *,
+    backward: bool,
+) -> list[Step]:
+    """Steps for a result that is one phase, by Winograd's method if that is quicker."""
+    groups, panels, depth, _, panel = weights.shape
+    shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
+    stride = (1,) * len(window.stride) if backward else window.stride
+    patch = winograd_tiling.patch_size(out, depth, window, groups)
+    if not patch:
+        return windows.finish(
+            _image_step(source, weights, out, shape, stride, shifts), out, epilogue
+        )
+
+    def directly(step: Step) -> list[Call]:
+        # This is rare, so one pixel at a time will do; that suits a tile of any height.
+        call = _image_call(step, source, weights, out, replace(shape, rows=1), stride, shifts)
+        return [
+            replace(
+                call,
+                pointers=[
+                    replace(p, offset=p.offset + k * sum(p.strides[-1:])) for p in call.pointers
+                ],
+                cols=min(panel, step.cols - k * panel),
+            )
+            for k in range(panels)
+        ]
+
+    pad = tuple(2 - size for size in window.pad) if backward else window.pad
+    return winograd_tiling.image(
+        source, weights, out, epilogue, pad, patch, directly=directly, flip=backward
+    )
 
 
 def _is_depthwise(w: Operand, groups: int) -> bool:
@@ -108,13 +161,8 @@ def output(
     steps: list[Step] = []
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
     x, weights = laid_out(x, steps), _in_panels(_by_group(w, groups, steps), shape.panel, steps)
-    if patch := winograd_tiling.patch_size(out, x.shape[-1], window, groups):
-        return steps + winograd_tiling.image(
-            x, weights, out, epilogue, window.pad, patch, flip=False
-        )
     shifts = dict(enumerate(map(window.shift, window.taps())))
-    step = _image_step(x, weights, out, shape, window.stride, shifts)
-    return steps + windows.finish(step, out, epilogue)
+    return steps + _image_steps(x, weights, out, epilogue, window, shifts, backward=False)
 
 
 def _phases(out: Operand, window: Window) -> Iterator[tuple[Operand, dict[int, Shape]]]:
@@ -147,13 +195,11 @@ def input_gradient(
     y, w = laid_out(y, steps), _by_group(w, groups, steps)
     swapped = w.window(*((a, d, c, b) for a, b, c, d in (w.shape, w.strides)))
     weights, ones = _in_panels(swapped, shape.panel, steps), (1,) * len(window.stride)
-    if patch := winograd_tiling.patch_size(out, y.shape[-1], window, groups):
-        pad = tuple(2 - size for size in window.pad)
-        return steps + winograd_tiling.image(y, weights, out, epilogue, pad, patch, flip=True)
-    phases = [_image_step(y, weights, at, shape, ones, taps) for at, taps in _phases(out, window)]
+    phases = list(_phases(out, window))
     if len(phases) == 1:
-        return steps + windows.finish(phases[0], out, epilogue)
-    return steps + phases + (tiling.loop(out.shape, epilogue) if epilogue else [])
+        return steps + _image_steps(y, weights, out, epilogue, window, phases[0][1], backward=True)
+    steps += [_image_step(y, weights, pixels, shape, ones, shifts) for pixels, shifts in phases]
+    return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
 
 
 def weight_gradient(
@@ -164,8 +210,13 @@ def weight_gradient(
         return channelwise.weight_gradient(x, y, out, window)
     steps: list[Step] = []
     x, y = laid_out(x, steps), laid_out(y, steps, dense=True)
+    direct = _weight_steps(x, y, out, window, groups)
     if patch := winograd_tiling.patch_size(y, x.shape[-1], window, groups):
-        return steps + winograd_tiling.weight_gradient(x, y, out, window.pad, patch)
+        return steps + winograd_tiling.weight_gradient(x, y, out, window.pad, patch, direct)
+    return steps + direct
+
+
+def _weight_steps(x: Operand, y: Operand, out: Operand, window: Window, groups: int) -> list[Step]:
     (channels, outputs), item = out.shape[-2:], out.unit
     positions, cols = math.prod(y.shape[:-1]), outputs // groups
     shape = gemm.Shape.choose(out.dtype, cols)
@@ -200,4 +251,4 @@ def weight_gradient(
     ]  # fmt: skip
     function = jit.address("convolution weight", convolution.generate_weight_tile)
     step.calls.append(Call(function, pointers, parameters))
-    return [*steps, *windows.zeroed(sums), step, *after]
+    return [*windows.zeroed(sums), step, *after]

@@ -218,18 +218,26 @@ def _with_transposing(step: Step, body: Body, strides: list[Shape]) -> Step:
     """Turn each tile of a transposed input in scratch first: shuffles beat gathers severalfold."""
     written, side = {k for k, _ in body.stores}, _TRANSPOSED_TILE
     operands, turned = list(body.operands), {}
+    (target, value), *others = body.stores
+    # A plain copy in whole vectors needs no scratch: its tiles are turned straight into place.
+    plain = value.kind == "operand" and not others and strides[target][-1] == 1
+    in_place = plain and len(operands) == 2 and not (step.rows | step.cols | step.tile_rows) % 16
     for k, x in enumerate(body.operands):
         *_, row, col = strides[k]
         if row == 1 < abs(col) and k not in written and x.unit in (4, 8):
             operands[k] = Operand.scratch((thread_budget(), side, side), x.dtype)
             scratch = turned[k] = Pointer(operands[k].memory, per_thread=side * side * x.unit)
             shape = gemm.Shape.choose(FLOAT32 if x.unit == 4 else FLOAT64, side)
-            source = x.pointer(strides[k], step)
+            source, stride = x.pointer(strides[k], step), side * x.unit
+            if in_place:
+                scratch = operands[target].pointer(strides[target], step)
+                stride = strides[target][-2] * x.unit
             step.calls.append(
-                gemm.pack_call(
-                    shape, gemm.Packing.TRANSPOSE, source, col * x.unit, scratch, side * x.unit
-                )
+                gemm.pack_call(shape, gemm.Packing.TRANSPOSE, source, col * x.unit, scratch, stride)
             )
+            if in_place:
+                step.by_rows = False
+                return step
             strides[k] = (*[0] * len(step.outer), side, 1)
     call = Body(operands, body.stores).call(step, strides)
     call.pointers = [turned.get(k, pointer) for k, pointer in enumerate(call.pointers)]

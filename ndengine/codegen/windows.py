@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ndengine.codegen import ir, jit, scalar, tiling, transposition
+from ndengine.codegen import ir, jit, scalar, tiling
 from ndengine.codegen.ir import Cell, Function, Reg
 from ndengine.codegen.runtime import Pointer, Step
 from ndengine.codegen.target import Target
@@ -177,7 +177,7 @@ def laid_out(x: Operand, steps: list[Step], *, dense: bool = False) -> Operand:
     first = 0 if dense else -1
     if x.strides[first:] == result.strides[first:]:
         return x
-    steps += transposition.copy(x, result)
+    steps += tiling.copy(x, result)
     return result
 
 

@@ -4,6 +4,9 @@ The output is cut into patches of m x m pixels, each made from n x n pixels of t
 n = m + 2. A patch is `A' [(G w G') * (B' x B)] A`. Summed over channels, the elementwise product
 becomes n * n matrix products, which for m = 4 take a quarter of the multiplications. Transformed
 data is kept in *planes*: for each of the n * n points, one matrix with a row for each patch.
+
+A NaN or an infinity would spread over its whole patch. So a tile function raises a flag if any of
+its results is not finite, and the direct kernels, `guarded` by that flag, then do the work again.
 """
 
 from __future__ import annotations
@@ -18,7 +21,8 @@ import numpy as np
 
 from ndengine.codegen import convolution, gemm, ir, jit, scalar
 from ndengine.codegen.emit import Emitter
-from ndengine.codegen.ir import Function, Reg
+from ndengine.codegen.ir import Cell, Function, Reg
+from ndengine.codegen.runtime import Call, Pointer
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.target import Target
 from ndengine.codegen.windows import Table
@@ -70,11 +74,13 @@ def generate_transform(
 ) -> list[Function]:
     """Define `name(source, row, plane, result, row, plane, rows, cols)`: `matrix @ x @ matrix.T`.
 
-    Each side is planes with those strides; or, if it is `listed`, a table of `windows`.
+    Each side is planes with those strides; or, if it is `listed`, a table of `windows`. A transform
+    that shrinks its patches returns 1 if some result is not finite.
     """
     f = Function(name, 8)
     *_, rows, cols = f.args
     lanes, size = target.vector_bytes // ITEM, len(matrix[0])
+    check = Cell(Reg(f, ir.vector(lanes, "float"), "zeroinitializer"))
     with f.loop(0, rows) as row:
         starts = [f.args[3 * side] + row * f.args[3 * side + 1] for side in (0, 1)]
         with f.loop(0, cols * ITEM, lanes * ITEM) as offset:
@@ -96,8 +102,15 @@ def generate_transform(
                 for value in halfway[-1]:
                     emit(value)
             for i, factors in enumerate(matrix):
-                for j, column in enumerate(zip(*halfway, strict=True)):
-                    f.store(emit(_combination(factors, column)), following(1, i * len(matrix) + j))
+                line = [_combination(factors, column) for column in zip(*halfway, strict=True)]
+                for j, value in enumerate(line):
+                    f.store(emit(value), following(1, i * len(matrix) + j))
+                if len(matrix) < size:
+                    total = emit(functools.reduce(operator.add, line))
+                    check.set(emit.apply(operator.add, FLOAT32, check.get(), total))
+    bad = Emitter(f, lanes).apply(lambda x: scalar.isnan(x - x), FLOAT32, check.get())
+    some = f.call("i1", f"llvm.vector.reduce.or.{ir.mangle(bad.type)}", bad)
+    f.give(f.convert("zext", some, "i64"))
     return [f]
 
 
@@ -165,7 +178,9 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
     """Define the tile function for the output. Its rows are pixels, and cover whole patches."""
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
-    source, out, weights, memory, zeros, before, after, first = (pointers[k] for k in range(8))
+    source, out, weights, memory, zeros, before, after, first, flag = (
+        pointers[k] for k in range(9)
+    )
     products, parameters = _Products(parameters), parameters + _Products.WORDS * ir.WORD
     (
         unit_pixels, unit_patches, block, depth, before_plane, after_plane, weight_plane,
@@ -178,6 +193,7 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
     convolution.zero(f, zeros, depth * ITEM)
     patches = (rows + unit_pixels - 1) // unit_pixels * unit_patches
     image, result = (before, depth * ITEM, before_plane), (after, cols * ITEM, after_plane)
+    flag[0] = 0
     with f.loop(0, patches, block) as top:
         count = f.min(patches - top, block)
         inputs.fill(first + top, count)
@@ -188,7 +204,7 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
             (after, after_plane, cols * ITEM), (count, cols, depth), 0,
         )  # fmt: skip
         outputs.fill(first + top, count)
-        f.call("i64", from_planes, *result, memory, outputs.width, 0, count, cols)
+        flag[0] |= f.call("i64", from_planes, *result, memory, outputs.width, 0, count, cols)
     return [f]
 
 
@@ -196,7 +212,9 @@ def generate_weight_tile(name: str, target: Target) -> list[Function]:
     """Define the tile function for the weight's gradient. Its rows are the image's channels."""
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
-    source, seeds, out, memory, zeros, left, right, sums, first = (pointers[k] for k in range(9))
+    source, seeds, out, memory, zeros, left, right, sums, first, flag = (
+        pointers[k] for k in range(10)
+    )
     products, parameters = _Products(parameters), parameters + _Products.WORDS * ir.WORD
     (
         total, part, block, left_plane, right_plane, sum_plane, out_row, out_plane,
@@ -226,5 +244,24 @@ def generate_weight_tile(name: str, target: Target) -> list[Function]:
             (right, right_plane, cols * ITEM, f.value(ITEM)),
             (sums, sum_plane, cols * ITEM), (rows, cols, count), top - first,
         )  # fmt: skip
-    f.call("i64", from_sums, sums, cols * ITEM, sum_plane, out, out_row, out_plane, rows, cols)
+    bad = f.call(
+        "i64", from_sums, sums, cols * ITEM, sum_plane, out, out_row, out_plane, rows, cols
+    )
+    with f.when(bad.differs(0)):
+        flag[0] = 1
     return [f]
+
+
+def generate_guard(name: str, target: Target) -> list[Function]:
+    """Define the tile function of `guarded`."""
+    f = Function(name, 4)
+    pointers, parameters, rows, cols = f.args
+    with f.when(pointers[0][0].differs(0)):
+        f.call("i64", parameters[0], pointers + ir.WORD, parameters + ir.WORD, rows, cols)
+    return [f]
+
+
+def guarded(call: Call, flag: Pointer) -> Call:
+    """A call that is made only if the flag is up."""
+    function = jit.address("guard", generate_guard)
+    return Call(function, [flag, *call.pointers], [call.function, *call.parameters], call.cols)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
-from ndengine import settings
 from ndengine.codegen import gemm, jit, tiling, windows, winograd
 from ndengine.codegen.ir import WORD
 from ndengine.codegen.runtime import Call, Step
@@ -12,7 +13,7 @@ from ndengine.codegen.tiling import Body, Operand
 from ndengine.codegen.windows import Window, counter, moving, scratch
 from ndengine.codegen.winograd import ITEM
 from ndengine.engine import thread_budget
-from ndengine.storage.dtypes import FLOAT32
+from ndengine.storage.dtypes import FLOAT32, INT64
 from ndengine.storage.spec import Shape
 
 #: How many patches are transformed at once, for an image and for a weight's gradient.
@@ -35,7 +36,7 @@ def patch_size(out: Operand, inputs: int, window: Window, groups: int) -> int:
         return 0
     products = inputs * outputs
     costs = {0: 0.8 * 9 * batch * math.prod(sizes) * products}
-    for m in winograd.POINTS if settings.current.convolution == "auto" else ():
+    for m in winograd.POINTS:
         each = products + _PER_ELEMENT * (inputs + outputs)
         patches = batch * math.prod(_grid(tuple(sizes), m))
         costs[m] = (m + 2) ** 2 * (patches * each + _PER_WEIGHT * products)
@@ -97,9 +98,13 @@ def image(
     pad: Shape,
     m: int,
     *,
+    directly: Callable[[Step], list[Call]],
     flip: bool,
 ) -> list[Step]:
-    """Steps for a convolution. With `flip`, its taps are reversed."""
+    """Steps for a convolution. With `flip`, its taps are reversed.
+
+    `directly` gives the calls that do the tiles of a step by the direct sum.
+    """
     (batch, height, width, cols), depth = out.shape, source.shape[-1]
     shape, (lines, per_line) = gemm.Shape.choose(FLOAT32, cols), _grid((height, width), m)
     weights, prepare = _transformed(packed, cols, m, flip)
@@ -119,6 +124,7 @@ def image(
         scratch(block * windows.row_bytes(points), step),
         *(scratch(size, step) for size in ((depth + cols) * ITEM, points * before, points * after)),
         counter(0, in_tile * unit, 0),
+        flag := scratch(WORD, step),
     ]
     matrices = winograd.matrices(m)
     counts = {n for count in tiles for n in (min(count, block), count % block)}
@@ -131,11 +137,14 @@ def image(
     ]  # fmt: skip
     address = jit.address("winograd image", winograd.generate_image_tile)
     step.calls.append(Call(address, pointers, parameters))
+    step.calls += [winograd.guarded(call, flag) for call in directly(step)]
     return [prepare, *windows.finish(step, out, epilogue)]
 
 
-def weight_gradient(x: Operand, y: Operand, out: Operand, pad: Shape, m: int) -> list[Step]:
-    """Steps for the gradient of the weight."""
+def weight_gradient(
+    x: Operand, y: Operand, out: Operand, pad: Shape, m: int, direct: list[Step]
+) -> list[Step]:
+    """Steps for the gradient of the weight. Those in `direct` do the same by the direct sum."""
     (*_, depth, cols), points = out.shape, (m + 2) ** 2
     shape, total = gemm.Shape.choose(FLOAT32, cols), y.shape[0] * math.prod(_grid(y.shape[1:3], m))
     tile_rows, tile_cols = _even(depth, _WEIGHT_TILE, 16), _even(cols, _WEIGHT_TILE, shape.panel)
@@ -144,7 +153,7 @@ def weight_gradient(x: Operand, y: Operand, out: Operand, pad: Shape, m: int) ->
     part = -(-total // (threads // math.gcd(threads, tiles) if tiles < 4 * threads else 1))
     part = max(part, min(total, _WEIGHT_BLOCK))
     parts, block = -(-total // part), _even(part, _WEIGHT_BLOCK)
-    sums, fold = windows.partial_sums(out, parts)
+    (sums, fold), flag = windows.partial_sums(out, parts), Operand.scratch((1,), INT64)
     step = Step([parts], depth, cols, tile_rows, tile_cols, threads > 1)
     planes = _plane(block, tile_rows), _plane(block, tile_cols), _plane(tile_rows, tile_cols)
     pointers = [
@@ -155,6 +164,7 @@ def weight_gradient(x: Operand, y: Operand, out: Operand, pad: Shape, m: int) ->
         scratch((tile_rows + tile_cols) * ITEM, step),
         *(scratch(points * plane, step) for plane in planes),
         counter(part, 0, 0),
+        moving(flag),
     ]
     matrices = winograd.matrices(m)
     parameters = [
@@ -167,4 +177,10 @@ def weight_gradient(x: Operand, y: Operand, out: Operand, pad: Shape, m: int) ->
     ]  # fmt: skip
     address = jit.address("winograd weight", winograd.generate_weight_tile)
     step.calls.append(Call(address, pointers, parameters))
-    return [step, *fold]
+    again = [
+        replace(
+            later, calls=[winograd.guarded(c, moving(flag)) for c in later.calls], by_rows=False
+        )
+        for later in direct
+    ]
+    return [*windows.zeroed(flag), step, *fold, *again]

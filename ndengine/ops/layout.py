@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import transposition
+from ndengine.codegen import tiling
 from ndengine.codegen.runtime import Step
 from ndengine.codegen.tiling import Operand
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
@@ -37,7 +37,7 @@ def last_order(ndim: int) -> Shape:
 
 
 def _reorder_steps(x: Operand, out: Operand, axes: Shape) -> list[Step]:
-    return transposition.copy(x.window(out.shape, tuple(x.strides[k] for k in axes)), out)
+    return tiling.copy(x.window(out.shape, tuple(x.strides[k] for k in axes)), out)
 
 
 reorder: Op = Op(

@@ -322,7 +322,9 @@ def rnn(
         for reverse in (False, True)[:directions]:
             weight, recurrent, bias, extra = (next(p) for p in (weights, weights, biases, biases))
             h, *cell = (given[len(finals)] for given in initial)
-            projected = fully_connected(x, weight, bias if mode == "gru" else bias + extra, None, False)
+            projected = fully_connected(
+                x, weight, bias if mode == "gru" else bias + extra, None, False
+            )
             operands = projected, recurrent, h, cell[0] if cell else extra, active
             if projection_size or clipping:
                 projection = next(weights) if projection_size else None
