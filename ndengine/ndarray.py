@@ -128,7 +128,8 @@ class NDArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
-            raise ValueError("NumPy can only have a copy of an ndengine array.")
+            expose(self)
+            return np.asarray(self._data.view(), dtype, copy=False)
         self.wait_to_read()
         return np.array(self._data, dtype, order="C")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from ndengine import autograd, conversion, modes
 from ndengine.autograd.gradients import request
@@ -12,8 +12,8 @@ from ndengine.errors import DTypeError, ShapeError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
 from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
-from ndengine.ndarray import NDArray, detached
-from ndengine.ops import creation, elementwise, products, shape, transcendental
+from ndengine.ndarray import NDArray, detached, expose
+from ndengine.ops import creation, elementwise, logic, products, shape, transcendental
 from ndengine.ops import indexing as indexing_ops
 from ndengine.ops.registry import Op, OpReq
 from ndengine.storage import dtypes
@@ -37,6 +37,9 @@ class Array(NDArray):
 
     __slots__ = ()
     __array_priority__ = 1000
+    #: `np.ndarray` and `nd.NDArray`. Each front end enters its own class.
+    modern: ClassVar[type[Any]]
+    classic: ClassVar[type[Any]]
 
     __add__, __radd__, __iadd__ = _three_ways(elementwise.add)
     __sub__, __rsub__, __isub__ = _three_ways(elementwise.subtract)
@@ -47,6 +50,8 @@ class Array(NDArray):
     __and__, __rand__, __iand__ = _three_ways(elementwise.bitwise_and)
     __or__, __ror__, __ior__ = _three_ways(elementwise.bitwise_or)
     __xor__, __rxor__, __ixor__ = _three_ways(elementwise.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _three_ways(logic.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _three_ways(logic.right_shift)
     __matmul__, __rmatmul__, __imatmul__ = _three_ways(products.matmul)
     __rpow__ = binary_operator(transcendental.power, swap=True)
     __getitem__ = indexing.get_item
@@ -86,7 +91,8 @@ class Array(NDArray):
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ShapeError(
-                f"bool: an array of shape {self.shape} is neither true nor false. Use `any` or `all`."
+                f"bool: an array of shape {self.shape} is neither true nor false."
+                " Use `any` or `all`."
             )
         return bool(self.item())
 
@@ -107,10 +113,25 @@ class Array(NDArray):
     def __reduce__(self) -> tuple[Any, ...]:
         return conversion.from_data, (type(self), self.asnumpy(), None, self.device)
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy:
+            return self.asnumpy().__dlpack__(**options)
+        expose(self)
+        return self._data.__dlpack__(copy=copy, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # DLPack's code for the CPU, of which it knows only one
+
+    def to_dlpack_for_write(self) -> Any:
+        """A DLPack capsule for this array's memory, once all work on it is done."""
+        return self.__dlpack__()
+
+    to_dlpack_for_read = to_dlpack_for_write
+
     # Dtypes and devices
 
     def astype(self, dtype: Any, copy: bool = True) -> Self:
-        """The values in another dtype. Without `copy`, an array that has it is returned as it is."""
+        """The values in another dtype. Without `copy`, an array that has it is returned as is."""
         dtype = dtypes.as_dtype(dtype)
         return (
             self
@@ -118,8 +139,10 @@ class Array(NDArray):
             else invoke(elementwise.cast, (self,), (dtype, False))
         )
 
-    def to_device(self, device: Device) -> Self:
+    def to_device(self, device: Device, *, stream: None = None) -> Self:
         """This array if it is on `device`, and otherwise a copy there."""
+        if stream is not None:
+            raise UnsupportedError(f"to_device: a CPU has no streams, got {stream!r}.")
         return self if device is self.device else self.copyto(device)
 
     as_in_context = as_in_ctx = to_device
@@ -138,6 +161,14 @@ class Array(NDArray):
             elementwise.to_device, (self.astype(other.dtype, False),), (other.device,), other
         )
 
+    def as_np_ndarray(self) -> Any:
+        """This array with NumPy's conventions. It shares memory and history."""
+        return self._viewed_as(Array.modern)
+
+    def as_nd_ndarray(self) -> Any:
+        """This array with MXNet's classic conventions. It shares memory and history."""
+        return self._viewed_as(Array.classic)
+
     def _viewed_as(self, cls: type[Any]) -> Any:
         """This array as another front end sees it, with the same memory and history."""
         if type(self) is cls:
@@ -150,7 +181,7 @@ class Array(NDArray):
     # Autograd
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
-        """Give this array a `grad`, which `backward` will "write" or "add" to; "null" removes it."""
+        """Give this array a `grad` for `backward` to "write" or "add" to; "null" removes it."""
         if stype not in (None, "default"):
             raise UnsupportedError(f"attach_grad: {stype!r} gradients are not supported.")
         req = request(grad_req)

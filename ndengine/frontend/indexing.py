@@ -7,124 +7,151 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion, imperative
+from ndengine import conversion
 from ndengine.errors import IndexingError, blame
 from ndengine.history import is_watched
-from ndengine.imperative import invoke
+from ndengine.imperative import invoke, invoke_into
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, share
-from ndengine.ops import elementwise, indexing, shape
+from ndengine.ops import choosing, elementwise, indexing, shape
 from ndengine.ops.indexing import ARRAY, Key, thaw
+from ndengine.ops.registry import remember
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Spec
 
+_BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
+_WHOLE = (None, None, None)
+#: The spec of a view, by its base's spec and its own shape and strides.
+_view_specs: dict[Any, Spec] = {}
 
-def _bound(value: Any) -> int | None:
-    return value if value is None or type(value) is int else operator.index(value)
+
+def _plain_view(x: NDArray, data: Any) -> NDArray:
+    """A view that nothing records. It needs no plan, so a loop over many rows makes none."""
+    layout = x._spec, data.shape, data.strides
+    spec = _view_specs.get(layout)
+    if spec is None:
+        remember(_view_specs, layout, spec := Spec.of(data, x._spec.device))
+    return share(type(x), data, spec, x)
 
 
-def _index_array(x: Any, part: Any) -> Any:
-    if isinstance(part, NDArray) or hasattr(type(part), "builder"):
-        # MXNet's arrays are float32 by default, so its programs index with floats.
-        return (
-            part
-            if not isinstance(part, NDArray) or dtypes.rank(part.dtype) < 2
-            else invoke(elementwise.cast, (part,), (dtypes.INT64, False))
+def _is_symbol(x: Any) -> bool:
+    return hasattr(type(x), "builder")
+
+
+def _normal_part(part: Any) -> Any:
+    """One part of an index: hashable if it is basic, and otherwise an array of some kind."""
+    if type(part) is slice:
+        return tuple(
+            n if n is None else operator.index(n) for n in (part.start, part.stop, part.step)
         )
+    if type(part) in _BASIC or _is_symbol(part):
+        return part
+    if isinstance(part, NDArray):
+        if (
+            dtypes.rank(part.dtype) == 2
+        ):  # arrays are floats by default, so programs index with them
+            return invoke(elementwise.cast, (part,), (dtypes.INT64, False))
+        return part
+    if not isinstance(part, bool | np.ndarray) and hasattr(part, "__index__"):
+        return operator.index(part)
     values = np.asarray(part)
-    if values.dtype.kind not in "biu" and values.size:
+    if values.dtype.kind in "biu":
+        return values
+    if values.size:
         raise IndexingError(
             f"an index must hold integers, slices, None, an ellipsis or arrays; got {part!r}."
         )
-    return conversion.from_data(
-        type(x),
-        values,
-        values.dtype if values.size or values.dtype == bool else dtypes.INT64,
-        x.device,
-    )
+    return values.astype(dtypes.INT64)
 
 
-def parse(x: Any, key: Any) -> tuple[Key, list[Any], Any]:
-    """The key in hashable form, its index arrays, and the array to apply them to."""
-    parts: list[Any] = []
-    for part in key if type(key) is tuple else (key,):
-        if type(part) is slice:
-            parts.append((_bound(part.start), _bound(part.stop), _bound(part.step)))
-        elif type(part) is int or part is None or part is Ellipsis:
-            parts.append(part)
-        else:
-            parts.append(int(part) if isinstance(part, np.integer) else [_index_array(x, part)])
-    if all(type(part) is not list for part in parts):
-        return tuple(parts), [], x
-    return _with_arrays(x, parts)
+def _is_array(part: Any) -> bool:
+    return type(part) is not tuple and type(part) not in _BASIC
 
 
 def _is_mask(part: Any) -> bool:
-    return type(part) is list and isinstance(part[0], NDArray) and part[0].dtype == dtypes.BOOL
+    return isinstance(part, NDArray | np.ndarray) and part.dtype == dtypes.BOOL
+
+
+def _width(part: Any) -> int:
+    """How many axes a part consumes."""
+    return part.ndim if _is_mask(part) else int(part is not None and part is not Ellipsis)
+
+
+def _check_mask(x: Any, mask: Any, axis: int) -> None:
+    if isinstance(x, NDArray) and x.shape[axis : axis + mask.ndim] != mask.shape:
+        raise IndexingError(
+            f"a mask of shape {mask.shape} does not match shape {x.shape} from axis {axis}."
+        )
+
+
+def _chosen(x: Any, part: Any, axis: int) -> list[Any]:
+    """The index arrays for one part. Positions that are known already are checked at once."""
+    if _is_mask(part):
+        _check_mask(x, part, axis)
+        return (
+            invoke(indexing.nonzero, (part,)) if isinstance(part, NDArray) else list(part.nonzero())
+        )
+    if isinstance(part, np.ndarray) and isinstance(x, NDArray) and part.size and axis < x.ndim:
+        for position in (int(part.min()), int(part.max())):
+            if not -x.shape[axis] <= position < x.shape[axis]:
+                raise IndexingError(
+                    f"{position} is out of range for axis {axis} of shape {x.shape}."
+                )
+    return [part]
+
+
+def _parse(x: Any, key: Any) -> tuple[Key, list[Any], Any]:
+    """The key in hashable form, its index arrays, and the array to apply them to."""
+    try:
+        parts = [_normal_part(part) for part in (key if isinstance(key, tuple) else (key,))]
+        return _with_arrays(x, parts) if any(map(_is_array, parts)) else (tuple(parts), [], x)
+    except (TypeError, IndexError, ValueError) as error:
+        raise blame("index", error) from None
 
 
 def _with_arrays(x: Any, parts: list[Any]) -> tuple[Key, list[Any], Any]:
     """Replace each mask by the positions it selects. A 0-d mask selects along a new axis."""
-    widths = [p[0].ndim if _is_mask(p) else int(p is not None and p is not Ellipsis) for p in parts]
+    skipped = max(0, x.ndim - sum(map(_width, parts))) if isinstance(x, NDArray) else 0
     key: list[Any] = []
     arrays: list[Any] = []
     axis = 0
-    for part, width in zip(parts, widths, strict=True):
-        if _is_mask(part):
-            mask = part[0]
-            if not width:
-                x, mask = (
-                    invoke(shape.expand_dims, (x,), (axis,)),
-                    invoke(shape.reshape, (mask,), ((1,),)),
-                )
-                width = 1
-            if x.shape[axis : axis + width] != mask.shape:
-                raise IndexingError(
-                    f"a mask of shape {mask.shape} does not match shape {x.shape} from axis {axis}."
-                )
-            part = invoke(indexing.nonzero, (mask,))
-        if type(part) is list:
-            key += [ARRAY] * len(part)
-            arrays += part
+    for part in parts:
+        if _is_mask(part) and not part.ndim:
+            x, part = invoke(shape.expand_dims, (x,), (axis,)), part[None]
+        if _is_array(part):
+            chosen = _chosen(x, part, axis)
+            key += [ARRAY] * len(chosen)
+            arrays += chosen
         else:
             key.append(part)
-        if part is Ellipsis and any(map(_is_mask, parts)):
-            width = (
-                x.ndim - axis - sum(widths[next(k for k, p in enumerate(parts) if p is Ellipsis) :])
-            )
-        axis += width
+        axis += skipped if part is Ellipsis else _width(part)
     return tuple(key), arrays, x
 
 
-def _plain_view(x: NDArray, key: Key) -> NDArray:
-    """A view that nothing records. It needs no plan, so a loop over many rows makes none."""
+def _basic_view(x: Any, key: Key, *written: Any) -> Any:
+    if not isinstance(x, NDArray) or x._data is None or is_watched((x, *written)):
+        return invoke(indexing.index, (x,), (key,))
     try:
-        data = x._data[thaw(key)]
-    except (IndexError, ValueError) as error:
-        raise blame("index", error) from None
-    return share(type(x), data, Spec.of(data, x._spec.device), x)
-
-
-def _parsed(x: Any, key: Any) -> tuple[Key, list[Any], Any]:
-    try:
-        return parse(x, key)
-    except (TypeError, IndexError, ValueError) as error:
+        return _plain_view(x, x._data[thaw(key)])
+    except (IndexError, ValueError, OverflowError) as error:
         raise blame("index", error) from None
 
 
 def get_item(x: Any, key: Any) -> Any:
     """`x[key]`: a view for a basic index, and a copy for one with arrays."""
-    key, arrays, x = _parsed(x, key)
-    if arrays:
-        return invoke(indexing.gather, (x, *arrays), (key,))
-    modes = thread.modes
-    if (
-        not isinstance(x, NDArray)
-        or x._data is None
-        or ((modes.recording or modes.intercept) and is_watched((x,)))
-    ):
-        return invoke(indexing.index, (x,), (key,))
-    return _plain_view(x, key)
+    modes, kind = thread.modes, type(key)
+    if not modes.recording and modes.intercept is None:
+        try:
+            if kind is slice:
+                return _plain_view(x, x._data[key])
+            if kind is int:
+                return _plain_view(x, x._data[key, ...])
+            if kind is tuple and _BASIC.issuperset(map(type, key)):
+                return _plain_view(x, x._data[key if ... in key else (*key, ...)])
+        except (AttributeError, TypeError, IndexError, ValueError, OverflowError):
+            pass  # x has no buffer, or the key is bad; the general path deals with both
+    key, arrays, x = _parse(x, key)
+    return invoke(indexing.gather, (x, *arrays), (key,)) if arrays else _basic_view(x, key)
 
 
 def set_item(x: NDArray, key: Any, value: Any) -> None:
@@ -134,18 +161,19 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
             value = invoke(elementwise.to_device, (value,), (x.device,))
     elif not np.isscalar(value):
         value = conversion.from_data(type(x), value, x.dtype, x.device)
-    key, arrays, x = _parsed(x, key)
+    if isinstance(key, NDArray) and _is_mask(key) and not getattr(value, "ndim", 0):
+        try:
+            _check_mask(x, key, 0)
+        except IndexingError as error:
+            raise blame("index", error) from None
+        invoke_into(choosing.fill_where, (x, key, value), (), x)
+        return
+    key, arrays, x = _parse(x, key)
     if arrays:
-        imperative.invoke_into(indexing.gather_update, (x, value, *arrays), (key,), x)
+        invoke_into(indexing.gather_update, (x, value, *arrays), (key,), x)
     elif x._var.saved and not x._var.shared and is_watched((x, value)):
-        imperative.invoke_into(indexing.index_update, (x, value), (key,), x)
+        invoke_into(indexing.index_update, (x, value), (key,), x)
     else:
-        whole = all(part == (None, None, None) for part in key) and len(key) <= x.ndim
-        part = (
-            x
-            if whole or key == (Ellipsis,)
-            else invoke(indexing.index, (x,), (key,))
-            if x._data is None or is_watched((x, value))
-            else _plain_view(x, key)
-        )
-        imperative.invoke_into(indexing.overwrite, (part, value), (), part)
+        whole = key == (Ellipsis,) or key.count(_WHOLE) == len(key) <= x.ndim
+        part = x if whole else _basic_view(x, key, value)
+        invoke_into(indexing.overwrite, (part, value), (), part)

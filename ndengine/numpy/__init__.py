@@ -6,20 +6,27 @@ import sys
 # First, because the modules of functions can only be imported from within it.
 from ndengine.numpy.multiarray import ndarray  # isort: skip
 from ndengine.numpy import (
+    calculus,
     creation,
     datatypes,
     elementwise,
     fft,
+    forwarded,
+    interop,
     linalg,
     manipulation,
     products,
     random,
     reductions,
     searching,
+    standard,
 )
+from ndengine.numpy.calculus import *
 from ndengine.numpy.creation import *
 from ndengine.numpy.datatypes import *
 from ndengine.numpy.elementwise import *
+from ndengine.numpy.forwarded import *
+from ndengine.numpy.interop import *
 from ndengine.numpy.manipulation import *
 from ndengine.numpy.products import *
 from ndengine.numpy.reductions import *
@@ -27,14 +34,19 @@ from ndengine.numpy.searching import *
 from ndengine.storage import dtypes as _dtypes
 
 __all__ = ["fft", "linalg", "ndarray", "random"]
+__all__ += calculus.__all__
 __all__ += creation.__all__
 __all__ += datatypes.__all__
 __all__ += elementwise.__all__
+__all__ += forwarded.__all__
+__all__ += interop.__all__
 __all__ += manipulation.__all__
 __all__ += products.__all__
 __all__ += reductions.__all__
 __all__ += searching.__all__
 
+__array_api_version__ = standard.VERSIONS[-1]
+__array_namespace_info__ = standard.Info
 bfloat16: type
 
 

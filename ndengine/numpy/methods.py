@@ -22,7 +22,8 @@ class NumpyMethods:
     cumsum, cumprod = reductions.cumsum, reductions.cumprod
     clip, dot, round = elementwise.clip, elementwise.dot, elementwise.round
     argsort, nonzero, take = searching.argsort, searching.nonzero, searching.take
-    searchsorted = searching.searchsorted
+    searchsorted, choose, put = searching.searchsorted, searching.choose, searching.put
+    sort = searching.sort  # a sorted copy, as in MXNet; NumPy sorts in place
     diagonal, ravel, repeat = manipulation.diagonal, manipulation.ravel, manipulation.repeat
     squeeze, swapaxes, tile = manipulation.squeeze, manipulation.swapaxes, manipulation.tile
     broadcast_to, diag = manipulation.broadcast_to, creation.diag

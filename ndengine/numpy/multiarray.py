@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
 import numpy
 
+from ndengine.errors import ArgumentError, DTypeError
 from ndengine.frontend.array import Array
 from ndengine.imperative import binary_operator
-from ndengine.numpy import searching
+from ndengine.numpy import creation, interop, standard
 from ndengine.numpy.methods import NumpyMethods
 from ndengine.ops import elementwise
+from ndengine.ops.registry import Op
 from ndengine.storage import dtypes
 from ndengine.storage.device import cpu
+
+
+def _equality(op: Op) -> Callable[[Any, Any], Any]:
+    compare = binary_operator(op)
+
+    def method(self: Any, other: Any) -> Any:
+        # Libraries ask whether an argument == "auto", or is `in` a list that holds None.
+        return NotImplemented if other is None or type(other) is str else compare(self, other)
+
+    return method
 
 
 class ndarray(NumpyMethods, Array):
@@ -19,34 +35,87 @@ class ndarray(NumpyMethods, Array):
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
 
-    __eq__ = binary_operator(elementwise.equal)
-    __ne__ = binary_operator(elementwise.not_equal)
+    __eq__, __ne__ = _equality(elementwise.equal), _equality(elementwise.not_equal)
     __lt__, __le__ = binary_operator(elementwise.less), binary_operator(elementwise.less_equal)
-    __gt__, __ge__ = (
-        binary_operator(elementwise.greater),
-        binary_operator(elementwise.greater_equal),
-    )
+    __gt__ = binary_operator(elementwise.greater)
+    __ge__ = binary_operator(elementwise.greater_equal)
 
-    sort = searching.sort
+    def __contains__(self, value: Any) -> bool:
+        return (found := self == value) is not False and bool(found.any())
 
-    def as_np_ndarray(self) -> ndarray:
-        """This array."""
-        return self
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+        return other // self, other % self
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        """With no digits, one element rounds to an int, as a NumPy scalar does."""
+        return round(self.item()) if ndigits is None and not self.ndim else self.round(ndigits or 0)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all elements."""
+        return self._spec.nbytes
+
+    def astype(  # type: ignore[override]
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Self:
+        """The values in another dtype. Without `copy`, an array that has it is returned as is."""
+        creation.check_order("astype", order)
+        if casting != "unsafe" and not numpy.can_cast(self.dtype, dtypes.as_dtype(dtype), casting):
+            raise DTypeError(f"astype: the rule {casting!r} forbids {self.dtype} to {dtype}.")
+        return Array.astype(self, dtype, copy)
+
+    def copy(self, order: str = "C") -> Self:
+        """The same values in new memory."""
+        creation.check_order("copy", order)
+        return Array.copy(self)
+
+    def fill(self, value: Any) -> None:
+        """Set every element to one value."""
+        self[...] = value
+
+    def tobytes(self) -> bytes:
+        """The elements' bytes, row by row."""
+        return self.asnumpy().tobytes()
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in standard.VERSIONS:
+            raise ArgumentError(
+                f"__array_namespace__: the versions are {standard.VERSIONS}, not {api_version!r}."
+            )
+        return sys.modules["ndengine.numpy"]
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return interop.array_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return interop.array_function(func, args, kwargs)
 
     def __str__(self) -> str:
-        return str(self.asnumpy()) + self._place()
+        return str(self.asnumpy()) + ("" if self.device is cpu() else f" @{self.device}")
 
     def __repr__(self) -> str:
-        values = self.asnumpy()
-        text = numpy.array2string(values, separator=", ", prefix="array(")
+        text = numpy.array2string(self.asnumpy(), separator=", ", prefix="array(")
         if not self.size and self.shape != (0,):
             text += f", shape={self.shape}"
         if self.dtype not in (dtypes.default_float(), dtypes.BOOL):
             text += f", dtype={self.dtype}"
         return f"array({text}{'' if self.device is cpu() else f', device={self.device}'})"
 
-    def _place(self) -> str:
-        return "" if self.device is cpu() else f" @{self.device}"
-
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and self.size == 1 else format(str(self), spec)
+
+
+Array.modern = ndarray

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ndengine.errors import ArgumentError
-from ndengine.frontend.calls import require_default
-from ndengine.numpy.calls import apply
-from ndengine.ops import arrangement, elementwise, indexing, sorting
+import numpy
+
+from ndengine.errors import ArgumentError, DTypeError, ShapeError
+from ndengine.frontend.calls import as_shape, require_default
+from ndengine.ndarray import NDArray
+from ndengine.numpy.calls import apply, as_operand, several
+from ndengine.numpy.creation import arange, asarray, zeros_like
+from ndengine.numpy.forwarded import argpartition, flatnonzero, unravel_index
+from ndengine.numpy.manipulation import expand_dims, moveaxis, ravel, resize, stack
+from ndengine.ops import arrangement, choosing, elementwise, indexing, sorting
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -75,6 +82,137 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> ndar
     return apply(sorting.searchsorted, (a if sorter is None else take(a, sorter), v), (side,))
 
 
+def msort(a: Any) -> ndarray:
+    """`sort` along the first axis."""
+    return sort(a, 0)
+
+
+def partition(
+    a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: None = None
+) -> ndarray:
+    """A copy with the k-th smallest element of each line in place, and none larger before it."""
+    return take_along_axis(a, argpartition(a, kth, axis, kind, order), axis)
+
+
+def compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) -> ndarray:
+    """The slices along an axis, or the elements, at which a vector of conditions holds."""
+    return take(a, flatnonzero(condition), axis, out=out)
+
+
+def extract(condition: Any, arr: Any) -> ndarray:
+    """The elements at which a condition holds, with both arrays flattened."""
+    return compress(condition, arr)
+
+
+def trim_zeros(filt: Any, trim: str = "fb") -> ndarray:
+    """A view of a vector without the zeros at its front ("f") and its back ("b")."""
+    filt, trim = as_operand(filt), trim.lower()
+    if filt.ndim != 1 or trim not in ("f", "b", "fb", "bf"):
+        raise ArgumentError(f"trim_zeros: cannot trim {trim!r} from shape {filt.shape}.")
+    if not (kept := flatnonzero(filt)).size:
+        return filt[:0]
+    return filt[kept.item(0) if "f" in trim else 0 : kept.item(-1) + 1 if "b" in trim else None]
+
+
+def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> ndarray:
+    """At each place, the element of the array whose number `a` has there."""
+    return apply(choosing.choose, (a, *several("choose", choices)), (mode,), out)
+
+
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> ndarray:
+    """At each place, the element of the choice that goes with the first condition to hold."""
+    if not len(condlist) == len(choicelist) > 0:
+        raise ArgumentError(
+            f"select: got {len(condlist)} conditions and {len(choicelist)} choices."
+        )
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = where(condition, choice, default)
+    return default
+
+
+def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> ndarray:
+    """Each function or constant where its condition holds. One more is for all other places."""
+    x = as_operand(x)
+    masks = [
+        as_operand(c).astype(bool)
+        for c in (condlist if isinstance(condlist, list | tuple) else [condlist])
+    ]
+    if len(funclist) == len(masks) + 1:
+        masks.append(select(masks, [False] * len(masks), True))
+    if len(funclist) != len(masks):
+        raise ArgumentError(
+            f"piecewise: got {len(masks)} conditions and {len(funclist)} functions."
+        )
+    result = zeros_like(x)
+    for mask, function in zip(masks, funclist, strict=True):
+        result[mask] = function(x[mask], *args, **kw) if callable(function) else function
+    return result
+
+
+def apply_along_axis(
+    func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any
+) -> ndarray:
+    """The results of a function on each line along an axis, whose place their axes take."""
+    lines = moveaxis(arr, axis, -1)
+    axis %= lines.ndim
+    results = stack(
+        [as_operand(func1d(lines[k], *args, **kwargs)) for k in numpy.ndindex(lines.shape[:-1])]
+    )
+    results, new = results.reshape(lines.shape[:-1] + results.shape[1:]), results.ndim - 1
+    return moveaxis(results, range(-new, 0), range(axis, axis + new))
+
+
+def apply_over_axes(func: Callable[[Any, int], Any], a: Any, axes: Any) -> ndarray:
+    """Apply `func(a, axis)` for each axis in turn, keeping any axis that it removes."""
+    a = as_operand(a)
+    for axis in as_shape(axes):
+        result = func(a, axis % a.ndim)
+        a = result if result.ndim == a.ndim else expand_dims(result, axis)
+    return a
+
+
+def _destination(name: str, a: Any) -> ndarray:
+    if not isinstance(a, NDArray):
+        raise DTypeError(f"{name}: it writes to an ndengine array, not to a {type(a).__name__}.")
+    return asarray(a)
+
+
+def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
+    """Write values, repeated if need be, at some positions of the flattened array."""
+    a = _destination("put", a)
+    places = take(arange(a.size, dtype="int64", device=a.device), ravel(ind), mode=mode)
+    (a if a.ndim else a[None])[unravel_index(places, a.shape or 1)] = resize(v, places.shape)
+
+
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    """Write values at the places that `take_along_axis` would read."""
+    arr = _destination("put_along_axis", arr)
+    numbers = arange(arr.size, dtype="int64", device=arr.device).reshape(arr.shape)
+    arr[unravel_index(take_along_axis(numbers, indices, axis), arr.shape)] = values
+
+
+def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    """Write values, repeated if need be, along the main diagonal. With `wrap`, it starts again."""
+    a = _destination("fill_diagonal", a)
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ShapeError(f"fill_diagonal: shape {a.shape} has no main diagonal.")
+    rows = numpy.arange(len(a) if wrap else min(a.shape))
+    columns = rows % (a.shape[1] + 1)
+    rows, columns = (line[columns < a.shape[1]] for line in (rows, columns))
+    a[(rows, *[columns] * (a.ndim - 1))] = val if numpy.isscalar(val) else resize(val, rows.shape)
+
+
+def array_equiv(a1: Any, a2: Any) -> bool:
+    """Whether two arrays broadcast together and are then equal."""
+    try:
+        return bool(apply(elementwise.equal, (a1, a2)).all())
+    except ShapeError:
+        return False
+
+
 __all__ = [
-    "argsort", "nonzero", "searchsorted", "sort", "take", "take_along_axis", "where",
+    "apply_along_axis", "apply_over_axes", "argsort", "array_equiv", "choose", "compress",
+    "extract", "fill_diagonal", "msort", "nonzero", "partition", "piecewise", "put",
+    "put_along_axis", "searchsorted", "select", "sort", "take", "take_along_axis", "trim_zeros",
+    "where",
 ]  # fmt: skip

@@ -127,7 +127,12 @@ round_ = Elementwise(
     ).astype(x.dtype, copy=False),
     grad=no_gradient("x"),
     samples=[
-        Sample(np.array([0.125, -2.5, 7.0]), decimals=2, expect=lambda _: [[0.12, -2.5, 7.0]]),
+        Sample(
+            np.array([0.125, -2.5, 7.0]),
+            decimals=2,
+            differentiable=False,
+            expect=lambda _: [[0.12, -2.5, 7.0]],
+        ),
         Sample(np.array([15, 25, 149]), decimals=-1, expect=lambda _: [[20, 20, 150]]),
     ],
 )

@@ -308,7 +308,8 @@ nonzero = Op(
 )
 
 
-def _bounded(indices: Node, size: int, mode: str) -> Node:
+def bounded(indices: Node, size: int, mode: str) -> Node:
+    """Positions along an axis of some size. Those out of range "raise", "clip" or "wrap"."""
     indices = indices.astype(INT64)
     if mode not in ("raise", "clip", "wrap"):
         raise ArgumentError(f"mode must be 'raise', 'clip' or 'wrap', not {mode!r}.")
@@ -339,7 +340,7 @@ def take(x: Node, indices: Node, *, axis: int | None = None, mode: str = "raise"
     if axis is None:
         x, axis = x.reshape((x.size,)), 0
     axis = normal_axis(axis, x.ndim)
-    return gather(x, _bounded(indices, x.shape[axis], mode), key=(*[_ALL] * axis, ARRAY))
+    return gather(x, bounded(indices, x.shape[axis], mode), key=(*[_ALL] * axis, ARRAY))
 
 
 @composite(
@@ -364,12 +365,13 @@ def pick(
     kept, dropped = ((*x.shape[:axis], *one, *x.shape[axis + 1 :]) for one in ((1,), ()))
     if [n for n in index.shape if n != 1] != [n for n in dropped if n != 1]:
         raise ShapeError(
-            f"picking along axis {axis} of {x.shape} needs an index of shape {dropped}, not {index.shape}."
+            f"picking along axis {axis} of {x.shape} needs an index of shape {dropped},"
+            f" not {index.shape}."
         )
     if mode == "raise":
         raise ArgumentError("mode must be 'clip' or 'wrap'.")
     # Selecting and summing, unlike gathering, fuses with the softmax that usually comes before.
-    chosen = positions_along(x.shape, axis) == _bounded(index.reshape(kept), x.shape[axis], mode)
+    chosen = positions_along(x.shape, axis) == bounded(index.reshape(kept), x.shape[axis], mode)
     picked = fold_sum(where(chosen, x, 0).astype(dtypes.widened(x.dtype)), (axis,)).astype(x.dtype)
     return picked if keepdims else picked.reshape(dropped)
 

@@ -1,0 +1,150 @@
+"""Working with other libraries: shared memory, NumPy's dispatch, printing and text files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy
+from numpy import errstate, get_printoptions, isscalar, ndindex, printoptions, s_, set_printoptions
+
+from ndengine.errors import UnsupportedError, blame
+from ndengine.ndarray import NDArray, overlaps
+from ndengine.numpy.creation import array, asarray
+from ndengine.numpy.forwarded import check_no_gradient
+from ndengine.storage.device import Device
+
+if TYPE_CHECKING:
+    from ndengine.numpy.multiarray import ndarray
+
+
+def from_numpy(ndarray: Any, zero_copy: bool = True) -> ndarray:
+    """An array with the values and the dtype of a NumPy array, and by default its very memory."""
+    return asarray(ndarray, copy=not zero_copy)
+
+
+class _Capsule:
+    """A bare DLPack capsule, as the older protocol passes around, in the form of the newer one."""
+
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+
+def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> ndarray:
+    """An array that shares the memory of another library's. Read-only memory is copied."""
+    if isinstance(x, NDArray):
+        return asarray(x, device=device, copy=copy)
+    try:
+        values = numpy.from_dlpack(_Capsule(x) if type(x).__name__ == "PyCapsule" else x)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise blame("from_dlpack", error) from error
+    return asarray(values, device=device, copy=not values.flags.writeable if copy is None else copy)
+
+
+def _share(test: Callable[..., bool], a: Any, b: Any, max_work: Any) -> bool:
+    if isinstance(a, NDArray) and isinstance(b, NDArray) and (a._data is None or b._data is None):
+        return overlaps(a, b)
+    a, b = (x._data if isinstance(x, NDArray) else x for x in (a, b))
+    return test(a, b) if max_work is None else test(a, b, max_work)
+
+
+def shares_memory(a: Any, b: Any, max_work: int | None = None) -> bool:
+    """Whether two arrays have an element at the same address."""
+    return _share(numpy.shares_memory, a, b, max_work)
+
+
+def may_share_memory(a: Any, b: Any, max_work: int | None = None) -> bool:
+    """Whether the memory that two arrays span overlaps."""
+    return _share(numpy.may_share_memory, a, b, max_work)
+
+
+def _read(reader: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> ndarray:
+    device = kwargs.pop("device", None) or kwargs.pop("ctx", None)
+    values = reader(*args, **kwargs)
+    return array(values, values.dtype if len(args) > 1 or "dtype" in kwargs else None, device)
+
+
+def genfromtxt(*args: Any, **kwargs: Any) -> ndarray:
+    """Read a table of numbers that may have gaps. It takes NumPy's arguments, and `device`."""
+    return _read(numpy.genfromtxt, args, kwargs)
+
+
+def loadtxt(*args: Any, **kwargs: Any) -> ndarray:
+    """Read a table of numbers. It takes NumPy's arguments, and `device`."""
+    return _read(numpy.loadtxt, args, kwargs)
+
+
+def savetxt(fname: Any, X: Any, *args: Any, **kwargs: Any) -> None:
+    """Write a table of numbers. It takes NumPy's arguments."""
+    numpy.savetxt(fname, numpy.asarray(X), *args, **kwargs)
+
+
+def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a function on NumPy copies of the arrays, and write back any that it changes."""
+    copies: list[tuple[Any, Any]] = []
+
+    def unwrapped(x: Any) -> Any:
+        if isinstance(x, NDArray):
+            copies.append((x, x.asnumpy()))
+            return copies[-1][1]
+        return type(x)(map(unwrapped, x)) if type(x) in (list, tuple) else x
+
+    result = function(*unwrapped(args), **{key: unwrapped(x) for key, x in kwargs.items()})
+    results = result if isinstance(result, list | tuple) else [result]
+    numbers = [x for x in results if isinstance(x, numpy.ndarray | numpy.generic | float)]
+    check_no_gradient(name, [x for x, _ in copies], numbers)
+    for x, values in copies:
+        if values.tobytes() != x._data.tobytes():
+            x[...] = values
+    return result
+
+
+@functools.cache
+def _counterpart(function: Any) -> tuple[Any, inspect.Signature] | None:
+    """Our function with the name and the place of one of NumPy's."""
+    place = getattr(function, "__module__", None) or ""
+    if place in ("numpy", "numpy.linalg", "numpy.fft"):
+        ours = getattr(sys.modules.get(f"ndengine.{place}"), function.__name__, None)
+        if ours is not None:
+            return ours, inspect.signature(ours)
+    return None
+
+
+def array_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Serve a call of a NumPy function: with ours if that takes the arguments, else on copies."""
+    outs = kwargs.get("out")
+    into_numpy = any(
+        isinstance(x, numpy.ndarray) for x in (outs if type(outs) is tuple else [outs])
+    )
+    writes_first = function is numpy.copyto and not isinstance(args[0], NDArray)
+    if (found := _counterpart(function)) and not into_numpy and not writes_first:
+        ours, signature = found
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            pass
+        else:
+            with contextlib.suppress(UnsupportedError):
+                return ours(*args, **kwargs)
+    return _in_numpy(function.__name__, function, args, kwargs)
+
+
+def array_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
+    """Serve a call of a ufunc, or of one of its methods."""
+    if method == "__call__" and getattr(numpy, ufunc.__name__, None) is ufunc:
+        return array_function(ufunc, inputs, kwargs)
+    return _in_numpy(ufunc.__name__, getattr(ufunc, method), inputs, kwargs)
+
+
+__all__ = [
+    "errstate", "from_dlpack", "from_numpy", "genfromtxt", "get_printoptions", "isscalar",
+    "loadtxt", "may_share_memory", "ndindex", "printoptions", "s_", "savetxt", "set_printoptions",
+    "shares_memory",
+]  # fmt: skip
