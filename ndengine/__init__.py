@@ -5,6 +5,9 @@
 array([2., 2.])
 """
 
+import importlib
+from typing import Any
+
 from ndengine import (
     autograd,
     base,
@@ -43,3 +46,28 @@ __all__ = [
     "base", "context", "cpu_pinned", "device", "is_np_array", "is_np_shape", "ndarray", "np_array",
     "np_shape", "set_np_shape", "test_utils", "use_np", "util",
 ]  # fmt: skip
+
+#: What is imported at first use: {name: module, or "module:member"}.
+_LAZY = {
+    "sym": "symbol", "visualization": "viz", "AttrScope": "attribute:AttrScope",
+    **{name: name for name in (
+        "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol", "viz",
+    )},
+}  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ndengine' has no attribute {name!r}")
+    path, _, member = _LAZY[name].partition(":")
+    module = importlib.import_module(f"ndengine.{path}")
+    found = globals()[name] = getattr(module, member) if member else module
+    return found
+
+
+def _get_symbol(x: Any) -> Any:
+    """The recorded history of an array, as a symbol. Its variables are "var0", "var1" and so on."""
+    return __getattr__("symbol").tracing.get_symbol(x)
+
+
+vars(autograd)["get_symbol"] = _get_symbol

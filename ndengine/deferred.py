@@ -1,14 +1,18 @@
 """Deferred compute: run array code without computing, and get its graph.
 
-While a tracer intercepts ops, each gives a deferred array: a handle with a spec and a `DCInfo`, but no
-buffer. Writes do not change memory; they point the handle at a new node, and its views follow.
+While a tracer intercepts ops, each gives a deferred array: a handle with a spec and a `DCInfo`, but
+no buffer. Writes do not change memory; they point the handle at a new node, and its views follow.
+A view is computed by taking it again from its computed root, so the two share memory as usual.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ndengine.operands import convert
+from ndengine.operands import complete
+from ndengine.operands import freeze
 from ndengine import imperative, modes
 from ndengine.compiler.plan import Call, trace
 from ndengine.errors import TraceError
@@ -17,6 +21,7 @@ from ndengine.operands import Completed, complete, convert, draw_key, freeze
 from ndengine.ops import indexing
 from ndengine.ops.node import Node, placeholder
 from ndengine.ops.registry import Attrs, Inferred, Op, constant, output
+from ndengine.storage import random
 from ndengine.storage.device import current_device
 from ndengine.storage.spec import Spec
 
@@ -51,6 +56,31 @@ class DCInfo:
         return held is not None and held._data is array._data and self.version == array._var.version
 
 
+class DeferredAlias(Alias):
+    """Marks a deferred view, with the calls that lead to it: (op, its other operands, attributes)."""
+
+    __slots__ = ("steps",)
+    steps: tuple[tuple[Op, Sequence[Any], Attrs], ...]
+
+    def view_of_root(self, call: Callable[..., Any]) -> NDArray:
+        """The same view of the root as it is now. `call` is `invoke`, or a tracer's `apply`."""
+        view = self.root
+        for op, others, attrs in self.steps:
+            view = call(op, (view, *others), attrs, type(view))
+        return view
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether the root still holds what its trace says."""
+        root = self.root
+        return root._data is None or (root._dc is not None and root._dc.describes(root))
+
+
+def origin_of(node: Node) -> Any:
+    """What a placeholder stands for: what `Tracer.mark` was given, or None."""
+    return node.attrs[0] if node.attrs else None
+
+
 def deferred_array(cls: type[NDArray], info: DCInfo, spec: Spec | None = None) -> NDArray:
     """A handle for a value that has not been computed."""
     array = wrap(cls, None, spec or info.node.spec)
@@ -73,17 +103,28 @@ class Tracer:
 
     def note_constant(self, array: NDArray) -> None:
         """Hear that the traced code has just made `array` from Python or NumPy data."""
+        if self is tracer:  # one that compiles a call takes it as an input, like any other array
+            self.mark(array, array._data.copy()).settle(array)
+
+    def mark(self, array: NDArray, origin: Any) -> DCInfo:
+        """Have a computed array enter graphs as a placeholder that remembers `origin`."""
+        array._dc = DCInfo(self, Node(None, (), (origin,), (array._spec,)))
+        return array._dc
 
     def info_of(self, x: NDArray) -> DCInfo:
         """The traced value that an array holds at this moment."""
-        info, alias = x._dc, x._alias
+        alias = x._alias
+        if isinstance(alias, DeferredAlias):
+            if not alias.is_traced:
+                self.compute(x)
+            elif alias.trace is not alias.root._dc:  # its root was written to
+                x._dc, alias.trace = alias.view_of_root(self.apply)._dc, alias.root._dc
+        info = x._dc
         if x._data is None:
-            if alias is not None and alias.trace is not alias.root._dc:  # its root was written to
-                x._dc = self.apply(indexing.window, (alias.root,), _window(x), type(x))._dc
-                alias.trace = alias.root._dc
-            assert x._dc is not None
-            return x._dc
-        named = info is not None and (info.node.op is None or info.describes(x))
+            assert info is not None
+            return info
+        # A variable has no value of its own: it stands for whatever its array holds.
+        named = info is not None and (info.value is None or info.describes(x))
         snapshot = DCInfo(self, info.node if info is not None and named else placeholder(x._spec))
         snapshot.settle(x)
         return snapshot
@@ -96,11 +137,18 @@ class Tracer:
 
     def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
         """Trace one op."""
-        operands = convert(inputs, cls)
-        cls = next((type(x) for x in operands if isinstance(x, NDArray)), cls)
+        if builder := next((x.builder for x in inputs if hasattr(type(x), "builder")), None):
+            return builder.apply(op, inputs, attrs, cls)
+        operands: Sequence[Any] = convert(inputs, cls)
+        arrays = (x for x in operands if isinstance(x, NDArray) and x._spec is not random.KEY)
+        cls = next(map(type, arrays), cls)
         operands = [self.operand(x) if isinstance(x, NDArray) else x for x in operands]
         follows_mode = op.unpack(attrs).get("train", False) is None
-        completed, attrs = complete(op, operands, freeze(op, attrs), self.new_key)
+        if isinstance(inputs, Completed):
+            operands = Completed(operands)
+        completed, attrs = complete(
+            op, operands, freeze(op, attrs), self.new_key
+        )
         infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
         nodes = tuple(self.node_of(op, x) for x in infos)
         if op.dynamic:
@@ -130,13 +178,15 @@ class Tracer:
             spec = Spec(spec.shape, spec.dtype, spec.device or current_device(), spec.strides)
         array = deferred_array(cls, info, spec)
         if node.offset is not None and (base := operands[0])._data is None:
-            root = base if base._alias is None else base._alias.root
-            start = 0 if base._alias is None else base._alias.offset
-            array._var, array._alias = root._var, Alias(root)
-            array._alias.offset = (
-                start + node.offset if start is not None and root._spec.contiguous else None
-            )
-            root._var.shared = True
+            assert node.op is not None
+            outer = base._alias if isinstance(base._alias, DeferredAlias) else None
+            root, start, steps = (outer.root, outer.offset, outer.steps) if outer else (base, 0, ())
+            array._var = base._var
+            array._alias = alias = DeferredAlias(root)
+            alias.steps = (*steps, (node.op, operands[1:], node.attrs))
+            known = start is not None and root._spec.contiguous
+            alias.offset = (start or 0) + node.offset if known else None
+            base._var.shared = True
         elif node.offset is not None:
             array._var.shared = True  # with an array that is not traced, so it cannot be written
         return array
@@ -170,37 +220,49 @@ class Tracer:
             raise TraceError(
                 f"{name}: only a deferred array can be changed in place while compute is deferred."
             )
-        if target is not root:
-            value = self.apply(indexing.window_update, (root, value), _window(target), type(root))
+        if isinstance(target._alias, DeferredAlias):
+            (op, _, key), *further = target._alias.steps
+            if op is indexing.index and not further:  # unlike a window, this suits any shape
+                value = self.apply(indexing.index_update, (root, value), key, type(root))
+            else:
+                window = _window(target)
+                value = self.apply(indexing.window_update, (root, value), window, type(root))
         root._dc, root._spec = value._dc, root._spec.dense()
 
     def compute(self, array: NDArray) -> None:
         """Give a deferred array its buffer, by computing whatever it needs."""
+        alias = array._alias
         with modes.changed(intercept=None, recording=False):
-            wanted = self.info_of(array)
-            stack = [wanted]
-            while stack:
-                info = stack[-1]
-                missing = [x for x in info.inputs if isinstance(x, DCInfo) and x.value is None]
-                if missing:
-                    stack += missing
-                elif stack.pop().value is None:
-                    info.settle(_evaluate(info))
-        value = wanted.value
-        if wanted.version != value._var.version:
-            value = _current(wanted) if array._alias is None else value
-        array._data, array._var, array._spec, array._alias = (
-            value._data,
-            value._var,
-            value._spec,
-            None,
-        )
+            if isinstance(alias, DeferredAlias):
+                node = self.info_of(array).node if alias.is_traced else None
+                if alias.root._data is None:
+                    self.compute(alias.root)
+                value = alias.view_of_root(imperative.invoke)
+                array._dc = None if node is None else DCInfo(self, node)
+            else:
+                value = _computed(self.info_of(array))
+        array._data, array._var = value._data, value._var
+        array._spec, array._alias = value._spec, value._alias
+        if alias is not None and array._dc is not None:
+            array._dc.settle(array)
+
+
+def _computed(wanted: DCInfo) -> Any:
+    stack = [wanted]
+    while stack:
+        info = stack[-1]
+        if missing := [x for x in info.inputs if isinstance(x, DCInfo) and x.value is None]:
+            stack += missing
+        elif stack.pop().value is None:
+            info.settle(_evaluate(info))
+    return _current(wanted)
 
 
 def _current(info: DCInfo) -> Any:
     if isinstance(info.value, NDArray) and info.version != info.value._var.version:
         raise TraceError(
-            "a deferred array was read after one of its inputs had been changed in place. Read it before the change."
+            "a deferred array was read after one of its inputs had been changed in place. Read it"
+            " before the change."
         )
     return info.value
 

@@ -1,5 +1,8 @@
 """Gluon: networks as blocks with parameters, and the loop that trains them."""
 
+import importlib
+from typing import Any
+
 from ndengine.gluon import data, loss, metric, nn, rnn, utils
 from ndengine.gluon.block import Block, HybridBlock
 from ndengine.gluon.legacy import ParameterDict
@@ -10,3 +13,9 @@ __all__ = [
     "Block", "Constant", "DeferredInitializationError", "HybridBlock", "Parameter",
     "ParameterDict", "Trainer", "data", "loss", "metric", "nn", "rnn", "utils",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SymbolBlock":  # which is loaded at first use, with all that symbols need
+        raise AttributeError(f"module 'ndengine.gluon' has no attribute {name!r}")
+    return importlib.import_module("ndengine.gluon.symbol_block").SymbolBlock

@@ -1,1 +1,5 @@
-"""Graphs that users hold: the cached op behind `hybridize`, symbols, passes and executors."""
+"""Graphs that outlive a call: `CachedOp`, and the untyped, named graph behind symbols.
+
+Start reading at `vertex`. `running` replays such a graph through `invoke`, so everything that
+executes, differentiates, fuses or packs it is the compiler's code.
+"""

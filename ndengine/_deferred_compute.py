@@ -1,0 +1,3 @@
+"""MXNet's name for `deferred_compute`."""
+
+from ndengine.deferred_compute import *  # noqa: F403

@@ -1,0 +1,141 @@
+"""`SymbolBlock`: a symbol as a block, whose other variables are its parameters."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ndengine import nd
+from ndengine.errors import ArgumentError, ShapeError, UnsupportedError
+from ndengine.gluon.block import HybridBlock
+from ndengine.gluon.parameter import Devices, Parameter
+from ndengine.graph.running import Replay
+from ndengine.graph.shape_inference import Shapes
+from ndengine.graph.type_inference import Types
+from ndengine.graph.vertex import Entry
+from ndengine.numpy import ndarray
+from ndengine.optimizer.base import leaves
+from ndengine.symbol import Group, Symbol, load, var
+
+Symbols = Symbol | Sequence[Symbol]
+
+
+def _grouped(symbols: Symbols) -> Symbol:
+    return symbols if isinstance(symbols, Symbol) else Group(leaves(symbols))
+
+
+class SymbolBlock(HybridBlock):
+    """Computes `outputs` from arrays for the variables in `inputs`. It is hybridized from the start.
+
+    `params` may give, by name, a `Parameter` to share or an array to start from. The other
+    parameters get their shapes at the first call. The label of a loss output is no parameter:
+    name it among the inputs to train with it.
+
+    >>> import ndengine as mx
+    >>> data = mx.sym.var("data")
+    >>> block = mx.gluon.SymbolBlock(mx.sym.FullyConnected(data, num_hidden=2, name="fc"), data)
+    >>> block.initialize()
+    >>> block(mx.np.ones((4, 3))).shape, block.collect_params()["fc_weight"].shape
+    ((4, 2), (2, 3))
+    """
+
+    def __init__(
+        self, outputs: Symbols, inputs: Symbols, params: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__()
+        self._symbol, given = _grouped(outputs), _grouped(inputs)
+        if any(x.vertex.op is not None for x in given.entries):
+            raise ArgumentError(f"SymbolBlock: its inputs must be variables, not {given!r}.")
+        self._input_names = given.list_outputs()
+        self._replay = replay = Replay(self._symbol.entries, ndarray)
+        shapes, types = Shapes([*replay.variables.values()], {}), Types(replay.order, {})
+        types.assume_floats()
+        for name, vertex in replay.variables.items():
+            if name in self._input_names or name in replay.labels:
+                continue
+            value = (params or {}).get(name)
+            if isinstance(value, Parameter):
+                self._reg_params[name] = value
+                continue
+            hint = shapes[Entry(vertex)]
+            shape = None if hint is None else tuple(size or -1 for size in hint)
+            parameter = self._reg_params[name] = Parameter(
+                name,
+                shape=shape if value is None else value.shape,
+                dtype=types[Entry(vertex)] if value is None else value.dtype,
+                lr_mult=float(vertex.notes.get("__lr_mult__", 1)),
+                wd_mult=float(vertex.notes.get("__wd_mult__", 1)),
+                init=vertex.notes.get("__init__") if value is None else None,
+                allow_deferred_init=True,
+                differentiable=name not in replay.auxiliary,
+            )
+            parameter.full_name = name
+            if value is not None:
+                parameter.set_data(value)
+        self.hybridize()
+
+    @staticmethod
+    def imports(
+        symbol_file: str | os.PathLike[str],
+        input_names: str | Sequence[str],
+        param_file: str | os.PathLike[str] | None = None,
+        device: Devices = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        *,
+        ctx: Devices = None,
+    ) -> SymbolBlock:
+        """The block for a saved symbol, and for its saved parameters if there are some."""
+        inputs = list(map(var, [input_names] if isinstance(input_names, str) else input_names))
+        if param_file is None:
+            return SymbolBlock(load(symbol_file), inputs)
+        if not hasattr(nd, "load"):
+            raise UnsupportedError("imports: parameter files cannot be read. Pass `params=` arrays.")
+        saved = nd.load(param_file).items()
+        params = {key.removeprefix("arg:").removeprefix("aux:"): x for key, x in saved}
+        block = SymbolBlock(load(symbol_file), inputs, params)
+        missing = [] if allow_missing else sorted(block._reg_params.keys() - params.keys())
+        extra = [] if ignore_extra else sorted(params.keys() - block._replay.variables.keys())
+        if missing or extra:
+            raise ArgumentError(f"imports: {param_file} lacks {missing}, and has {extra} to spare.")
+        if device or ctx:
+            for name in block._reg_params.keys() & params.keys():
+                block._reg_params[name].reset_device(device or ctx)
+        return block
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_replay": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _replay=Replay(state["_symbol"].entries, ndarray))
+
+    def _inputs(self, args: Sequence[Any]) -> dict[str, Any]:
+        arrays = leaves(args)
+        if len(arrays) != len(self._input_names):
+            raise ArgumentError(f"SymbolBlock: got {len(arrays)} inputs, for {self._input_names}.")
+        pairs = zip(self._input_names, arrays, strict=True)
+        return {name: x for name, x in pairs if name in self._replay.variables}
+
+    def infer_shape(self, *args: Any) -> None:
+        """Complete the shapes of the parameters, for these inputs."""
+        known = {name: p.shape for name, p in self._reg_params.items() if p.shape is not None}
+        given = {name: tuple(n if n > 0 else None for n in shape) for name, shape in known.items()}
+        given |= {name: x.shape for name, x in self._inputs(args).items()}
+        shapes = Shapes(self._replay.order, given)
+        if self._reg_params.keys() & set(shapes.unknown()):
+            raise ShapeError(shapes.shortfall())
+        for name, parameter in self._reg_params.items():
+            parameter.shape = shapes[Entry(shapes.variables[name])]
+
+    def forward(self, *args: Any) -> Any:
+        """The output, or a list of them."""
+        inputs, first = self._inputs(args), leaves(args)[0]
+        if isinstance(first, Symbol):
+            shared = {name: p.var() for name, p in self._reg_params.items() if p.full_name != name}
+            results = list(type(first)(self._symbol.entries)(**inputs, **shared))
+        else:
+            values = {name: p.beside(first) for name, p in self._reg_params.items()}
+            with first.device:
+                results = [x._viewed_as(type(first)) for x in self._replay(inputs | values)]
+        return results[0] if len(results) == 1 else results

@@ -1,0 +1,311 @@
+"""`Executor`: a symbol bound to arrays. Forward is one `CachedOp` call, and backward is the tape's."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ndengine import autograd, modes
+from ndengine.autograd.gradients import as_list, request
+from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError, UnsupportedError
+from ndengine.frontend.calls import recast
+from ndengine.graph.rewrites import place_devices
+from ndengine.graph.running import Replay
+from ndengine.graph.shape_inference import Shapes, is_whole
+from ndengine.graph.type_inference import StorageTypes, Types
+from ndengine.graph.vertex import Entry, walk
+from ndengine.imperative import invoke
+from ndengine.ndarray import NDArray, detached
+from ndengine.ops import creation
+from ndengine.storage import dtypes
+from ndengine.storage.device import Device, choose_device
+from ndengine.storage.spec import Spec
+from ndengine.symbol.base import SymbolBase
+
+
+def _by_name(what: str, given: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The entries of a list or a dict that go with `names`, without those that are None."""
+    if isinstance(given, list | tuple):
+        if len(given) != len(names):
+            raise ArgumentError(f"bind: {what} has {len(given)} entries, for {list(names)}.")
+        given = dict(zip(names, given, strict=True))
+    if given is not None and not isinstance(given, Mapping):
+        raise DTypeError(f"bind: {what} must be a list or a dict, not {type(given).__name__}.")
+    return {name: given[name] for name in names if given and given.get(name) is not None}
+
+
+def _arrays(what: str, given: Any, names: Sequence[str]) -> dict[str, Any]:
+    arrays = _by_name(what, given, names)
+    for name, x in arrays.items():
+        if not isinstance(x, NDArray):
+            raise DTypeError(f"bind: {what}[{name!r}] must be an array, not {type(x).__name__}.")
+    return arrays
+
+
+def _requests(grad_req: Any, names: Sequence[str]) -> dict[str, str]:
+    given = [grad_req] * len(names) if isinstance(grad_req, str) else grad_req
+    requests = _by_name("grad_req", given, names)
+    return {name: request(requests.get(name, "null")).value for name in names}
+
+
+def _zeros(spec: Spec, cls: type[NDArray]) -> Any:
+    with modes.changed(recording=False):
+        return invoke(creation.full, (0,), (spec.shape, spec.dtype, spec.device), cls)
+
+
+def _start_of(buffer: Any, shape: tuple[int, ...]) -> Any:
+    """A view of the first elements of `buffer`, in `shape`."""
+    with modes.changed(recording=False):
+        flat = buffer.reshape((-1,))
+        return buffer if buffer.shape == shape else flat[: math.prod(shape)].reshape(shape)
+
+
+class Executor:
+    """Runs a symbol on the arrays in `arg_dict` and `aux_dict`, and fills those in `grad_dict`."""
+
+    def __init__(
+        self,
+        symbol: SymbolBase,
+        ctx: Device,
+        args: Any,
+        args_grad: Any = None,
+        grad_req: Any = "write",
+        aux_states: Any = None,
+        group2ctx: Mapping[str, Device] | None = None,
+    ) -> None:
+        self._symbol, self._device, self._groups = symbol, choose_device(ctx), group2ctx
+        self._device.require()
+        arguments, states = symbol.list_arguments(), symbol.list_auxiliary_states()
+        self.arg_dict = _arrays("args", args, arguments)
+        self.aux_dict = _arrays("aux_states", aux_states, states)
+        self._requests = _requests(grad_req, arguments)
+        self.grad_dict: dict[str, Any] = dict.fromkeys(arguments)
+        self.grad_dict |= _arrays("args_grad", args_grad, arguments)
+        entries: Sequence[Entry] = symbol.entries
+        bound = self.arg_dict | self.aux_dict
+        if group2ctx:
+            placed = {name: x.device for name, x in bound.items()}
+            entries = place_devices(entries, group2ctx, self._device, placed)[0]
+        self._replay = Replay(entries, symbol.array_class)
+        needed = (x for x in (*arguments, *states) if x not in self._replay.labels)
+        if missing := [name for name in needed if name not in bound]:
+            raise ArgumentError(f"bind: there is no array for {', '.join(missing)}.")
+        self._shapes = Shapes(self._replay.order, {name: x.shape for name, x in bound.items()})
+        self._names = list(self.arg_dict)
+        self._states = dict(self.aux_dict)
+        self._function = self._replay.compiled(self._states, self._names)
+        self._outputs: list[Any] | None = None
+        self._outputs_are_fixed = False
+        self._recorded: tuple[list[Any], list[Any]] | None = None
+
+    @property
+    def arg_arrays(self) -> list[Any]:
+        """The arguments, in the order of `list_arguments`."""
+        return [self.arg_dict.get(name) for name in self._requests]
+
+    @property
+    def grad_arrays(self) -> list[Any]:
+        """The gradient of each argument, or None."""
+        return list(self.grad_dict.values())
+
+    @property
+    def aux_arrays(self) -> list[Any]:
+        """The auxiliary states, in the order of `list_auxiliary_states`."""
+        return list(self.aux_dict.values())
+
+    @property
+    def outputs(self) -> list[Any]:
+        """The results of the last `forward`. If taken before the first, each one refills them."""
+        if self._outputs is None:
+            entries, bound = self._replay.outputs, self.arg_dict | self.aux_dict
+            given = {name: x.dtype for name, x in bound.items()}
+            types = Types(self._replay.order, given, self._shapes).assume_floats()
+            if not all(is_whole(self._shapes[x]) for x in entries):
+                return []
+            specs = [Spec(self._shapes[x], types[x], self._device) for x in entries]
+            self._outputs = [_zeros(spec, self._symbol.array_class) for spec in specs]
+            self._outputs_are_fixed = True
+        return self._outputs
+
+    @property
+    def output_dict(self) -> dict[str, Any]:
+        """The outputs by name."""
+        names = self._symbol.list_outputs()
+        if len(set(names)) < len(names):
+            raise ArgumentError(f"output_dict: the names of the outputs repeat: {names}.")
+        return dict(zip(names, self.outputs, strict=False))
+
+    def forward(self, is_train: bool = False, **inputs: Any) -> list[Any]:
+        """Copy `inputs` into the arguments of those names, and compute the outputs."""
+        self._fill("forward", self.arg_dict, inputs, False)
+        if any(self.aux_dict[name] is not x for name, x in self._states.items()):
+            self._states = dict(self.aux_dict)
+            self._function = self._replay.compiled(self._states, self._names)
+        self._recorded, arrays, marked = None, [], []
+        for name in self._names:
+            x, grad, req = self.arg_dict[name], self.grad_dict[name], self._requests[name]
+            if x._data is None:
+                x.wait_to_read()
+            arrays.append(detached(x))  # so that the caller's own history and gradient stay
+            if grad is not None and req != "null" and dtypes.is_float(x.dtype):
+                autograd.mark_variables(arrays[-1], grad, req)
+                marked.append(arrays[-1])
+        with self._device, modes.changed(recording=bool(marked), training=bool(is_train)):
+            results = self._function(*arrays)
+        self._recorded = results, marked
+        if self._outputs_are_fixed:
+            with modes.changed(recording=False):
+                return [y.copyto(x) for x, y in zip(self.outputs, results, strict=True)]
+        self._outputs = [recast(detached(y), self._symbol.array_class) for y in results]
+        return self._outputs
+
+    def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
+        """Compute the gradients for the last `forward`. Those of the outputs default to ones."""
+        if self._recorded is None:
+            raise AutogradError("backward: call `forward` first.")
+        heads, marked = self._recorded
+        if isinstance(out_grads, Mapping):
+            out_grads = [out_grads[name] for name in self._symbol.list_outputs()]
+        seeds = as_list("backward", [] if out_grads is None else out_grads) or [None] * len(heads)
+        if len(seeds) != len(heads):
+            raise ArgumentError(f"backward: got {len(seeds)} gradients for {len(heads)} outputs.")
+        live = [k for k, y in enumerate(heads) if y._ag is not None and dtypes.is_float(y.dtype)]
+        with modes.changed(recording=False):
+            for x in marked:
+                x._ag.mark.fresh = False
+            autograd.backward([heads[k] for k in live], [seeds[k] for k in live], True, is_train)
+            for mark in (x._ag.mark for x in marked):
+                if not (mark.fresh or mark.adding):  # no output depends on it
+                    mark.grad[...] = 0
+
+    def _fill(
+        self, caller: str, arrays: Mapping[str, Any], values: Mapping[str, Any], lenient: bool
+    ) -> None:
+        if not lenient and (extra := [name for name in values if name not in arrays]):
+            raise ArgumentError(f"{caller}: nothing is bound as {', '.join(extra)}.")
+        chosen = {name: value for name, value in values.items() if name in arrays}
+        for name, value in chosen.items():
+            if (shape := getattr(value, "shape", None)) != arrays[name].shape:
+                raise ShapeError(
+                    f"{caller}: {name} is bound with shape {arrays[name].shape}, not {shape}."
+                    " Use `reshape` for other shapes."
+                )
+        with modes.changed(recording=False):
+            for name, value in chosen.items():
+                arrays[name][...] = value
+
+    def copy_params_from(
+        self,
+        arg_params: Mapping[str, Any],
+        aux_params: Mapping[str, Any] | None = None,
+        allow_extra_params: bool = False,
+    ) -> None:
+        """Copy arrays into the arguments and auxiliary states of the same names."""
+        self._fill("copy_params_from", self.arg_dict, arg_params, allow_extra_params)
+        self._fill("copy_params_from", self.aux_dict, aux_params or {}, allow_extra_params)
+
+    def reshape(
+        self, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Any
+    ) -> Executor:
+        """An executor for other input shapes, whose arrays share memory with these.
+
+        An array that is not named may change shape only with `partial_shaping`. One may grow only
+        with `allow_up_sizing`, and then gets new memory.
+        """
+        inferred = _complete_shapes(self._symbol, shapes, self.arg_dict | self.aux_dict)
+
+        def resized(name: str, x: Any) -> Any:
+            shape = inferred[Entry(inferred.variables[name])]
+            if x is None or shape == x.shape:
+                return x
+            change = f"reshape: {name} would go from shape {x.shape} to {shape}."
+            if name not in shapes and not partial_shaping:
+                raise ShapeError(f"{change} Name it, or pass partial_shaping=True.")
+            if math.prod(shape) <= x.size:
+                return _start_of(x, shape)
+            if not allow_up_sizing:
+                raise ShapeError(f"{change} Pass allow_up_sizing=True to allocate more.")
+            return _zeros(Spec(shape, x.dtype, x.device), type(x))
+
+        args, grads, states = (
+            {name: resized(name, x) for name, x in arrays.items()}
+            for arrays in (self.arg_dict, self.grad_dict, self.aux_dict)
+        )
+        return Executor(self._symbol, self._device, args, grads, self._requests, states, self._groups)
+
+    def get_optimized_symbol(self) -> SymbolBase:
+        """The symbol that is run, with any copies between devices."""
+        return type(self._symbol)(self._replay.outputs)
+
+    def debug_str(self) -> str:
+        """The graph that is run, as text."""
+        return self.get_optimized_symbol().debug_str()
+
+
+def _complete_shapes(
+    symbol: SymbolBase, given: Mapping[str, Any], fallback: Mapping[str, Any]
+) -> Shapes:
+    """The shapes of all variables. Those that `given` leaves open come from `fallback` arrays."""
+    infer = functools.partial(Shapes, walk(symbol.entries))
+    known = symbol.given_shapes(given)
+    shapes = infer(known)
+    if kept := {name: fallback[name].shape for name in shapes.unknown() if name in fallback}:
+        shapes = infer(known | kept)
+    if shapes.unknown():
+        raise ShapeError(shapes.shortfall())
+    return shapes
+
+
+def allocate_and_bind(
+    self: SymbolBase,
+    ctx: Device,
+    grad_req: Any = "write",
+    type_dict: Mapping[str, Any] | None = None,
+    stype_dict: Mapping[str, str] | None = None,
+    group2ctx: Mapping[str, Device] | None = None,
+    shared_arg_names: Sequence[str] | None = None,
+    shared_exec: Executor | None = None,
+    shared_buffer: dict[str, Any] | None = None,
+    **shapes: Any,
+) -> Executor:
+    """An executor on new arrays of zeros, given the shapes of enough inputs to infer the rest.
+
+    The arguments in `shared_arg_names`, their gradients, and the auxiliary states are those of
+    `shared_exec`. Other arguments and gradients use the memory in `shared_buffer`, by name, if it
+    is large enough; otherwise their new arrays are added to it.
+    """
+    sizes = _complete_shapes(self, shapes, {})
+    types = Types(sizes.order, type_dict or {}, sizes).assume_floats()
+    stypes = StorageTypes(sizes.order, stype_dict or {})
+    devices = place_devices(self.entries, group2ctx or {}, choose_device(ctx), {})[1]
+    specs = {}
+    for name, vertex in sizes.variables.items():
+        if (stype := stypes[Entry(vertex)]) != "default":
+            raise UnsupportedError(f"simple_bind: {name} is {stype}, but arrays are dense here.")
+        specs[name] = Spec(sizes[Entry(vertex)], types[Entry(vertex)], devices[vertex])
+
+    def array(name: str, lender: Mapping[str, Any] | None, key: str | None) -> Any:
+        spec = specs[name]
+        if lender is not None and (x := lender.get(name)) is not None:
+            if x._spec.dense() is not spec:
+                raise ShapeError(f"simple_bind: the shared {name} is {x._spec}, not {spec}.")
+            return x
+        if shared_buffer is None or key is None:
+            return _zeros(spec, self.array_class)
+        x = shared_buffer.get(key)
+        if x is None or (x.dtype, x.device) != (spec.dtype, spec.device) or x.size < spec.size:
+            x = shared_buffer[key] = _zeros(spec, self.array_class)
+        return _start_of(x, spec.shape)
+
+    requests = _requests(grad_req, self.list_arguments())
+    args, grads = {}, {}
+    for name, req in requests.items():
+        lender = shared_exec if name in (shared_arg_names or ()) else None
+        args[name] = array(name, lender and lender.arg_dict, name)
+        if req != "null":
+            grads[name] = array(name, lender and lender.grad_dict, f"grad of {name}")
+    lent = shared_exec and shared_exec.aux_dict
+    states = {name: array(name, lent, None) for name in self.list_auxiliary_states()}
+    return Executor(self, ctx, args, grads, requests, states, group2ctx)
