@@ -54,7 +54,9 @@ def _policy(
     return Policy(dtype, narrow_ops, wide_ops, conditions, frozenset(excluded or ()))
 
 
-def _with_narrow_weights(entries: list[Entry], policy: Policy, data: Collection[str]) -> list[Entry]:
+def _with_narrow_weights(
+    entries: list[Entry], policy: Policy, data: Collection[str]
+) -> list[Entry]:
     """Declare as 16-bit the variables that are only ever cast to that."""
     wide = {*data, *(x.name for x in entries)}
     for vertex in walk(entries):

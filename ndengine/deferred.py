@@ -10,9 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine.operands import convert
-from ndengine.operands import complete
-from ndengine.operands import freeze
 from ndengine import imperative, modes
 from ndengine.compiler.plan import Call, trace
 from ndengine.errors import TraceError
@@ -146,9 +143,7 @@ class Tracer:
         follows_mode = op.unpack(attrs).get("train", False) is None
         if isinstance(inputs, Completed):
             operands = Completed(operands)
-        completed, attrs = complete(
-            op, operands, freeze(op, attrs), self.new_key
-        )
+        completed, attrs = complete(op, operands, freeze(op, attrs), self.new_key)
         infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
         nodes = tuple(self.node_of(op, x) for x in infos)
         if op.dynamic:

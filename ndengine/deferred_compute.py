@@ -66,7 +66,9 @@ def set_variable(arrays: Arrays, variables: Symbol | Sequence[Symbol]) -> None:
         if not isinstance(symbol, Symbol) or symbol.only_entry("set_variable").vertex.op:
             raise ArgumentError(f"set_variable: expected a variable, got {symbol!r}.")
         if x._dc is not None and (x._dc.node.op or type(origin_of(x._dc.node)) is Entry):
-            raise TraceError("set_variable: the array is already part of a trace. `clear` it first.")
+            raise TraceError(
+                "set_variable: the array is already part of a trace. `clear` it first."
+            )
     for x, symbol in zip(targets, symbols, strict=True):
         tracer.mark(x, symbol.entries[0])
 

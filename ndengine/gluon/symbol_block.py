@@ -91,7 +91,9 @@ class SymbolBlock(HybridBlock):
         if param_file is None:
             return SymbolBlock(load(symbol_file), inputs)
         if not hasattr(nd, "load"):
-            raise UnsupportedError("imports: parameter files cannot be read. Pass `params=` arrays.")
+            raise UnsupportedError(
+                "imports: parameter files cannot be read. Pass `params=` arrays."
+            )
         saved = nd.load(param_file).items()
         params = {key.removeprefix("arg:").removeprefix("aux:"): x for key, x in saved}
         block = SymbolBlock(load(symbol_file), inputs, params)

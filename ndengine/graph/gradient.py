@@ -41,9 +41,7 @@ def between_checkpoints(order: Sequence[Vertex]) -> set[Vertex]:
     calls = [x for x in order if x.op is not None]
     length = max(1, math.isqrt(len(calls)))
     stretch = {vertex: k // length for k, vertex in enumerate(calls)}
-    crossing = {
-        x.vertex for y in calls for x in y.entries if stretch.get(x.vertex) != stretch[y]
-    }
+    crossing = {x.vertex for y in calls for x in y.entries if stretch.get(x.vertex) != stretch[y]}
     return set(calls) - crossing
 
 

@@ -23,7 +23,14 @@ MAX_CHARACTERS, MAX_VALUES = 1 << 28, 2_000_000
 FORMAT = 1
 _OWN = "_ndengine_"
 #: Notes that MXNet takes with or without the underscores of `__lr_mult__`.
-BARE_NOTES = ("ctx_group", "force_mirroring", "lr_mult", "mirror_stage", "profiler_scope", "wd_mult")
+BARE_NOTES = (
+    "ctx_group",
+    "force_mirroring",
+    "lr_mult",
+    "mirror_stage",
+    "profiler_scope",
+    "wd_mult",
+)
 
 
 def note_key(key: str, on_op: bool) -> str:
@@ -34,7 +41,9 @@ def note_key(key: str, on_op: bool) -> str:
 
 def with_open_shape(vertex: Vertex) -> Vertex:
     """In the classic API, a 0 in the shape of a new array is a size to be inferred."""
-    shape = None if vertex.inputs or vertex.kind.startswith("_np") else vertex.named_attrs.get("shape")
+    shape = (
+        None if vertex.inputs or vertex.kind.startswith("_np") else vertex.named_attrs.get("shape")
+    )
     if not isinstance(vertex.op, Classic) or not shape or 0 not in shape:
         return vertex
     return vertex.with_attrs(shape=tuple(size or -1 for size in shape))
@@ -210,7 +219,9 @@ def loads(text: str | bytes) -> list[Entry]:
         text = text.decode(json.detect_encoding(text)) if isinstance(text, bytes) else text
         document = parse_json(text.removeprefix("\ufeff"))
     except ValueError as error:
-        raise ArgumentError(f"it is not a symbol's JSON: {error} It starts {text[:40]!r}.") from None
+        raise ArgumentError(
+            f"it is not a symbol's JSON: {error} It starts {text[:40]!r}."
+        ) from None
     if type(document) is not dict or not document.get("nodes") or not document.get("heads"):
         raise ArgumentError("it is JSON, but not a symbol's: it has no 'nodes' or no 'heads'.")
     nodes = [_expect(x, dict, "a node") for x in _expect(document["nodes"], list, "'nodes'")]

@@ -103,7 +103,11 @@ class Compiled:
         kinds = {homes[x.source()[0]]: "output" for x in lowering.outputs}
         kinds |= {homes[x]: "input" for x in lowering.inputs}
         uses = [
-            [homes[y] for x in (*g.reads, *_computed(g), *a.results) if (y := x.source()[0]) in homes]
+            [
+                homes[y]
+                for x in (*g.reads, *_computed(g), *a.results)
+                if (y := x.source()[0]) in homes
+            ]
             for g, a in zip(lowering.groups, lowering.actions, strict=True)
         ]
         sizes = {home: home.nbytes for home in homes.values() if home not in kinds}

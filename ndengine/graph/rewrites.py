@@ -133,7 +133,11 @@ def _devices(
     for vertex in order:
         group = groups.get(vertex.notes.get("__ctx_group__", ""))
         inherited = (devices.get(_owner(x)) for x in _sources(vertex))
-        if device := vertex.named_attrs.get("device") or group or next(filter(None, inherited), None):
+        if (
+            device := vertex.named_attrs.get("device")
+            or group
+            or next(filter(None, inherited), None)
+        ):
             devices.setdefault(_owner(vertex), device)
     for vertex in reversed(order):
         if device := devices.get(_owner(vertex)):

@@ -9,8 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ndengine.operands import complete
-from ndengine.operands import draw_key
 from ndengine import imperative, modes
 from ndengine.errors import ArgumentError, MXNetError, ShapeError
 from ndengine.graph.cached_op import CachedOp
@@ -18,6 +16,7 @@ from ndengine.graph.probing import Form
 from ndengine.graph.shape_inference import Shapes, has_open_shape, is_whole
 from ndengine.graph.vertex import SAME_SEED, Entry, Vertex, mutated_variables, variables, walk
 from ndengine.ndarray import NDArray
+from ndengine.operands import complete, draw_key
 from ndengine.ops import creation
 from ndengine.storage import dtypes
 from ndengine.storage.device import current_device

@@ -272,10 +272,14 @@ class SymbolBase:
         if remove_amp_cast:
             casts = TABLE.get("amp_cast"), TABLE.get("amp_multicast")
             entries = rewritten(entries, lambda x, _: x.entries if x.op and x.op in casts else None)
-        specs = whole_specs(walk(entries), self.given_shapes(shapes), dtypes or {}) if shapes else {}
+        specs = (
+            whole_specs(walk(entries), self.given_shapes(shapes), dtypes or {}) if shapes else {}
+        )
         return json_format.dumps(in_mxnet_ops(entries, specs))
 
-    def save(self, fname: str | os.PathLike[str], remove_amp_cast: bool = True, **typed: Any) -> None:
+    def save(
+        self, fname: str | os.PathLike[str], remove_amp_cast: bool = True, **typed: Any
+    ) -> None:
         """Write `tojson` to a file. An older file of that name stays whole if this fails."""
         text, path = self.tojson(remove_amp_cast, **typed), Path(fname).resolve()
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.operands import freeze
-from ndengine import conversion, imperative, modes
+from ndengine import conversion, modes
 from ndengine.deferred import CONSTRAINT_NOTE
 from ndengine.errors import DTypeError, UnsupportedError
 from ndengine.graph.from_nodes import portable
@@ -20,6 +19,7 @@ from ndengine.graph.probing import count_outputs
 from ndengine.graph.vertex import Entry, Operand, Vertex
 from ndengine.imperative import Imperative
 from ndengine.ndarray import NDArray
+from ndengine.operands import freeze
 from ndengine.ops.classic import Classic, input_names, is_annotation, mxnet_name, output_count
 from ndengine.ops.registry import Attrs, Op
 from ndengine.storage.device import cpu

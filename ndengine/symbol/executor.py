@@ -233,7 +233,9 @@ class Executor:
             {name: resized(name, x) for name, x in arrays.items()}
             for arrays in (self.arg_dict, self.grad_dict, self.aux_dict)
         )
-        return Executor(self._symbol, self._device, args, grads, self._requests, states, self._groups)
+        return Executor(
+            self._symbol, self._device, args, grads, self._requests, states, self._groups
+        )
 
     def get_optimized_symbol(self) -> SymbolBase:
         """The symbol that is run, with any copies between devices."""

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ndengine.history import history_of
-from ndengine import imperative
 from ndengine.compiler.derivative import Derivative
 from ndengine.errors import ArgumentError, AutogradError, TraceError
 from ndengine.graph import cached_op
@@ -15,6 +13,7 @@ from ndengine.graph.attribute_text import find_op
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.own_ops import constant_entry
 from ndengine.graph.vertex import Entry, Vertex
+from ndengine.history import history_of
 from ndengine.ndarray import NDArray
 from ndengine.numpy import ndarray
 from ndengine.ops.families import Composite

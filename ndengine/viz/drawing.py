@@ -115,7 +115,8 @@ class Drawing:
             boxes.append(f'<rect x="{x}" y="{y}" {size} rx="5" fill="{box.colour}" stroke="#555"/>')
             top = y + _HEIGHT // 2 + 11 - 7 * len(box.lines)
             boxes += [
-                text(x + _WIDTH // 2, top + 14 * k, line, "middle") for k, line in enumerate(box.lines)
+                text(x + _WIDTH // 2, top + 14 * k, line, "middle")
+                for k, line in enumerate(box.lines)
             ]
         width = max(x for x, _ in corners) + _WIDTH + _GAP
         height = max(y for _, y in corners) + _HEIGHT + 4
