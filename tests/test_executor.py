@@ -111,9 +111,16 @@ def test_groups_run_on_their_devices():
 
 
 def test_shapes_that_depend_on_the_data():
-    net = sym.np.unique(a.as_np_ndarray()) * 2
+    x = mx.np.ones(3)
+    mx.deferred_compute.set_variable(x, a)
+    with mx.deferred_compute.context():
+        net = mx.deferred_compute.get_symbol(x[x > 1] * 2)
     assert net.has_dynamic_shape_op()
-    assert net.eval(a=mx.np.array([3, 1, 3]))[0].tolist() == [2, 6]
+    grad = mx.np.ones(3)
+    executor = net.bind(mx.cpu(), [mx.np.array([3, 1, 2])], [grad])
+    assert executor.forward()[0].tolist() == [6, 4]
+    executor.backward()
+    assert grad.tolist() == [2, 0, 2]
 
 
 def test_mistakes():
@@ -165,8 +172,8 @@ def test_a_block_called_on_a_symbol_shares_its_parameters():
 
 
 def test_imports_infers_parameters(tmp_path):
-    sym.FullyConnected(a, num_hidden=2, name="fc").save(tmp_path / "net.json")
+    sym.BatchNorm(sym.FullyConnected(a, num_hidden=2), eps=0).save(tmp_path / "net.json")
     block = mx.gluon.SymbolBlock.imports(tmp_path / "net.json", "a")
     block.initialize(mx.init.One())
     result = block(nd.ones((1, 3)))
-    assert (type(result), result.tolist()) == (nd.NDArray, [[3, 3]])
+    assert (type(result), result.tolist()) == (nd.NDArray, [[5, 5]])

@@ -12,6 +12,7 @@ from ndengine.errors import ArgumentError, MXNetError, UnsupportedError, blame
 from ndengine.graph.attribute_text import decode, encode, find_op, parse_json, shown_attrs
 from ndengine.graph.probing import REFUSALS
 from ndengine.graph.shape_inference import has_open_shape
+from ndengine.graph.spelling import is_mxnets
 from ndengine.graph.vertex import Entry, Vertex, walk
 from ndengine.ops.classic import TABLE, Classic, is_annotation, output_count, parse_attrs
 from ndengine.ops.registry import Op
@@ -22,6 +23,8 @@ MAX_CHARACTERS, MAX_VALUES = 1 << 28, 2_000_000
 #: The version of ndengine's additions to the format.
 FORMAT = 1
 _OWN = "_ndengine_"
+#: Attributes that have a default here, and none or another in MXNet.
+_INSISTED = frozenset({"dim", "dtype", "indices", "num_layers", "output_size", "scalar"})
 #: Notes that MXNet takes with or without the underscores of `__lr_mult__`.
 BARE_NOTES = (
     "ctx_group",
@@ -52,19 +55,18 @@ def with_open_shape(vertex: Vertex) -> Vertex:
 # Writing
 
 
-def _is_mxnets(vertex: Vertex) -> bool:
-    return isinstance(vertex.op, Classic) and len(vertex.entries) == len(vertex.inputs)
-
-
 def _op_and_attrs(vertex: Vertex, exact: bool, numpy_shapes: bool) -> tuple[str, dict[str, str]]:
     op = vertex.op
     if op is None:
         return "null", {}
-    if _is_mxnets(vertex) and not exact:
-        attrs = shown_attrs(vertex)
+    if is_mxnets(vertex) and not exact:
+        insisted = _INSISTED | ({"axis"} if vertex.kind == "_npi_flip" else set())
+        attrs = {key: str(x) for key, x in vertex.named_attrs.items() if key in insisted}
+        attrs = {key: text for key, text in attrs.items() if text != "None" or key == "axis"}
+        attrs |= shown_attrs(vertex)
         if has_open_shape(vertex) and not numpy_shapes:
             attrs["shape"] = attrs["shape"].replace("-1", "0")
-        counted = op.variadic and "num_args" not in op.attrs
+        counted = op.variadic and "num_outputs" not in op.attrs
         return vertex.kind, attrs | ({"num_args": str(len(vertex.inputs))} if counted else {})
     if find_op(op.name) is not op:
         raise UnsupportedError(f"{op.name} is not a registered op, so it cannot be saved.")

@@ -163,6 +163,11 @@ def _probed_count(form: Form) -> int:
     return max(counts, default=1)
 
 
+def declared_result(op: Op | None) -> str:
+    """The annotation of what a composite's body returns, or an empty string."""
+    return str(op.body.__annotations__.get("return", "")) if isinstance(op, Composite) else ""
+
+
 def count_outputs(vertex: Vertex) -> int:
     """How many outputs the op of a vertex has."""
     op = vertex.op
@@ -170,6 +175,4 @@ def count_outputs(vertex: Vertex) -> int:
         return output_count(op, vertex.attrs)
     if isinstance(op, Elementwise | View | Reduction):
         return 1
-    if isinstance(op, Composite) and op.body.__annotations__.get("return") == "Node":
-        return 1
-    return _probed_count(Form.of(vertex))
+    return 1 if declared_result(op) == "Node" else _probed_count(Form.of(vertex))

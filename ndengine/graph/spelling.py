@@ -25,9 +25,19 @@ class Unspellable(Exception):
     """MXNet has no operators for this call."""
 
 
+def is_mxnets(vertex: Vertex) -> bool:
+    """Whether MXNet could have written this call as it is."""
+    return isinstance(vertex.op, Classic) and len(vertex.entries) == len(vertex.inputs)
+
+
 def _require(condition: Any) -> None:
     if not condition:
         raise Unspellable
+
+
+def _only(value: Any, allowed: Any) -> Any:
+    _require(value == allowed)
+    return value
 
 
 def _number(value: Any) -> Any:
@@ -67,12 +77,12 @@ _SAME = {
     "l2_normalization": "L2Normalization", "layer_norm": "LayerNorm", "leaky_relu": "LeakyReLU",
     "log_softmax": "log_softmax", "lrn": "LRN", "one_hot": "one_hot", "pick": "pick",
     "pooling": "Pooling", "softmax": "softmax", "stack": "stack", "stop_gradient": "BlockGrad",
-    "gemm": "_npi_matmul",
+    "gemm": "_npi_matmul", "reshaped_view": "Reshape", "tile": "tile", "round": "_npi_around",
     **{
         name: f"_npi_{name}"
         for name in (
-            "all any arange argmax argmin cumsum dot flip matmul max mean min prod squeeze std sum"
-            " transpose var"
+            "all any arange argmax argmin diag diagonal dot flip matmul max mean min moveaxis"
+            " prod roll squeeze sum transpose tril triu"
         ).split()
     },
 }  # fmt: skip
@@ -81,7 +91,7 @@ _UFUNCS = {"divide": "true_divide", "remainder": "mod", "invert": "bitwise_not"}
 _SWAPPED = {
     "less": "greater", "greater": "less", "less_equal": "greater_equal",
     "greater_equal": "less_equal",
-    **{name: name for name in "add multiply maximum minimum equal not_equal hypot".split()},
+    **{name: name for name in "add mul multiply maximum minimum equal not_equal hypot".split()},
 }  # fmt: skip
 
 
@@ -95,6 +105,16 @@ def _ufunc(mx: Speller, name: str, inputs: Sequence[Any]) -> Entry:
         name, inputs = _SWAPPED.get(name, f"r{name}"), inputs[::-1]
     number = _number(inputs[1])
     return mx(f"_npi_{name}_scalar", inputs[0], scalar=number, is_int=type(number) is int)
+
+
+def _with_number(mx: Speller, name: str, inputs: Sequence[Any]) -> Entry:
+    """A classic broadcasting operator, one of whose two operands is a number."""
+    _require(name.startswith("broadcast_") and len(inputs) == 2)
+    name = name.removeprefix("broadcast_").replace("lesser", "less")
+    if type(inputs[0]) is not Entry:
+        name, inputs = _SWAPPED.get(name, f"r{name}"), inputs[::-1]
+    name = name.replace("less", "lesser").replace("add", "plus").replace("sub", "minus")
+    return mx(f"_{name}_scalar", inputs[0], scalar=_number(inputs[1]))
 
 
 def _where(mx: Speller, condition: Any, x: Any, y: Any) -> Entry:
@@ -168,6 +188,27 @@ def _take(mx: Speller, x: Any, indices: Any, axis: int | None, mode: str) -> Ent
     return mx("take", x, indices, axis=axis or 0, mode=mode)
 
 
+def _split(mx: Speller, x: Any, sections: Any, axis: int | None, even: bool) -> list[Entry]:
+    _require(even and axis is not None)
+    if isinstance(sections, tuple):
+        _require(min(sections, default=0) >= 0)
+        return mx.all("_split_v2", x, indices=(0, *sections), axis=axis)
+    return mx.all("_split_v2", x, indices=(), sections=sections, axis=axis)
+
+
+def _spread(name: str) -> Function:
+    def rule(mx: Speller, x: Any, attrs: dict[str, Any]) -> Entry:
+        _require(not attrs.pop("skip_nan"))
+        return mx(name, x, ddof=attrs.pop("correction"), **attrs)
+
+    return rule
+
+
+def _cumsum(mx: Speller, x: Any, attrs: dict[str, Any]) -> Entry:
+    _require(not attrs.pop("include_initial"))
+    return mx("_npi_cumsum", x, **attrs)
+
+
 _MODES = ("training", "always")
 # fmt: off
 _RULES: dict[str, Function] = {
@@ -175,6 +216,7 @@ _RULES: dict[str, Function] = {
     "clip": lambda mx, x, low, high: mx("clip", x, a_min=_number(low), a_max=_number(high)),
     "concatenate": _concatenate,
     "convolution": _weighted("Convolution"),
+    "cumsum": _cumsum,
     "deconvolution": _weighted("Deconvolution"),
     "dense": lambda mx, x, weight, bias, flatten, act_type: mx(
         "Activation", _dense(mx, x, weight, bias, flatten, None), act_type=act_type),
@@ -192,6 +234,7 @@ _RULES: dict[str, Function] = {
     "index": _index,
     "join": _concatenate,
     "prelu": lambda mx, x, gamma: mx("LeakyReLU", x, gamma, act_type="prelu"),
+    "ravel": lambda mx, x, order: mx("_np_reshape", x, newshape=-1, order=_only(order, "C")),
     "reshape": lambda mx, x, shape: mx("_np_reshape", x, newshape=shape),
     "rnn": _rnn,
     "small_power": lambda mx, x, exponent, floating: mx(
@@ -200,7 +243,10 @@ _RULES: dict[str, Function] = {
     "sparse_cross_entropy": lambda mx, x, label, axis: mx(
         "_npi_negative", mx("pick", mx("log_softmax", x, axis=axis), label, axis=axis)),
     "swapaxes": lambda mx, x, axis1, axis2: mx("SwapAxis", x, dim1=axis1, dim2=axis2),
+    "split": _split,
+    "std": _spread("_npi_std"),
     "take": _take,
+    "var": _spread("_npi_var"),
     "where": _where,
 }
 # fmt: on
@@ -217,6 +263,8 @@ def _spelled(vertex: Vertex) -> list[Entry]:
     elif op.name in _SAME:
         _require(attrs.pop("train", None) is None)
         result = mx.all(_SAME[op.name], *vertex.inputs, **attrs)
+    elif isinstance(op, Classic):
+        result = _with_number(mx, vertex.kind, vertex.inputs)
     else:
         _require(isinstance(op, Elementwise) and not attrs)
         result = _ufunc(mx, op.name, vertex.inputs)
@@ -228,7 +276,7 @@ def _spelled(vertex: Vertex) -> list[Entry]:
 def mxnet_calls(vertex: Vertex) -> list[Vertex]:
     """The calls of MXNet's operators that one vertex comes to; none, if it cannot be spelled."""
     try:
-        entries = vertex.outputs if isinstance(vertex.op, Classic) else _spelled(vertex)
+        entries = vertex.outputs if is_mxnets(vertex) else _spelled(vertex)
     except Unspellable:
         return []
     return walk(entries, stop={*vertex.after, *(x.vertex for x in vertex.entries)})
@@ -262,7 +310,7 @@ def in_mxnet_ops(outputs: Sequence[Entry], specs: Mapping[Entry, Spec]) -> list[
     """
 
     def change(vertex: Vertex, original: Vertex) -> list[Entry] | None:
-        if vertex.op is None or isinstance(vertex.op, Classic):
+        if vertex.op is None or is_mxnets(vertex):
             return None
         try:
             return _spelled(vertex)

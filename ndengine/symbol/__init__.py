@@ -11,6 +11,7 @@ array([3., 5.], dtype=float32)
 
 from typing import Any
 
+from ndengine import nd as _nd
 from ndengine import npx as _npx
 from ndengine import numpy as _np
 from ndengine.symbol import tracing
@@ -32,7 +33,7 @@ from ndengine.symbol.functions import (
     var,
     zeros,
 )
-from ndengine.symbol.namespaces import Mirror, Operators, Samplers
+from ndengine.symbol.namespaces import Mirror, Operators
 from ndengine.symbol.symbol import NumpySymbol, Symbol
 
 Variable, fromjson, pow = var, load_json, power
@@ -40,7 +41,7 @@ np = numpy = Mirror(_np)
 npx = numpy_extension = Mirror(_npx)
 op, _internal = Operators("op"), Operators("_internal")
 contrib, linalg = Operators("contrib", "_contrib_"), Operators("linalg", "_linalg_")
-image, random = Operators("image", "_image_"), Samplers("random", "_random_")
+image, random = Operators("image", "_image_"), Mirror(_nd.random, Symbol)
 vars(np)["_Symbol"] = NumpySymbol
 
 __all__ = [

@@ -15,7 +15,7 @@ from ndengine.errors import DTypeError, UnsupportedError
 from ndengine.graph.from_nodes import portable
 from ndengine.graph.json_format import note_key, with_open_shape
 from ndengine.graph.own_ops import constant_entry
-from ndengine.graph.probing import count_outputs
+from ndengine.graph.probing import count_outputs, declared_result
 from ndengine.graph.vertex import Entry, Operand, Vertex
 from ndengine.imperative import Imperative
 from ndengine.ndarray import NDArray
@@ -26,6 +26,9 @@ from ndengine.storage.device import cpu
 from ndengine.storage.spec import SCALARS
 from ndengine.symbol.base import SymbolBase
 from ndengine.symbol.naming import current_attributes, current_names
+
+
+_STARTS = {"moving_mean": '["zero", {}]', "moving_var": '["one", {}]'}
 
 
 def scoped_notes(attr: Mapping[str, str] | None, on_op: bool) -> dict[str, str]:
@@ -53,7 +56,8 @@ def call_classic(
     operands = []
     for k, x in enumerate([*inputs, *[None] * (len(slots) - len(inputs))]):
         if x is None and k < len(slots):
-            operands.append(Entry(Vertex(None, f"{name}_{slots[k]}", notes=dict(notes))))
+            start = {"__init__": _STARTS[slots[k]]} if slots[k] in _STARTS else {}
+            operands.append(Entry(Vertex(None, f"{name}_{slots[k]}", notes=start | notes)))
         elif isinstance(x, SymbolBase):
             operands.append(x.only_entry(title))
         else:
@@ -99,7 +103,7 @@ class Builder:
         return constant_entry(current_names().get(None, "constant"), array.asnumpy())
 
     def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
-        """A symbol for a call, or a list of symbols if the op has several results."""
+        """A symbol for a call, which for several results is a group; in `np`, a list."""
         kind = next((type(x) for x in inputs if isinstance(x, SymbolBase)), self.default)
         operands = tuple(self.input_for(op.name, x) for x in inputs)
         vertex = portable(Vertex(op, "", operands, freeze(op, attrs)))
@@ -108,8 +112,10 @@ class Builder:
             self.made.append(vertex)
         else:
             vertex.name = current_names().get(None, vertex.kind.lower())
-        results = [kind([x]) for x in vertex.outputs]
-        return results if len(results) > 1 else results[0]
+        several = vertex.count > 1 or (declared_result(op) == "list[Node]" and not op.mutated)
+        if several and kind.numpy_shapes:
+            return [kind([x]) for x in vertex.outputs]
+        return kind(vertex.outputs)
 
 
 def symbolic(function: Callable[..., Any], default: type[SymbolBase]) -> Callable[..., Any]:

@@ -136,17 +136,6 @@ def linspace(
     return _call("_linspace", dtype=dtypes.as_dtype(dtype), **attrs)
 
 
-def split_v2(
-    ary: Symbol, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False
-) -> Symbol:
-    """Cut an axis into so many equal parts, or at some positions."""
-    if is_number(indices_or_sections):
-        cuts = {"indices": (), "sections": indices_or_sections}
-    else:
-        cuts = {"indices": (0, *indices_or_sections)}
-    return _call("_split_v2", ary, axis=axis, squeeze_axis=squeeze_axis, **cuts)
-
-
 def _of_two(name: str, on_numbers: Callable[[Any, Any], Any], *reflected: str) -> Any:
     forward, backward = classic_methods(f"_{name.title()}", f"_{name.title()}Scalar", *reflected)
 
@@ -161,5 +150,6 @@ def _of_two(name: str, on_numbers: Callable[[Any, Any], Any], *reflected: str) -
 
 
 maximum, minimum = _of_two("maximum", max), _of_two("minimum", min)
+split_v2 = Symbol.split_v2
 hypot = _of_two("hypot", lambda x, y: abs(complex(x, y)))
 power = _of_two("power", operator.pow, "_RPowerScalar")

@@ -29,38 +29,19 @@ class Operators(ModuleType):
         return [x.removeprefix(self._prefix) for x in TABLE if x.startswith(self._prefix)]
 
 
-class Samplers(Operators):
-    """Random operators. With symbols for parameters, they draw for each of their elements."""
-
-    def __getattr__(self, name: str) -> Any:
-        if f"_random_{name}" not in TABLE:  # such as shuffle and multinomial
-            other = next((x for x in (f"_sample_{name}", f"_{name}") if x in TABLE), None)
-            if other is None or not TABLE[other].random:
-                raise AttributeError(f"sym.random has no function called {name!r}.")
-            return operator_function(other, other, Symbol)
-
-        @functools.wraps(super().__getattr__(name))
-        def draw(*args: Any, **kwargs: Any) -> Any:
-            each = any(isinstance(x, Symbol) for x in (*args, *kwargs.values()))
-            chosen = f"_sample_{name}" if each else f"_random_{name}"
-            return operator_function(chosen, chosen, Symbol)(*args, **kwargs)
-
-        return draw
-
-
 class Mirror(ModuleType):
     """A module of array functions, on symbols."""
 
-    def __init__(self, module: ModuleType) -> None:
+    def __init__(self, module: ModuleType, cls: type[Symbol] = NumpySymbol) -> None:
         super().__init__(module.__name__.replace(".", ".symbol.", 1), module.__doc__)
-        self._module = module
+        self._module, self._class = module, cls
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._module, name)
         if isinstance(value, ModuleType):
-            value = Mirror(value)
+            value = Mirror(value, self._class)
         elif callable(value) and not isinstance(value, type):
-            value = _with_weights(symbolic(value, NumpySymbol), f"_npx_{name}", name)
+            value = _with_weights(symbolic(value, self._class), f"_npx_{name}", name)
         setattr(self, name, value)
         return value
 

@@ -16,7 +16,7 @@ from ndengine.graph.own_ops import constant_entry
 from ndengine.imperative import invoke
 from ndengine.numpy import ndarray
 from ndengine.numpy.methods import NumpyMethods
-from ndengine.ops.classic import TABLE, make_function
+from ndengine.ops.classic import METHODS, TABLE, make_function
 from ndengine.ops.node import registry
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, current_device
@@ -108,10 +108,14 @@ class Symbol(SymbolBase):
     def __getattr__(self, name: str) -> Any:
         """Each operator that is a method of `nd` arrays is one of symbols too."""
         self._refuse_array_attribute(name)
-        found = {"astype": "cast", "split_v2": "_split_v2"}.get(name, name)
-        if name.startswith("_") or found not in TABLE or not hasattr(nd.NDArray, name):
+        found = "cast" if name == "astype" else name
+        if name != "astype" and name not in METHODS:
             raise AttributeError(f"a Symbol has no attribute {name!r}.")
         return functools.partial(operator_function(found, found, Symbol), self)
+
+    def split_v2(self, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False) -> Any:
+        """Cut an axis into so many equal parts, or at some positions."""
+        return symbolic(nd.split_v2, Symbol)(self, indices_or_sections, axis, squeeze_axis)
 
     def as_np_ndarray(self) -> NumpySymbol:
         """The same graph, with NumPy's operators and methods."""
