@@ -51,7 +51,8 @@ __all__ = [
 _LAZY = {
     "sym": "symbol", "visualization": "viz", "AttrScope": "attribute:AttrScope",
     **{name: name for name in (
-        "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol", "viz",
+        "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol",
+        "viz",
     )},
 }  # fmt: skip
 

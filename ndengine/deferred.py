@@ -29,8 +29,8 @@ CONSTRAINT_NOTE, FOLLOWS_MODE_NOTE = "__opt_constraint__", "follows_mode"
 class DCInfo:
     """A traced value: its `node`, and either its `value` or the `inputs` to compute that from.
 
-    `value` is an array, or a list of them for a hub. `version` is its storage's version at the time,
-    so that a later change is noticed.
+    `value` is an array, or a list of them for a hub. `version` is its storage's version at the
+    time, so that a later change is noticed.
     """
 
     __slots__ = ("inputs", "node", "tracer", "value", "version")
@@ -54,7 +54,7 @@ class DCInfo:
 
 
 class DeferredAlias(Alias):
-    """Marks a deferred view, with the calls that lead to it: (op, its other operands, attributes)."""
+    """Marks a deferred view, with the calls that lead to it: (op, other operands, attributes)."""
 
     __slots__ = ("steps",)
     steps: tuple[tuple[Op, Sequence[Any], Attrs], ...]
@@ -95,7 +95,7 @@ class Tracer:
         return x
 
     def new_key(self, device: Any) -> NDArray:
-        """The key for a random op. It is drawn now, so values do not depend on when they are read."""
+        """The key for a random op. It is drawn now, so it does not matter when values are read."""
         return draw_key(device)
 
     def note_constant(self, array: NDArray) -> None:

@@ -78,7 +78,7 @@ def test_reshape_shares_memory():
     assert large.forward()[0].tolist() == [[2], [2], [0], [0]]
     with pytest.raises(ValueError, match="allow_up_sizing"):
         large.reshape(a=(8, 2))
-    with pytest.raises(ValueError, match="fc_weight.*partial_shaping"):
+    with pytest.raises(ValueError, match=r"fc_weight.*partial_shaping"):
         large.reshape(a=(4, 1))
     assert large.reshape(allow_up_sizing=True, a=(8, 2)).forward()[0].shape == (8, 1)
 

@@ -49,7 +49,9 @@ def test_the_registry(monkeypatch):
 
 
 def test_load_infer_and_print():
-    text = passes.apply(sym.split(a, num_outputs=2, name="cut")[1].exp(name="e"), "SaveJSON")["json"]
+    text = passes.apply(sym.split(a, num_outputs=2, name="cut")[1].exp(name="e"), "SaveJSON")[
+        "json"
+    ]
     names = "LoadJSON", "InferShape", "InferType", "PrintGraphIR"
     graph = passes.apply(None, *names, json=text, shapes={"a": (3, 4)}, dtypes={"a": "float16"})
     assert graph["graphir"].splitlines() == [
@@ -192,7 +194,9 @@ def test_memory_is_reused():
 
 def test_memory_is_overwritten_in_place():
     first = sym.dot(a, a, name="first")
-    second = sym.broadcast_add(first, sym.dot(first[0].sum(axis=0, keepdims=True), a), name="second")
+    second = sym.broadcast_add(
+        first, sym.dot(first[0].sum(axis=0, keepdims=True), a), name="second"
+    )
     plan = passes.apply(sym.dot(second, a), "PlanMemory", shapes={"a": (8, 8)})["memory_plan"]
     assert plan.values["second_output"].over == "first_output"
 

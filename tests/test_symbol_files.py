@@ -149,8 +149,9 @@ def numpy_program(x, y, index):
         x.astype("int32"), np_.where(x > y, x, y), np_.where(x > 0, x, 3), np_.where(x > 0, 3, y),
         np_.zeros((2, 2)), np_.full((2,), 3.0), np_.ones_like(x), np_.arange(3), np_.clip(x, 0, 1),
         np_.broadcast_to(x, (2, 3, 4)), x.swapaxes(0, 1), np_.take(x, index, axis=1), x.cumsum(1),
-        *np_.split(x, 2, 1), *np_.split(x, [1], 0), np_.tile(x, 2), np_.flip(x, 0), np_.flip(x), np_.tril(x),
-        x.flatten(), x.detach(), np_.roll(x, 1, 0), npx.relu(x), npx.sigmoid(x), npx.softmax(x, axis=0),
+        *np_.split(x, 2, 1), *np_.split(x, [1], 0), np_.tile(x, 2), np_.flip(x, 0),
+        np_.flip(x), np_.tril(x), npx.softmax(x, axis=0),
+        x.flatten(), x.detach(), np_.roll(x, 1, 0), npx.relu(x), npx.sigmoid(x),
         npx.log_softmax(x), npx.pick(x, index), npx.dropout(x), npx.one_hot(index, 4),
     ]
     # fmt: on

@@ -26,7 +26,7 @@ def _grouped(symbols: Symbols) -> Symbol:
 
 
 class SymbolBlock(HybridBlock):
-    """Computes `outputs` from arrays for the variables in `inputs`. It is hybridized from the start.
+    """Computes `outputs` from arrays for the variables in `inputs`. It starts out hybridized.
 
     `params` may give, by name, a `Parameter` to share or an array to start from. The other
     parameters get their shapes at the first call. The label of a loss output is no parameter:

@@ -1,6 +1,6 @@
 """Attributes as the strings that a symbol file holds.
 
-MXNet's operators keep MXNet's spelling. Those of any other op are JSON; docs/graphs.md has the form.
+MXNet's operators keep MXNet's spelling. Those of any other op are JSON; see docs/graphs.md.
 """
 
 from __future__ import annotations

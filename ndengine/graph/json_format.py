@@ -1,4 +1,4 @@
-"""Symbol files: JSON as every version of MXNet writes it. docs/graphs.md describes what is added."""
+"""Symbol files: JSON as every version of MXNet writes it. docs/graphs.md says what is added."""
 
 from __future__ import annotations
 

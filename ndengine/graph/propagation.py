@@ -85,8 +85,8 @@ class Propagation:
         for vertex in self.order:
             needed = (*vertex.entries, *vertex.outputs) if vertex.op is not None else ()
             if not all(self.is_complete(self[x]) for x in needed):
-                where = f"node {vertex.name!r} ({vertex.kind})"
-                return f"{self.title}: too little is known to decide {where}.{self._unknown_sentence()}"
+                problem = f"too little is known to decide node {vertex.name!r} ({vertex.kind})."
+                return f"{self.title}: {problem}{self._unknown_sentence()}"
         return f"{self.title}:{self._unknown_sentence()}" if self.unknown() else None
 
 

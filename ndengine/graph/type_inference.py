@@ -82,6 +82,8 @@ class Types(Propagation):
         if vertex.op.fill is not None and types[0] is not None:  # they are weights
             dtype = dtypes.as_dtype(next(iter(floats), None) if stated is None else stated)
             return dtypes.widened(dtype) if vertex.op.mutated else dtype
+        if vertex.kind == "amp_cast":  # it stands in front of a float32 weight
+            return dtypes.FLOAT32
         if floats or types[0] is not None:
             return floats[0] if floats else types[0]
         if stated is None and result is not None and result != dtypes.BOOL:

@@ -167,7 +167,7 @@ class SymbolBase:
         return type(self)(chosen)
 
     def __call__(self, *args: SymbolBase, name: str | None = None, **kwargs: SymbolBase) -> Self:
-        """A copy with symbols in place of variables, given in the order of `list_inputs` or by name."""
+        """A copy with symbols in place of variables, in the order of `list_inputs` or by name."""
         names = self.list_inputs()
         given = dict(zip(names, args, strict=False)) | kwargs
         if len(given) != len(args) + len(kwargs) or given.keys() - set(names):
@@ -250,7 +250,7 @@ class SymbolBase:
         return self._types(True, args, kwargs)
 
     def infer_storage_type(self, *args: Any, **kwargs: Any) -> Findings:
-        """Like `infer_shape`, for storage types. An argument is dense unless it is said not to be."""
+        """Like `infer_shape`, for storage types. Arguments are dense by default."""
         given = self._by_name("infer_storage_type", args, kwargs)
         return self._findings(StorageTypes(walk(self.entries), given), str, False)
 

@@ -27,7 +27,6 @@ from ndengine.storage.spec import SCALARS
 from ndengine.symbol.base import SymbolBase
 from ndengine.symbol.naming import current_attributes, current_names
 
-
 _STARTS = {"moving_mean": '["zero", {}]', "moving_var": '["one", {}]'}
 
 

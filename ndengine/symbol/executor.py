@@ -1,4 +1,4 @@
-"""`Executor`: a symbol bound to arrays. Forward is one `CachedOp` call, and backward is the tape's."""
+"""`Executor`: a symbol bound to arrays. Forward is one `CachedOp` call; backward is the tape's."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ _OF_ARRAYS = frozenset(
 
 @functools.cache
 def operator_function(name: str, hint: str, cls: type[Symbol]) -> Callable[..., Any]:
-    """The function of symbols for the operator `name`. Unnamed results are numbered after `hint`."""
+    """The function of symbols for the operator `name`. Default names start with `hint`."""
 
     def apply(op: Any, inputs: list[Any], attrs: Any, keywords: dict[str, Any]) -> Symbol:
         return cls(call_classic(op, inputs, attrs, keywords, hint))
