@@ -34,7 +34,9 @@ def test_values_and_gradients_are_mxnets(case):
         compare(run(mx, mx.nd.op, case), RECORDED[case])
 
 
-@pytest.mark.parametrize("case", [x for x in CASES if not re.search(r"_update|out=|onehot", x)])
+@pytest.mark.parametrize(
+    "case", [x for x in CASES if not re.search(r"_update|out=|onehot|from_", x)]
+)
 def test_a_hybridized_call_gives_the_same(case):
     with mx.settings.override(kernels="reference"):
         compare(run(mx, mx.nd.op, case, CachedOp), RECORDED[case])

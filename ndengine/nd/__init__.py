@@ -20,9 +20,12 @@ from ndengine.nd.functions import (
     empty,
     equal,
     eye,
+    from_dlpack,
+    from_numpy,
     full,
     greater,
     greater_equal,
+    histogram,
     lesser,
     lesser_equal,
     linspace,
@@ -40,6 +43,8 @@ from ndengine.nd.functions import (
     power,
     split_v2,
     subtract,
+    to_dlpack_for_read,
+    to_dlpack_for_write,
     true_divide,
     zeros,
 )
@@ -49,10 +54,10 @@ from ndengine.ops.classic import TABLE
 __getattr__, __dir__ = namespace(__name__, "", NDArray)
 __all__ = [
     "NDArray", "add", "arange", "array", "concatenate", "contrib", "divide", "empty", "equal",
-    "eye", "full", "greater", "greater_equal", "lesser", "lesser_equal", "linalg", "linspace",
-    "logical_and", "logical_or", "logical_xor", "maximum", "minimum", "modulo", "moveaxis",
-    "multiply", "not_equal", "np", "npx",
-    "onehot_encode", "ones", "op", "power", "random", "split_v2",
-    "subtract", "true_divide", "waitall", "zeros",
+    "eye", "from_dlpack", "from_numpy", "full", "greater", "greater_equal", "histogram", "lesser",
+    "lesser_equal", "linalg", "linspace", "logical_and", "logical_or", "logical_xor", "maximum",
+    "minimum", "modulo", "moveaxis", "multiply", "not_equal", "np", "npx", "onehot_encode", "ones",
+    "op", "power", "random", "split_v2", "subtract", "to_dlpack_for_read", "to_dlpack_for_write",
+    "true_divide", "waitall", "zeros",
 ]  # fmt: skip
 __all__ += [name for name in TABLE if not name.startswith("_")]

@@ -13,6 +13,7 @@ from ndengine.imperative import invoke
 from ndengine.nd import op
 from ndengine.nd.calls import operator_function
 from ndengine.nd.ndarray import NDArray
+from ndengine.numpy import forwarded, interop
 from ndengine.ops import arrangement, creation, elementwise
 from ndengine.ops.classic import TABLE
 from ndengine.ops.registry import Function, Op
@@ -102,6 +103,24 @@ def split_v2(
 def onehot_encode(indices: NDArray, out: NDArray) -> NDArray:
     """Fill each row of out with a 1 at its index, and 0 elsewhere."""
     return op.one_hot(indices, out.shape[-1], dtype=out.dtype, out=out)
+
+
+def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> list[NDArray]:
+    """The count in each bin, and the edges. `bins` is their number, or an array of the edges."""
+    return [x.as_nd_ndarray() for x in forwarded.histogram(a, bins, range)]
+
+
+def from_numpy(ndarray: Any, zero_copy: bool = True) -> NDArray:
+    """An array with the values and the dtype of a NumPy array, and by default its very memory."""
+    return interop.from_numpy(ndarray, zero_copy).as_nd_ndarray()
+
+
+def from_dlpack(dlpack: Any) -> NDArray:
+    """An array that shares the memory of a DLPack capsule, or of another library's array."""
+    return interop.from_dlpack(dlpack).as_nd_ndarray()
+
+
+to_dlpack_for_read = to_dlpack_for_write = NDArray.to_dlpack_for_write
 
 
 def _operator(name: str, core: Op) -> Function:

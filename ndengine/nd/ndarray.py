@@ -10,7 +10,6 @@ from ndengine.frontend.calls import as_shape, require_default
 from ndengine.frontend.indexing import get_item
 from ndengine.imperative import binary_operator, invoke, invoke_into
 from ndengine.nd.calls import operator_function
-from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import shape as shape_ops
 from ndengine.ops.classic import METHODS, TABLE
 from ndengine.ops.classic.shapes import reshaped_view
@@ -66,14 +65,6 @@ class NDArray(Array):
         if self.size != 1:
             raise ShapeError(f"asscalar: an array of shape {self.shape} is not a single number.")
         return self.asnumpy().reshape(())[()]
-
-    def as_np_ndarray(self) -> ndarray:
-        """An `np` array with the same memory and history."""
-        return self._viewed_as(ndarray)
-
-    def as_nd_ndarray(self) -> NDArray:
-        """This array."""
-        return self
 
     def tostype(self, stype: str) -> NDArray:
         """A copy with a storage type, which must be "default"."""

@@ -21,6 +21,8 @@ from ndengine.npx.functions import (
 )
 from ndengine.npx.functions import classic_function as _classic
 from ndengine.npx.nn import *  # noqa: F403
+from ndengine.numpy.interop import from_dlpack, from_numpy
+from ndengine.numpy.multiarray import ndarray as _ndarray
 from ndengine.storage.random import seed
 from ndengine.util import (
     is_np_array,
@@ -35,6 +37,7 @@ from ndengine.util import (
 )
 
 current_context = current_device
+to_dlpack_for_read = to_dlpack_for_write = _ndarray.to_dlpack_for_write
 
 add_n = _classic("add_n")
 arange_like = _classic("arange_like")
@@ -75,13 +78,14 @@ __all__ = [
     "Device", "activation", "add_n", "arange_like", "batch_dot", "batch_flatten",
     "broadcast_greater", "broadcast_like", "cast", "cond", "constraint_check", "cpu", "cpu_pinned",
     "current_context", "current_device", "digamma", "dropout", "erf", "erfinv", "foreach",
-    "fully_connected", "gamma", "gammaln", "gather_nd", "gpu", "gpu_memory_info", "index_add",
-    "index_update", "is_np_array", "is_np_default_dtype", "is_np_shape", "log_softmax",
-    "masked_log_softmax", "masked_softmax", "nonzero", "norm", "num_gpus", "one_hot", "pad", "pick",
-    "random", "relu", "reset_np", "reshape", "reshape_like", "round_ste", "seed", "sequence_last",
-    "sequence_mask", "sequence_reverse", "set_np", "set_np_default_dtype", "shape_array", "sigmoid",
-    "sign_ste", "slice", "slice_channel", "slice_like", "smooth_l1", "softmax", "softsign",
-    "sparse_cross_entropy", "stop_gradient", "topk", "use_np", "use_np_array", "use_np_shape",
+    "from_dlpack", "from_numpy", "fully_connected", "gamma", "gammaln", "gather_nd", "gpu",
+    "gpu_memory_info", "index_add", "index_update", "is_np_array", "is_np_default_dtype",
+    "is_np_shape", "log_softmax", "masked_log_softmax", "masked_softmax", "nonzero", "norm",
+    "num_gpus", "one_hot", "pad", "pick", "random", "relu", "reset_np", "reshape", "reshape_like",
+    "round_ste", "seed", "sequence_last", "sequence_mask", "sequence_reverse", "set_np",
+    "set_np_default_dtype", "shape_array", "sigmoid", "sign_ste", "slice", "slice_channel",
+    "slice_like", "smooth_l1", "softmax", "softsign", "sparse_cross_entropy", "stop_gradient",
+    "to_dlpack_for_read", "to_dlpack_for_write", "topk", "use_np", "use_np_array", "use_np_shape",
     "waitall", "while_loop",
 ]  # fmt: skip
 __all__ += _nn.__all__
