@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import assert_close, run_program
+from helpers import assert_close, check_gradient, run_program
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -153,6 +153,30 @@ def test_gradients_at_the_edges():
         loss = x.norm() + nd.masked_softmax(x, x).sum() + nd.smooth_l1(x, 0).sum()
     loss.backward()
     assert_close(x.grad, np.zeros((2, 2)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: [npx.index_add(x, mx.np.array([[0, 0, 1]]), y)],
+        lambda x, y: npx.foreach(lambda row, h: (row * h, row + h * h), x, y),
+        lambda x, y: [nd.SoftmaxActivation(x[None] * y)],
+        lambda x, y: [nd.op._npi_rarctan2_scalar(x * y, scalar=1.5)],
+    ],
+)
+def test_gradients_that_mxnet_gets_wrong(function):
+    rng = np.random.default_rng(0)
+    with mx.settings.override(kernels="reference"):
+        check_gradient(lambda xs: function(*xs), [rng.random((2, 3)), rng.random(3)], [0, 1])
+
+
+def test_softmax_output_can_scale_by_the_gradient_from_above():
+    x = nd.zeros((1, 2))
+    x.attach_grad()
+    with mx.autograd.record():
+        y = nd.SoftmaxOutput(x, nd.array([0]), out_grad=True) * 3
+    y.backward()
+    assert_close(x.grad, [[-1.5, 1.5]])
 
 
 @given(st.integers(1, 3), st.booleans(), st.integers(0, 99))
