@@ -62,7 +62,7 @@ class ParameterDict(dict[str, Parameter]):
             raise KeyError(name)
         return parameter
 
-    def get(self, name: str, *default: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def get(self, name: str, *default: Any, **kwargs: Any) -> Any:
         """The parameter with this name. If there is none, `Parameter(name, **kwargs)` is added.
 
         With a default, and for what `collect_params` returns, this is `dict.get`.
@@ -87,7 +87,7 @@ class ParameterDict(dict[str, Parameter]):
             self.owner._loose[name] = parameter
         return parameter
 
-    def update(self, other: Any = (), /, **more: Parameter) -> None:  # type: ignore[override]
+    def update(self, other: Any = (), /, **more: Parameter) -> None:
         """Add parameters. Where a key is taken, the newcomer goes under its prefixed name."""
         for name, parameter in dict(other, **more).items():
             if self.setdefault(name, parameter) is not parameter and (

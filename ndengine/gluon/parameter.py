@@ -16,13 +16,13 @@ from ndengine import initializer, modes
 from ndengine import numpy as np
 from ndengine.autograd.gradients import request
 from ndengine.errors import ArgumentError, DeviceError, MXNetError, ShapeError, UnsupportedError
+from ndengine.frontend.array import Array
 from ndengine.frontend.calls import as_shape, new_array, recast
 from ndengine.graph.cached_op import invalidate_all
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device, current_device
-from ndengine.storage.spec import Shape
 
 Devices = Device | Sequence[Device] | None
 
@@ -115,8 +115,8 @@ class Parameter:
     # Description
 
     @property
-    def shape(self) -> Shape | None:
-        """The size along each axis. Setting it can only fill in sizes that are unknown."""
+    def shape(self) -> Any:
+        """The size along each axis, or None. Setting it can only fill in sizes that are unknown."""
         if self._shape is None:
             return None
         unknown = -1 if self.array_class is None else 0
@@ -349,7 +349,7 @@ class Constant(Parameter):
             raise ArgumentError("Constant: expected (value) or (name, value).")
         value = given["value"]
         with modes.changed(recording=False, intercept=None):
-            self.value = value.copy() if isinstance(value, NDArray) else np.array(value)
+            self.value = value.copy() if isinstance(value, Array) else np.array(value)
         super().__init__(
             given.get("name", "const"),
             shape=self.value.shape,

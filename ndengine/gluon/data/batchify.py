@@ -81,11 +81,11 @@ class Pad:
         longest = map(max, zip(*(x.shape for x in values), strict=True))
         shape = [size + -size % self._multiple for size in longest]
         filled = {x.dtype for x in values if x.size} or {values[0].dtype}
-        batch = numpy.full(
+        batch: Any = numpy.full(
             (len(values), *shape), self._value, self._dtype or numpy.result_type(*filled)
         )
         for k, x in enumerate(values):
-            batch[k, *map(slice, x.shape)] = x
+            batch[k : k + 1, *(slice(size) for size in x.shape)] = x
         return from_host(batch, _class_of(data[0]))
 
 

@@ -17,6 +17,7 @@ from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.nn.basic import sizes
 from ndengine.gluon.parameter import Parameter
 from ndengine.gluon.rnn.sequences import Stateful
+from ndengine.optimizer.base import leaves
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -92,11 +93,13 @@ class _Layer(Stateful, HybridBlock):
             )
         x = np.swapaxes(inputs, 0, 1) if self._layout == "NTC" else inputs
         first = self._zero_state(x, x.shape[1]) if states is None else states
+        h, *cell = leaves(first)
         outputs, *last = npx.rnn(
             x,
             self.rnn_param.beside(x),
-            *(first if isinstance(first, list | tuple) else [first]),
-            sequence_length=sequence_length,
+            h,
+            cell[0] if cell else None,
+            sequence_length,
             use_sequence_length=self._use_sequence_length,
             state_outputs=True,
             **self._sizes,

@@ -245,7 +245,7 @@ class RandomResizedCrop(_Resizing):
         rng, (rows, columns) = host_generator(), image.shape[-3:-1]
         for _ in range(10):
             area = rng.uniform(*self._scale) * rows * columns
-            ratio = math.exp(rng.uniform(*map(math.log, self._ratio)))
+            ratio = math.exp(rng.uniform(math.log(self._ratio[0]), math.log(self._ratio[1])))
             width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < width <= columns and 0 < height <= rows:
                 return self._cut(image, width, height, *1 - rng.random(2))
