@@ -239,5 +239,28 @@ def test_the_parameter_dictionary():
     assert own["mine_w"].shape == (2, 3)
 
 
+def test_old_subclasses_of_built_in_blocks():
+    class Doubled(nn.Dense):
+        def hybrid_forward(self, F, x, weight, bias=None):
+            return super().hybrid_forward(F, x, 2 * weight, bias)
+
+    class Root(gluon.loss.L1Loss):
+        def hybrid_forward(self, F, pred, label):
+            return F.sqrt(super().hybrid_forward(F, pred, label))
+
+    for use_bias in False, True:
+        net = Doubled(1, use_bias=use_bias)
+        net.initialize("ones")
+        net.hybridize()
+        assert_close(Root()(net(mx.nd.ones((1, 3))), mx.nd.array([2])), [2])
+
+
+def test_blocks_take_symbols_and_numpy_arrays():
+    net = mlp()
+    assert net(mx.sym.var("data")).infer_shape(data=(5, 3))[1] == [(5, 2)]
+    net.initialize()
+    assert net(np.ones((5, 3), "float32")).shape == (5, 2)
+
+
 def test_an_old_lambda_gets_F():
     assert_close(nn.HybridLambda(lambda F, x: F.sum(x))(mx.nd.ones(3)), [3])

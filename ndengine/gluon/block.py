@@ -15,6 +15,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy
+
 from ndengine import modes
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, DTypeError, MXNetError, NotTraceable
@@ -308,8 +310,8 @@ class Block(LegacyBlock):
         for hook in list(self._forward_pre_hooks.values()):
             hook(self, args)
         first = next((x for x in leaves((*args, *kwargs.values())) if isinstance(x, NDArray)), None)
-        if first is not None:
-            self._complete_parameters(args or tuple(kwargs.values()), type(first))
+        if first is not None or (args and isinstance(args[0], numpy.ndarray)):
+            self._complete_parameters(args or tuple(kwargs.values()), first)
         elsewhere = first is not None and self._has_other_devices()
         with first.device if first is not None and elsewhere else contextlib.nullcontext():
             result = (self._cached_op or self.forward)(*args, **kwargs)
@@ -318,16 +320,12 @@ class Block(LegacyBlock):
         _put(self, "_special", self._hooked or elsewhere or first is None or self._lacks_shapes())
         return result
 
-    def _complete_parameters(self, args: Sequence[Any], cls: type[NDArray]) -> None:
+    def _complete_parameters(self, args: Sequence[Any], first: NDArray | None) -> None:
         if self._lacks_shapes():
             self.infer_shape(*args)
-            for parameter in self._reg_params.values():
-                if cls is not np.ndarray:  # a program that passes `nd` arrays expects them back
-                    parameter.array_class = cls
-                    for array in parameter._arrays.values():
-                        array.__class__ = cls
-                        if array.grad is not None:
-                            array.grad.__class__ = cls
+            if first is not None and not isinstance(first, np.ndarray):
+                for parameter in self._reg_params.values():  # `nd` arrays in, `nd` arrays out
+                    parameter._use_class(type(first))
         for parameter in self._reg_params.values():
             parameter._finish_deferred_init()
 

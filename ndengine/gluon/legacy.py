@@ -8,6 +8,7 @@ parameters of an old block have prefixed names, and hold `nd` arrays.
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import importlib
 import itertools
@@ -15,10 +16,10 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ndengine import initializer
-from ndengine.errors import ArgumentError, UnsupportedError
+from ndengine.errors import ArgumentError
 from ndengine.gluon.parameter import Constant, Devices, Parameter, shape_is_known
 from ndengine.ndarray import NDArray
 from ndengine.optimizer.base import leaves
@@ -42,7 +43,7 @@ def takes_functions(function: Any) -> bool:
 
 def _make_old(parameter: Parameter) -> None:
     parameter.name = parameter.full_name or parameter.name
-    parameter.array_class = _module("nd").NDArray
+    parameter._use_class(_module("nd").NDArray)
 
 
 class ParameterDict(dict[str, Parameter]):
@@ -147,6 +148,17 @@ def _merged(new: Parameter, existing: Parameter | None) -> Parameter:
     return existing or new
 
 
+class _Given(NamedTuple):
+    """Stands in for a parameter, with values that were passed as an argument."""
+
+    values: Any
+
+    def beside(self, x: Any = None) -> Any:
+        return self.values
+
+    data = beside
+
+
 class _Scopes(threading.local):
     current: LegacyBlock | None = None
 
@@ -248,11 +260,17 @@ class LegacyBlock:
     def hybrid_forward(self, F: Any, x: Any, *args: Any, **params: Any) -> Any:
         """What a subclass may define in place of `forward`. `F` is `nd`, or `sym` for symbols.
 
-        The block's own parameters arrive as keyword arguments, by attribute name.
+        The block's own parameters arrive as keyword arguments, by attribute name. Through
+        `super()`, this runs a built-in layer's `forward` on the values that it is given.
         """
-        raise UnsupportedError(
-            f"{type(self).__name__}: its base class has no `hybrid_forward`. Call its `forward`."
-        )
+        forwards: Iterator[Any] = (vars(cls).get("forward") for cls in type(self).__mro__)
+        forward = next(f for f in forwards if f not in (None, LegacyBlock._call_hybrid_forward))
+        count = forward.__code__.co_argcount - 2 if self._reg_params else len(args)
+        given = dict(zip(self._reg_params, args[count:], strict=False)) | params
+        twin = copy.copy(self)
+        for name in self._reg_params.keys() & given.keys():
+            vars(twin)[name] = _Given(given.pop(name))
+        return forward(twin, x, *args[:count], **{k: v for k, v in given.items() if v is not None})
 
     def _infer_shape_symbolically(self, *args: Any) -> None:
         """Complete the block's own shapes from the way in which `hybrid_forward` uses them."""

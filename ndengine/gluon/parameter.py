@@ -207,6 +207,14 @@ class Parameter:
             self._traced = False
             invalidate_all()
 
+    def _use_class(self, cls: type[NDArray]) -> None:
+        """Have the arrays belong to another front end."""
+        self.array_class = cls
+        for array in self._arrays.values():
+            recast(array, cls)
+            if array.grad is not None:
+                recast(array.grad, cls)
+
     def _attach_grads(self) -> None:
         for array in self._arrays.values():
             if dtypes.rank(self._dtype) < 2 or self._grad_req == "null":

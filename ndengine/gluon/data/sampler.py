@@ -18,6 +18,11 @@ def host_generator() -> numpy.random.Generator:
     return random.generator(random.next_key(cpu()))
 
 
+def happens(probability: float) -> bool:
+    """A random choice that `mx.random.seed` fixes. It costs far less than making a generator."""
+    return int(random.next_key(cpu())) < probability * 2**64
+
+
 class Sampler:
     """Gives indices. A subclass defines `__iter__` and `__len__`."""
 

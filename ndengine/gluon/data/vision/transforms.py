@@ -19,7 +19,7 @@ from ndengine import numpy as np
 from ndengine.errors import ArgumentError, NotTraceable, ShapeError
 from ndengine.gluon.block import Block, HybridBlock
 from ndengine.gluon.data.dataset import works_on_batches
-from ndengine.gluon.data.sampler import host_generator
+from ndengine.gluon.data.sampler import happens, host_generator
 from ndengine.gluon.nn import HybridSequential, Sequential
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
@@ -118,7 +118,7 @@ class RandomApply(Block):
         self.p = p
 
     def forward(self, x: Any) -> Any:
-        return self.transforms(x) if host_generator().random() < self.p else x
+        return self.transforms(x) if happens(self.p) else x
 
 
 class _OnHost(HybridBlock):
@@ -281,7 +281,7 @@ class _Sometimes(_OnHost):
         self.p = p
 
     def _apply(self, image: Any) -> Any:
-        return self._change(image) if host_generator().random() < self.p else image
+        return self._change(image) if happens(self.p) else image
 
     def _change(self, image: Any) -> Any:
         raise NotImplementedError
