@@ -16,7 +16,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from ndengine import initializer
 from ndengine.errors import ArgumentError
@@ -148,10 +148,11 @@ def _merged(new: Parameter, existing: Parameter | None) -> Parameter:
     return existing or new
 
 
-class _Given(NamedTuple):
+class _Given:
     """Stands in for a parameter, with values that were passed as an argument."""
 
-    values: Any
+    def __init__(self, values: Any) -> None:
+        self.values = values
 
     def beside(self, x: Any = None) -> Any:
         return self.values
