@@ -8,10 +8,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from guard_pages import guarded_pool, laid_out
 from helpers import assert_close, leaf, run_program
 
 import ndengine as mx
-from ndengine import npx
+from ndengine import npx, ops
 from ndengine.codegen import (
     channelwise,
     convolution,
@@ -22,7 +23,10 @@ from ndengine.codegen import (
     winograd_tiling,
 )
 from ndengine.codegen.target import Target, host
+from ndengine.compiler.program import Program
+from ndengine.ops.node import Graph, placeholder
 from ndengine.storage.dtypes import FLOAT32, UINT8
+from ndengine.storage.spec import Spec
 
 KERNELS = ("reference", "generated")
 LAYOUTS = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
@@ -161,60 +165,54 @@ def test_winograd_does_not_spread_what_is_not_finite(bad):
         assert_close(actual, wanted, 1e-3)
 
 
-@pytest.mark.parametrize("cpu", ["", "avx2"])
-def test_kernels_stay_inside_their_arrays(cpu):
-    """Each operand ends, then starts, at a page that faults when touched."""
-    if sys.platform != "linux" or (cpu and not host().is_x86):
-        pytest.skip("it needs Linux, and an x86 processor for AVX2")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("case", [(1, 3, 5, 2), (21, 1, 1, 2), (1, 32, 32, 1)])
+def test_kernels_stay_inside_their_arrays(case, at_end):
+    (groups, inputs, outputs, stride), rng = case, np.random.default_rng(0)
+    target = (8 // stride + 1,) * 2
+    window = windows.Window((9, 9), target, (3, 3), (stride,) * 2, (1, 1), (1, 1))
+    shapes = [(5, 9, 9, groups * inputs), (3, 3, inputs, groups * outputs)]
+    shapes.append((5, *target, groups * outputs))
+    values = [*(rng.uniform(-1, 1, s).astype("float32") for s in shapes), np.array([0, 4, 4])]
+    x, w, y, rows = nodes = [placeholder(Spec.of(v, None)) for v in values]
+    best, chosen = ops.pooling.window_max(x, window)
+    taken = ops.embedding.take_rows(x.reshape((5, x.size // 5)), rows)
+    results = [
+        ops.convolution.correlate(x, w, window, groups),
+        ops.convolution.correlate_input(y, w, window, groups),
+        ops.convolution.correlate_weight(x, y, window, groups),
+        best,
+        ops.pooling.window_spread(best, chosen, window),
+        taken,
+        ops.embedding.sum_rows(taken, rows, 5),
+        ops.layout.reorder(x, (0, 3, 1, 2)),
+    ]
+    with mx.settings.override(kernels="reference"):
+        expected = Program(Graph(nodes, results)).run(*values)
+    with guarded_pool(at_end):
+        program = Program(Graph(nodes, results))
+    assert program.reference_kernels == 0
+    found = program.run(*(laid_out(v, Spec.of(v, None).strides, at_end) for v in values))
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual, wanted, 2e-4)
+
+
+def test_avx2_on_three_threads():
+    if not host().is_x86:
+        pytest.skip("it needs an x86 processor")
     source = """
-        import ctypes, mmap
-        from ndengine.codegen.windows import Window
-        from ndengine.compiler.program import Program
-        from ndengine.ops import convolution, embedding, layout, pooling
-        from ndengine.ops.node import Graph, placeholder
-        from ndengine.storage.spec import Spec
-
-        def fenced(values, at_end):
-            page = mmap.PAGESIZE
-            room = -(-values.nbytes // page) * page
-            memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-            for offset in (0, room + page):
-                address = ctypes.c_void_p(memory.ctypes.data + offset)
-                assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
-            start = page + (room - values.nbytes) * at_end
-            array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-            array[...] = values
-            return array
-
-        rng = np.random.default_rng(0)
-        for groups, inputs, outputs, stride in [(1, 3, 5, 2), (21, 1, 1, 2), (1, 32, 32, 1)]:
-            target = (8 // stride + 1,) * 2
-            window = Window((9, 9), target, (3, 3), (stride,) * 2, (1, 1), (1, 1))
-            shapes = (5, 9, 9, groups * inputs), (3, 3, inputs, groups * outputs)
-            shapes += ((5, *target, groups * outputs),)
-            values = [rng.uniform(-1, 1, shape).astype("float32") for shape in shapes]
-            values.append(np.array([0, 4, 4]))
-            x, w, y, rows = nodes = [placeholder(Spec.of(v, None)) for v in values]
-            best, chosen = pooling.window_max(x, window)
-            taken = embedding.take_rows(x.reshape((5, x.size // 5)), rows)
-            graph = Graph(nodes, [
-                convolution.correlate(x, w, window, groups),
-                convolution.correlate_input(y, w, window, groups),
-                convolution.correlate_weight(x, y, window, groups),
-                best, pooling.window_spread(best, chosen, window),
-                taken, embedding.sum_rows(taken, rows, 5), layout.reorder(x, (0, 3, 1, 2)),
-            ])
-            with mx.settings.override(kernels="reference"):
-                expected = Program(graph).run(*values)
-            program = Program(graph, hot=True)
-            assert program.reference_kernels == 0
-            for at_end in (False, True):
-                arrays = [fenced(v, at_end) for v in (*values, *map(np.ones_like, expected))]
-                program.run(*arrays)
-                for actual, wanted in zip(arrays[len(values) :], expected):
-                    np.testing.assert_allclose(actual, wanted, atol=2e-4)
+        import test_nn_windows as tests
+        for sizes in (1, 3, 5, 2), (21, 1, 1, 2), (1, 32, 32, 1):
+            tests.test_kernels_stay_inside_their_arrays(sizes, True)
+        tests.test_convolution_over_many_tiles((1, 20, 70))
+        tests.test_winograd_does_not_spread_what_is_not_finite(np.nan)
     """
-    run_program(source, env=os.environ | {"NDENGINE_CPU": cpu, "NDENGINE_THREADS": "3"})
+    settings = {
+        "NDENGINE_CPU": "avx2",
+        "NDENGINE_THREADS": "3",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    run_program(source, env=os.environ | settings)
 
 
 def test_kernels_compile_for_neon():

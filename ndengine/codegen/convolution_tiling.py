@@ -184,6 +184,11 @@ def _phases(out: Operand, window: Window) -> Iterator[tuple[Operand, dict[int, S
         yield pixels, shifts
 
 
+def _ends_swapped(axes: Shape) -> Shape:
+    groups, inputs, taps, outputs = axes
+    return groups, outputs, taps, inputs
+
+
 def input_gradient(
     y: Operand, w: Operand, out: Operand, epilogue: Body | None, window: Window, groups: int
 ) -> list[Step]:
@@ -193,7 +198,7 @@ def input_gradient(
     steps: list[Step] = []
     shape = gemm.Shape.choose(out.dtype, w.shape[-2])
     y, w = laid_out(y, steps), _by_group(w, groups, steps)
-    swapped = w.window(*((a, d, c, b) for a, b, c, d in (w.shape, w.strides)))
+    swapped = w.window(_ends_swapped(w.shape), _ends_swapped(w.strides))
     weights, ones = _in_panels(swapped, shape.panel, steps), (1,) * len(window.stride)
     phases = list(_phases(out, window))
     if len(phases) == 1:

@@ -80,7 +80,8 @@ def generate_fill(name: str, target: Target) -> list[Function]:
 
     done = Cell(f.value(0))
     with f.repeat() as only_while:  # once for each line of the last axis
-        rest, places = first + done.get(), []
+        rest = first + done.get()
+        places: list[Reg] = []
         corner, mine = source, own
         for length, stride, _, source_step, step in reversed(axes):
             index, rest = rest % length, rest // length

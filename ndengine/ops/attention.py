@@ -122,7 +122,7 @@ def attend(
 
 @composite(
     samples=[
-        Sample(*_OPERANDS, causal=True, expect=lambda *xs: _attended(*xs, np.tri(3, 5))[0]),
+        Sample(*_OPERANDS, causal=True, expect=lambda q, k, v: _attended(q, k, v, np.tri(3, 5))[0]),
         Sample(*_OPERANDS, bools(3, 5), expect=lambda *xs: _attended(*xs)[0]),
         Sample(*_OPERANDS, floats(5), expect=lambda q, k, v, m: _attended(q, k, v, np.exp(m))[0]),
         Sample(floats(3, 4), floats(5, 3), floats(5, 2), raises=ValueError),

@@ -81,7 +81,7 @@ ctc_alignment = Op(
 )
 
 #: It has no gradient rule, so a second derivative of the loss is an error, and not a wrong zero.
-_final = Op(
+_final: Op = Op(
     "ctc_gradient",
     kernel=lambda xp, slopes, x: slopes,
     infer=lambda slopes: slopes,

@@ -314,13 +314,14 @@ def rnn(
     layout = _layout(x.shape[2], mode, state_size, num_layers, directions, projection_size)
     pieces = unpack(parameters.astype(wide), tuple(layout))
     weights, biases = iter(pieces), iter(pieces[-2 * num_layers * directions :])
-    x, finals = x.astype(wide), []
+    x = x.astype(wide)
+    finals: list[list[Node]] = []
     for layer in range(num_layers):
         if layer and p:
             x = dropout(random_bits(seed, layer, 64), x, p, train=train)
         x, outputs = x if active is None else where(active, x, 0), []
         for reverse in (False, True)[:directions]:
-            weight, recurrent, bias, extra = (next(p) for p in (weights, weights, biases, biases))
+            weight, recurrent, bias, extra = (next(it) for it in (weights, weights, biases, biases))
             h, *cell = (given[len(finals)] for given in initial)
             projected = fully_connected(
                 x, weight, bias if mode == "gru" else bias + extra, None, False

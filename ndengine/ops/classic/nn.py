@@ -35,11 +35,13 @@ def _restated(
     *names: str,
     body: Function | None = None,
     extra: dict[str, Any] | None = None,
+    order: str = "",
     **declaration: Any,
 ) -> None:
     """Enter an op whose signature is already MXNet's, but that its first input is called data.
 
     `extra` gives the defaults of more attributes. Only `body`, if there is one, receives them.
+    `order` names the attributes that come first, where MXNet's order differs from the op's.
     """
     extra = extra or {}
 
@@ -59,6 +61,8 @@ def _restated(
     for name, default in extra.items():
         annotation = type(default).__name__
         parameters.append(inspect.Parameter(name, keyword, default=default, annotation=annotation))
+    rank = {name: k for k, name in enumerate(order.split())}
+    parameters.sort(key=lambda p: rank.get(p.name, len(rank)) if p.kind is keyword else -1)
     vars(restated)["__signature__"] = inspect.Signature(parameters)
     fill = op.fill and _respelled(op.fill)
     classic(*names, doc=op.doc, fill=fill, mutates=op.mutates, **declaration)(restated)
@@ -87,13 +91,15 @@ def _batch_norm_with_relu(*inputs: Node, **attrs: Any) -> Any:
     return relu(y), *rest
 
 
-def _pooling(data: Node, *, output_size: Shape | None, **attrs: Any) -> Node:
+def _pooling(data: Node, *, cudnn_off: bool, output_size: Shape | None, **attrs: Any) -> Node:
     if output_size:
         raise UnsupportedError("output_size is not supported; use contrib.AdaptiveAvgPooling2D.")
     return pooling.pooling.body(data, **attrs)
 
 
-def _embedding(data: Node, weight: Node, *, sparse_grad: bool, **sizes: int | None) -> Node:
+def _embedding(
+    data: Node, weight: Node, *, dtype: str, sparse_grad: bool, **sizes: int | None
+) -> Node:
     if sparse_grad:
         raise UnsupportedError("sparse_grad=True is not supported.")
     return embedding.embedding.body(data, weight, **sizes)
@@ -122,7 +128,8 @@ _restated(
     "Pooling_v1",
     "_npx_pooling",
     body=_pooling,
-    extra={"output_size": None},
+    extra={"cudnn_off": False, "output_size": None},
+    order="kernel pool_type global_pool cudnn_off pooling_convention stride pad",
 )
 _restated(
     pooling.adaptive_avg_pooling,
@@ -146,18 +153,18 @@ _restated(normalization.layer_norm, "LayerNorm", "_npx_layer_norm", outputs=_wit
 _restated(normalization.group_norm, "GroupNorm", "_npx_group_norm", outputs=_with_statistics)
 _restated(normalization.instance_norm, "InstanceNorm", "_npx_instance_norm")
 _restated(normalization.l2_normalization, "L2Normalization")
-_restated(normalization.lrn, "LRN")
+_restated(normalization.lrn, "LRN", order="alpha beta knorm")
 _restated(
     embedding.embedding,
     *("Embedding", "_npx_embedding"),
     body=_embedding,
-    extra={"sparse_grad": False},
-    ignores=("dtype",),
+    extra={"dtype": "float32", "sparse_grad": False},
 )
 _restated(
     recurrent.rnn,
     *("RNN", "_npx_rnn"),
     extra={"use_sequence_length": False},
+    order="state_size num_layers bidirectional",
     uses=_rnn_inputs,
     outputs=lambda mode, state_outputs: 1 + state_outputs * (1 + (mode == "lstm")),
 )
