@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ndengine.errors import ArgumentError, DTypeError, blame
+from ndengine.errors import ArgumentError, DTypeError, ShapeError, blame
 from ndengine.modes import thread
-from ndengine.ndarray import Handle, expose, wrap
+from ndengine.ndarray import Handle, NDArray, expose, wrap
 from ndengine.storage import dtypes, pool
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import MAX_NDIM, SCALARS, Spec
+
+#: `from_data` for lists that hold arrays, whose history has to be kept. The front end supplies it.
+assemble: Callable[..., Any] = NotImplemented
+
+
+def is_symbol(x: Any) -> bool:
+    """Whether `x` is a node of a graph, which stands for an array."""
+    return hasattr(type(x), "builder")
+
+
+def arrays_within(data: Any) -> list[Any]:
+    """The arrays and symbols in nested lists and tuples."""
+    found: list[Any] = []
+    lists = [data] if isinstance(data, list | tuple) else []
+    for _ in range(MAX_NDIM + 1):
+        if SCALARS.keys() >= set(map(type, itertools.chain.from_iterable(lists))):
+            return found
+        members = [x for part in {id(part): part for part in lists}.values() for x in part]
+        found += (x for x in members if isinstance(x, NDArray) or is_symbol(x))
+        lists = [x for x in members if isinstance(x, list | tuple)]
+    raise ShapeError(f"array: the lists are nested more than {MAX_NDIM} deep.")
 
 
 def natural_dtype(data: Any, values: pool.Array) -> DType:
@@ -51,6 +74,8 @@ def from_data(
 ) -> Handle:
     """A new array with a copy of `data`. Without a dtype, `default(data, values)` chooses one."""
     device.require()
+    if arrays := arrays_within(data):
+        return assemble(cls, data, arrays, dtype, device, default)
     try:
         wanted = None if dtype is None else dtypes.as_dtype(dtype)
         with np.errstate(all="ignore"):

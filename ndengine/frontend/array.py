@@ -113,7 +113,15 @@ class Array(NDArray):
     def __reduce__(self) -> tuple[Any, ...]:
         return conversion.from_data, (type(self), self.asnumpy(), None, self.device)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
         if copy:
             return self.asnumpy().__dlpack__(**options)
         expose(self)

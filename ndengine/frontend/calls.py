@@ -46,25 +46,37 @@ def require_default(function: str, **arguments: tuple[Any, Any]) -> None:
             raise UnsupportedError(f"{function}: {name}={value!r} is not supported.")
 
 
-def _holds_arrays(data: Any) -> bool:
-    while isinstance(data, list | tuple) and data:
-        if any(isinstance(x, NDArray) for x in data[:1] + data[-1:]):
-            return True
-        data = data[0]
-    return False
-
-
 def new_array(cls: type[Handle], data: Any, dtype: Any, device: Device, default: Any) -> Handle:
     """A new array with the values of `data`. Arrays within `data` keep their history."""
     if isinstance(data, NDArray):
         attrs = data.shape, optional_dtype(dtype) or data.dtype, device
         return recast(invoke(creation.full, (data,), attrs), cls)
-    if isinstance(data, list | tuple) and _holds_arrays(data):
-        parts = [new_array(cls, part, dtype, device, default) for part in data]
-        return invoke(shape.stack, parts, (0,))
+    if conversion.is_symbol(data):
+        return (
+            data
+            if dtype is None
+            else invoke(elementwise.cast, (data,), (optional_dtype(dtype), False))
+        )
     array = conversion.from_data(cls, data, dtype, device, default)
     # In a graph the data is a constant, which each run must copy before it may change it.
     return array if modes.thread.modes.intercept is None else invoke(elementwise.copy, (array,))
+
+
+def _assemble(
+    cls: type[Handle], data: Any, arrays: list[Any], dtype: Any, device: Device, default: Any
+) -> Handle:
+    """Stack nested lists that hold `arrays`. Numbers among them take their dtype if they can."""
+    known = [x.dtype for x in arrays if isinstance(x, NDArray)]
+    common = dtypes.promote_all([dtypes.BOOL, *known], [])
+
+    def fitting(numbers: Any, values: Any) -> dtypes.DType:
+        fits = dtypes.rank(common) >= max(2, dtypes.rank(values.dtype))
+        return common if fits else default(numbers, values)
+
+    return invoke(shape.stack, [new_array(cls, x, dtype, device, fitting) for x in data], (0,))
+
+
+conversion.assemble = _assemble
 
 
 def recast(array: NDArray, cls: type[Handle]) -> Handle:

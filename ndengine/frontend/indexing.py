@@ -34,17 +34,13 @@ def _plain_view(x: NDArray, data: Any) -> NDArray:
     return share(type(x), data, spec, x)
 
 
-def _is_symbol(x: Any) -> bool:
-    return hasattr(type(x), "builder")
-
-
 def _normal_part(part: Any) -> Any:
     """One part of an index: hashable if it is basic, and otherwise an array of some kind."""
     if type(part) is slice:
         return tuple(
             n if n is None else operator.index(n) for n in (part.start, part.stop, part.step)
         )
-    if type(part) in _BASIC or _is_symbol(part):
+    if type(part) in _BASIC or conversion.is_symbol(part):
         return part
     if isinstance(part, NDArray):
         if (

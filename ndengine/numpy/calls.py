@@ -26,14 +26,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NUMBERS = frozenset({*SCALARS, *(numpy.dtype(code).type for code in "?bhilqBHILQefdFD")})
 
 
-def is_symbol(x: Any) -> bool:
-    """Whether `x` is a node of a graph, which stands for an array."""
-    return hasattr(type(x), "builder")
-
-
 def is_operand(x: Any) -> bool:
     """Whether `x` is an array or a symbol, as opposed to data that one could be made from."""
-    return isinstance(x, NDArray) or is_symbol(x)
+    return isinstance(x, NDArray) or conversion.is_symbol(x)
 
 
 def as_operand(x: Any) -> Any:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from ndengine import conversion
+from ndengine.conversion import is_symbol
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import as_shape, call, new_array, optional_dtype, require_default
 from ndengine.ndarray import NDArray
 from ndengine.numpy import multiarray
-from ndengine.numpy.calls import apply, as_operand, is_symbol, plain
+from ndengine.numpy.calls import apply, as_operand, plain
 from ndengine.ops import arrangement, creation, diagonals, elementwise, grids
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
@@ -57,8 +58,6 @@ def asarray(
     With `copy=False`, the result shares memory with `obj`, or the call fails.
     """
     dtype, device = optional_dtype(dtype), device or ctx
-    if is_symbol(obj):
-        return obj if dtype is None else apply(elementwise.cast, (obj,), (dtype, False))
     if copy is False and isinstance(obj, numpy.ndarray):
         obj = conversion.borrow(multiarray.ndarray, obj, choose_device(device))
     if isinstance(obj, NDArray):

@@ -9,6 +9,7 @@ from ndengine.frontend.array import power_call
 from ndengine.frontend.calls import require_default
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
+from ndengine.numpy import multiarray
 from ndengine.numpy.calls import apply, named
 from ndengine.ops import (
     arithmetic,
@@ -152,7 +153,6 @@ left_shift = _binary(logic.left_shift)
 right_shift = _binary(logic.right_shift)
 gcd = _binary(logic.gcd)
 lcm = _binary(logic.lcm)
-matmul = _binary(products.matmul)
 
 
 def power(x1: Any, x2: Any, out: Any = None, **kwargs: Any) -> ndarray:
@@ -160,6 +160,13 @@ def power(x1: Any, x2: Any, out: Any = None, **kwargs: Any) -> ndarray:
     if kwargs:
         return _ufunc(transcendental.power, (x1, x2), out, **kwargs)
     return apply(*power_call(x1, x2), out)
+
+
+def matmul(a: Any, b: Any, out: Any = None, **kwargs: Any) -> ndarray:
+    """The matrix product. Axes before the last two broadcast, and a vector acts as a matrix."""
+    if out is None and not kwargs:
+        return invoke(products.matmul, (a, b), (), multiarray.ndarray)
+    return _ufunc(products.matmul, (a, b), out, **kwargs)
 
 
 def dot(a: Any, b: Any, out: Any = None) -> ndarray:
@@ -189,12 +196,12 @@ def angle(z: Any, deg: bool = False) -> ndarray:
 
 def clip(
     a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: Any = None,
-    *,
     min: Any = None,
     max: Any = None,
+    out: Any = None,
+    *,
+    a_min: Any = None,
+    a_max: Any = None,
 ) -> ndarray:
     """`a` held between two bounds, of which either may be None."""
     low, high = min if a_min is None else a_min, max if a_max is None else a_max

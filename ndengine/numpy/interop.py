@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -106,40 +104,37 @@ def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[s
     return result
 
 
-@functools.cache
-def _counterpart(function: Any) -> tuple[Any, inspect.Signature] | None:
-    """Our function with the name and the place of one of NumPy's."""
-    place = getattr(function, "__module__", None) or ""
-    if place in ("numpy", "numpy.linalg", "numpy.fft"):
-        ours = getattr(sys.modules.get(f"ndengine.{place}"), function.__name__, None)
-        if ours is not None:
-            return ours, inspect.signature(ours)
-    return None
+def _counterpart(function: Any) -> Any:
+    """Our function with the name and the place of one of NumPy's, or None."""
+    place = getattr(function, "__module__", "numpy")
+    if place not in ("numpy", "numpy.linalg", "numpy.fft"):
+        return None
+    return getattr(sys.modules[f"ndengine.{place}"], function.__name__, None)
 
 
-def array_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _is_familiar(kind: type) -> bool:
+    """Whether a type has no behaviour of its own to lose, as a masked array or a Series has."""
+    return (
+        issubclass(kind, NDArray) or kind is numpy.ndarray or not hasattr(kind, "__array_ufunc__")
+    )
+
+
+def array_function(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Serve a call of a NumPy function: with ours if that takes the arguments, else on copies."""
-    outs = kwargs.get("out")
+    outs = args[0] if function is numpy.copyto and args else kwargs.get("out")
     into_numpy = any(
         isinstance(x, numpy.ndarray) for x in (outs if type(outs) is tuple else [outs])
     )
-    writes_first = function is numpy.copyto and not isinstance(args[0], NDArray)
-    if (found := _counterpart(function)) and not into_numpy and not writes_first:
-        ours, signature = found
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError:
-            pass
-        else:
-            with contextlib.suppress(UnsupportedError):
-                return ours(*args, **kwargs)
+    if not into_numpy and all(map(_is_familiar, types)) and (ours := _counterpart(function)):
+        with contextlib.suppress(TypeError, UnsupportedError):
+            return ours(*args, **kwargs)
     return _in_numpy(function.__name__, function, args, kwargs)
 
 
 def array_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
     """Serve a call of a ufunc, or of one of its methods."""
     if method == "__call__" and getattr(numpy, ufunc.__name__, None) is ufunc:
-        return array_function(ufunc, inputs, kwargs)
+        return array_function(ufunc, map(type, inputs), inputs, kwargs)
     return _in_numpy(ufunc.__name__, getattr(ufunc, method), inputs, kwargs)
 
 

@@ -214,6 +214,8 @@ def dsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[ndarray, ...]:
     """Copies of the slices of x along an axis."""
+    if isinstance(x, NDArray) and not len(moveaxis(x, axis, 0)):
+        return ()  # an op has at least one result
     return tuple(apply(arrangement.unstack, (x,), (axis,)))
 
 

@@ -101,7 +101,7 @@ class ndarray(NumpyMethods, Array):
         return interop.array_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return interop.array_function(func, args, kwargs)
+        return interop.array_function(func, types, args, kwargs)
 
     def __str__(self) -> str:
         return str(self.asnumpy()) + ("" if self.device is cpu() else f" @{self.device}")

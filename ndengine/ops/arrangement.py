@@ -16,7 +16,7 @@ from ndengine.ops.indexing import ARRAY, gather, take
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
-from ndengine.ops.shape import along, concatenate, flat, join, swapaxes, transpose
+from ndengine.ops.shape import alike, along, concatenate, flat, join, swapaxes, transpose
 from ndengine.ops.witnesses import like
 from ndengine.storage.dtypes import INT64
 from ndengine.storage.spec import Shape, Spec
@@ -118,10 +118,11 @@ _STACKINGS = ("hstack", "vstack", "dstack", "column_stack")
 def stack_as(*parts: Node, how: str) -> Node:
     """Join arrays as "hstack", "vstack", "dstack" or "column_stack" does."""
     ndim, axis = dict(zip(_STACKINGS, ((1, 1), (2, 0), (3, 2), (2, 1)), strict=True))[how]
+    parts = alike(parts)
     if how == "column_stack":
         parts = tuple(x.reshape((x.size, 1)) if x.ndim < 2 else x for x in parts)
     parts = tuple(at_least.body(x, ndim=ndim) for x in parts)
-    return concatenate.body(*parts, axis=min(axis, parts[0].ndim - 1) if parts else 0)
+    return concatenate.body(*parts, axis=min(axis, parts[0].ndim - 1))
 
 
 @composite(samples=[Sample(floats(3, 1), floats(2), expect=np.broadcast_arrays)])

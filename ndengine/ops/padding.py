@@ -48,7 +48,7 @@ def _margin(x: Node, axis: int, width: int, mode: str, value: Any) -> Node:
     whole = dtypes.rank(x.dtype) < 2
     if mode == "linear_ramp":
         edge, start = along(x, axis, 0, 1).astype(dtypes.FLOAT64), value or 0
-        ramp = positions_along(shape, axis) * ((edge - start) / width) + start
+        ramp = positions_along(shape, axis) * ((edge - start) / max(width, 1)) + start
         return (floor(ramp) if whole else ramp).astype(x.dtype)
     part = along(x, axis, 0, value)
     if whole and mode in ("mean", "median"):

@@ -111,6 +111,14 @@ def along(x: Node, axis: int, start: int | None, stop: int | None, step: int | N
     return x[(slice(None),) * axis + (slice(start, stop, step),)]
 
 
+def alike(parts: Sequence[Node]) -> tuple[Node, ...]:
+    """Some arrays and numbers, at least one, in their common dtype."""
+    if not parts:
+        raise ShapeError("it needs at least one array.")
+    dtype = common_dtype(parts)
+    return tuple(part.astype(dtype) for part in parts)
+
+
 def _join_spec(parts: Sequence[Spec], axis: int) -> Spec:
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     return Spec((*before, sum(part.shape[axis] for part in parts), *after), parts[0].dtype)
@@ -157,15 +165,14 @@ join = Op(
 )
 def concatenate(*parts: Node, axis: int | None = 0) -> Node:
     """Join arrays along an existing axis. With no axis, they are flattened first."""
-    if not parts:
-        raise ShapeError("it needs at least one array.")
+    parts = alike(parts)
     if axis is None:
         parts, axis = tuple(map(flat, parts)), 0
-    axis, dtype = normal_axis(axis, parts[0].ndim), common_dtype(parts)
+    axis = normal_axis(axis, parts[0].ndim)
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))
         raise ShapeError(f"the shapes {shapes} differ in more than axis {axis}.")
-    return join(*(part.astype(dtype) for part in parts), axis=axis)
+    return join(*parts, axis=axis)
 
 
 @composite(
@@ -173,4 +180,4 @@ def concatenate(*parts: Node, axis: int | None = 0) -> Node:
 )
 def stack(*parts: Node, axis: int = 0) -> Node:
     """Join arrays of one shape along a new axis."""
-    return concatenate(*(expand_dims(part, axis) for part in parts), axis=axis)
+    return concatenate(*(expand_dims(part, axis) for part in alike(parts)), axis=axis)
