@@ -1,6 +1,7 @@
 """Each thing that an `Op` can declare, the Imperative singleton, and the memory pool."""
 
 import contextlib
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -389,6 +390,14 @@ def test_a_block_is_reused_only_after_its_last_view_dies(empty_pool):
     assert address % 64 == 0
     mx.cpu().empty_cache()
     assert pool.usage()["idle"] == 0
+
+
+def test_dropping_an_array_runs_no_python_in_which_ctrl_c_would_be_lost():
+    array, events = pool.empty((MIB,), FLOAT32), []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    del array
+    sys.setprofile(None)
+    assert "call" not in events
 
 
 def test_changing_sizes_do_not_pile_up(empty_pool):
