@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 import ndengine as mx
 from ndengine import deferred_compute as dc
 from ndengine import nd, npx, sym
+from ndengine.graph.attribute_text import find_op
+from ndengine.ops.registry import REQUIRED
 
 DATA = Path(__file__).parent / "data"
 SHARED = Path(os.environ.get("MXNET_FILES", Path(__file__).parents[2] / "shared" / "mxnet-files"))
@@ -64,6 +66,7 @@ def test_all_unknown_operators_are_named():
         (document(node("Reshape", 0, shape="__import__('os')")), "cannot be read"),
         (document(node("split", 0, num_outputs=str(10**12))), "a graph has 1 to"),
         (document(node("_ndengine_transpose", 0, axes="[" * 999)), "nest more than 32"),
+        (document(node("_ndengine_gemm", 0, 0)), "gemm is a step inside other ops"),
         (document(attrs={"ndengine_format": ["int", 2]}), "later version"),
     ],
 )
@@ -117,9 +120,6 @@ def test_the_format_stays_readable():
 
 def test_saved_op_names_keep_their_meaning():
     """Files name ndengine's own ops and attributes, so none may go, be renamed, or need more."""
-    from ndengine.graph.attribute_text import find_op
-    from ndengine.ops.registry import REQUIRED
-
     for line in (DATA / "saved-ops.txt").read_text().splitlines():
         name, *attrs = line.split()
         op = find_op(name)

@@ -10,11 +10,14 @@ from typing import Any
 
 from ndengine.errors import ArgumentError, MXNetError, UnsupportedError, blame
 from ndengine.graph.attribute_text import decode, encode, find_op, parse_json, shown_attrs
+from ndengine.graph.own_ops import barrier, random_vjp, vjp
 from ndengine.graph.probing import REFUSALS
 from ndengine.graph.shape_inference import has_open_shape
 from ndengine.graph.spelling import is_mxnets
 from ndengine.graph.vertex import Entry, Vertex, walk
 from ndengine.ops.classic import TABLE, Classic, is_annotation, output_count, parse_attrs
+from ndengine.ops.families import Reduction
+from ndengine.ops.indexing import window_update
 from ndengine.ops.registry import Op
 from ndengine.storage.spec import SCALARS
 
@@ -25,6 +28,7 @@ FORMAT = 1
 _OWN = "_ndengine_"
 #: Attributes that have a default here, and none or another in MXNet.
 _INSISTED = frozenset({"dim", "dtype", "indices", "num_layers", "output_size", "scalar"})
+_SELF_CHECKING = barrier, window_update
 #: Notes that MXNet takes with or without the underscores of `__lr_mult__`.
 BARE_NOTES = (
     "ctx_group",
@@ -34,6 +38,16 @@ BARE_NOTES = (
     "profiler_scope",
     "wd_mult",
 )
+
+
+def _require_checked(vertex: Vertex) -> None:
+    """Keep out of files the primitives whose generated code trusts a composite's checks."""
+    op, named = vertex.op, vertex.named_attrs
+    while op in (vjp, random_vjp):
+        op = named["op"]
+        named = op.unpack(named["attrs"])
+    if op is not None and (op.native or isinstance(op, Reduction)) and op not in _SELF_CHECKING:
+        raise UnsupportedError(f"{op.name} is a step inside other ops, and cannot be in a file.")
 
 
 def note_key(key: str, on_op: bool) -> str:
@@ -68,6 +82,8 @@ def _op_and_attrs(vertex: Vertex, exact: bool, numpy_shapes: bool) -> tuple[str,
             attrs["shape"] = attrs["shape"].replace("-1", "0")
         counted = op.variadic and "num_outputs" not in op.attrs
         return vertex.kind, attrs | ({"num_args": str(len(vertex.inputs))} if counted else {})
+    if not exact:
+        _require_checked(vertex)
     if find_op(op.name) is not op:
         raise UnsupportedError(f"{op.name} is not a registered op, so it cannot be saved.")
     attrs = {key: encode(value) for key, value in vertex.named_attrs.items()}
@@ -131,8 +147,8 @@ def _strings(node: Mapping[str, Any], key: str) -> dict[str, str]:
 
 
 class _Reader:
-    def __init__(self, versions: Mapping[str, int]) -> None:
-        self.versions, self.values = versions, 0
+    def __init__(self, versions: Mapping[str, int], exact: bool) -> None:
+        self.versions, self.exact, self.values = versions, exact, 0
         self.vertices: list[Vertex] = []
 
     def vertex_at(self, place: Any) -> Vertex:
@@ -161,6 +177,8 @@ class _Reader:
             vertex = _own_call(op, name, inputs, texts, notes)
         else:
             vertex = self._mxnet_call(TABLE[node["op"]], name, inputs, texts)
+        if not self.exact:
+            _require_checked(vertex)
         self.values += vertex.count
         if vertex.count < 1 or self.values > MAX_VALUES:
             raise ArgumentError(f"it has {vertex.count} outputs; a graph has 1 to {MAX_VALUES}.")
@@ -213,8 +231,8 @@ def _attach_notes(vertex: Vertex, notes: Mapping[str, str]) -> None:
             vertex.notes[note_key(key, vertex.op is not None)] = text
 
 
-def loads(text: str | bytes) -> list[Entry]:
-    """The outputs of the graph that `text` describes."""
+def loads(text: str | bytes, *, exact: bool = False) -> list[Entry]:
+    """The outputs of the graph that `text` describes. `exact` is for trusted text from `dumps`."""
     if len(text) > MAX_CHARACTERS:
         raise ArgumentError(f"it is longer than the limit of {MAX_CHARACTERS} characters.")
     try:
@@ -237,7 +255,7 @@ def loads(text: str | bytes) -> list[Entry]:
     names = {_expect(node.get("op"), str, "the op of a node") for node in nodes} - {"null"}
     if unknown := sorted(name for name in names if _op_named(name) is None):
         raise UnsupportedError(f"ndengine has no operator called {', '.join(unknown)}.")
-    reader = _Reader(versions)
+    reader = _Reader(versions, exact)
     for place, node in enumerate(nodes):
         try:
             reader.add(node)

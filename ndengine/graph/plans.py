@@ -125,7 +125,9 @@ class Compiled:
                 kind = kinds.get(home, "temporary")
                 values[entry.name] = Placement(kind, nbytes, offsets.get(home), tenants.get(home))
                 tenants[home] = entry.name
-        return MemoryPlan(values, total, sum(x.spec.nbytes for x in homes if homes[x] in offsets))
+        stored = {x.source()[0] for group in lowering.groups for x in group.reads}
+        unshared = sum(x.spec.nbytes for x in stored if homes.get(x) in offsets)
+        return MemoryPlan(values, total, unshared)
 
 
 def _whole(node: Node) -> Node:

@@ -104,8 +104,9 @@ class Form(NamedTuple):
 
 
 def _examples(form: Form, types: Sequence[DType]) -> Iterator[list[Spec]]:
-    for rank in _RANKS:
-        shapes = [(form.round_size(12),) * rank] * len(types)
+    usual = [(form.round_size(12) * (1 + rank % 2),) * rank for rank in _RANKS]
+    for shape in (*usual, *((size,) for size in form.sizes_in_attrs())):
+        shapes = [shape] * len(types)
         filled = form.filled(shapes)
         with contextlib.suppress(*REFUSALS):
             specs = [Spec(filled.get(k, shapes[k]), dtype) for k, dtype in enumerate(types)]

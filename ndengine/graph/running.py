@@ -24,7 +24,8 @@ from ndengine.storage.device import current_device
 
 def optional_labels(order: Sequence[Vertex], outputs: Sequence[Entry]) -> set[str]:
     """The variables that only the gradients of loss outputs read, so inference can do without."""
-    labels, others = set(), {x.vertex.name for x in outputs}
+    labels: set[str] = set()
+    others = {x.vertex.name for x in outputs}
     for vertex in order:
         op, slots = vertex.op, vertex.slots
         for k, x in enumerate(vertex.inputs):

@@ -142,7 +142,7 @@ class _Solver:
         if len(moving) != 1 or start is None:
             return {}
         group, end = moving[0]
-        size = low + (wanted - start) * (high - low) // (end - start)  # type: ignore[operator]
+        size = low + (wanted - start) * (high - low) // (end - start)
         fits = [result(group, n) == wanted for n in (size - 1, size, size + 1)]
         return dict.fromkeys(group, size) if fits == [False, True, False] else {}
 

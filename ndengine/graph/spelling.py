@@ -224,6 +224,7 @@ _RULES: dict[str, Function] = {
     "embedding": _embedding,
     "expand_dims": lambda mx, x, axis: mx("expand_dims", x, axis=axis),
     "fold_max": lambda mx, x, axes: mx("_npi_max", x, axis=axes, keepdims=True),
+    "fold_min": lambda mx, x, axes: mx("_npi_min", x, axis=axes, keepdims=True),
     "fold_sum": lambda mx, x, axes: mx("_npi_sum", x, axis=axes, keepdims=True),
     "full": _full,
     "full_like": lambda mx, x, value, dtype: mx(

@@ -38,7 +38,7 @@ Findings = tuple[Any, Any, Any]
 
 
 def _unpickled(cls: type[SymbolBase], text: str) -> SymbolBase:
-    return cls(json_format.loads(text))
+    return cls(json_format.loads(text, exact=True))
 
 
 class SymbolBase:
@@ -193,7 +193,7 @@ class SymbolBase:
         names = self.list_arguments() if args else []
         if len(args) > len(names):
             raise ArgumentError(f"{caller}: got {len(args)} values for the arguments {names}.")
-        return dict(zip(names, args, strict=False)) | kwargs
+        return dict(zip(names, args, strict=False)) | dict(kwargs)
 
     def _zero_is_unknown(self) -> bool:
         return not (self.numpy_shapes or Imperative().is_np_shape())

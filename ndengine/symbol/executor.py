@@ -288,9 +288,9 @@ def allocate_and_bind(
             raise UnsupportedError(f"simple_bind: {name} is {stype}, but arrays are dense here.")
         specs[name] = Spec(sizes[Entry(vertex)], types[Entry(vertex)], devices[vertex])
 
-    def array(name: str, lender: Mapping[str, Any] | None, key: str | None) -> Any:
+    def array(name: str, lender: Mapping[str, Any], key: str | None) -> Any:
         spec = specs[name]
-        if lender is not None and (x := lender.get(name)) is not None:
+        if (x := lender.get(name)) is not None:
             if x._spec.dense() is not spec:
                 raise ShapeError(f"simple_bind: the shared {name} is {x._spec}, not {spec}.")
             return x
@@ -305,9 +305,9 @@ def allocate_and_bind(
     args, grads = {}, {}
     for name, req in requests.items():
         lender = shared_exec if name in (shared_arg_names or ()) else None
-        args[name] = array(name, lender and lender.arg_dict, name)
+        args[name] = array(name, lender.arg_dict if lender else {}, name)
         if req != "null":
-            grads[name] = array(name, lender and lender.grad_dict, f"grad of {name}")
-    lent = shared_exec and shared_exec.aux_dict
+            grads[name] = array(name, lender.grad_dict if lender else {}, f"grad of {name}")
+    lent = shared_exec.aux_dict if shared_exec else {}
     states = {name: array(name, lent, None) for name in self.list_auxiliary_states()}
     return Executor(self, ctx, args, grads, requests, states, group2ctx)

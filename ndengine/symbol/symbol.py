@@ -184,7 +184,7 @@ class NumpySymbol(Symbol):
     __lt__, __le__ = _numpy("less")[0], _numpy("less_equal")[0]
     __gt__, __ge__ = _numpy("greater")[0], _numpy("greater_equal")[0]
 
-    def __pow__(self, exponent: Any) -> NumpySymbol:  # type: ignore[override]
+    def __pow__(self, exponent: Any) -> NumpySymbol:
         return invoke(*power_call(self, exponent))
 
     def __neg__(self) -> NumpySymbol:
