@@ -50,6 +50,7 @@ __all__ = [
 #: What is imported at first use: {name: module, or "module:member"}.
 _LAZY = {
     "sym": "symbol", "visualization": "viz", "AttrScope": "attribute:AttrScope",
+    "executor": "symbol.executor",
     **{name: name for name in (
         "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol",
         "viz",
@@ -71,4 +72,10 @@ def _get_symbol(x: Any) -> Any:
     return __getattr__("symbol").tracing.get_symbol(x)
 
 
-vars(autograd)["get_symbol"] = _get_symbol
+def _cached_op(sym: Any, flags: Any = (), thread_safe: bool = False) -> Any:
+    """A symbol as one compiled op of its inputs. The options only tune MXNet's executor."""
+    return __getattr__("executor").compiled(sym)
+
+
+# MXNet keeps these two below the symbols that they need.
+vars(autograd)["get_symbol"], vars(nd)["CachedOp"] = _get_symbol, _cached_op

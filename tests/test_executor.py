@@ -123,6 +123,14 @@ def test_shapes_that_depend_on_the_data():
     assert grad.tolist() == [2, 0, 2]
 
 
+def test_a_symbol_as_a_recorded_op():
+    x = leaf([1, 2])
+    with mx.autograd.record():
+        y = nd.CachedOp(a * a + b)(x, x)
+    y.backward()
+    assert (y.tolist(), x.grad.tolist()) == ([2, 6], [3, 5])
+
+
 def test_mistakes():
     x = nd.ones((2,))
     with pytest.raises(ValueError, match="no array for b"):

@@ -153,6 +153,7 @@ def numpy_program(x, y, index):
         np_.flip(x), np_.tril(x), npx.softmax(x, axis=0),
         x.flatten(), x.detach(), np_.roll(x, 1, 0), npx.relu(x), npx.sigmoid(x),
         npx.log_softmax(x), npx.pick(x, index), npx.dropout(x), npx.one_hot(index, 4),
+        npx.pick(x[0], index[1]), np_.clip(index, 0.5, 2.5), np_.where(index > 0, index, 0.0),
     ]
     # fmt: on
 

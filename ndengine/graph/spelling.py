@@ -75,7 +75,7 @@ _SAME = {
     "batch_norm": "BatchNorm", "broadcast_to": "_npi_broadcast_to", "copy": "_copy",
     "group_norm": "GroupNorm", "instance_norm": "InstanceNorm",
     "l2_normalization": "L2Normalization", "layer_norm": "LayerNorm", "leaky_relu": "LeakyReLU",
-    "log_softmax": "log_softmax", "lrn": "LRN", "one_hot": "one_hot", "pick": "pick",
+    "log_softmax": "log_softmax", "lrn": "LRN", "one_hot": "one_hot",
     "pooling": "Pooling", "softmax": "softmax", "stack": "stack", "stop_gradient": "BlockGrad",
     "gemm": "_npi_matmul", "reshaped_view": "Reshape", "tile": "tile", "round": "_npi_around",
     **{
@@ -117,12 +117,28 @@ def _with_number(mx: Speller, name: str, inputs: Sequence[Any]) -> Entry:
     return mx(f"_{name}_scalar", inputs[0], scalar=_number(inputs[1]))
 
 
+def _floating(mx: Speller, x: Any, wanted: bool) -> Any:
+    """`x`, promoted if `wanted`. Some operators would keep integers integers beside a float."""
+    return mx("_npi_multiply_scalar", x, scalar=1.0, is_int=False) if wanted else x
+
+
 def _where(mx: Speller, condition: Any, x: Any, y: Any) -> Entry:
     if type(x) is type(y) is Entry:
         return mx("_npi_where", condition, x, y)
-    if type(x) is Entry:
-        return mx("_npi_where_rscalar", condition, x, scalar=_number(y))
-    return mx("_npi_where_lscalar", condition, y, scalar=_number(x))
+    side, array, number = ("r", x, y) if type(x) is Entry else ("l", y, x)
+    array = _floating(mx, array, type(number) is float)
+    return mx(f"_npi_where_{side}scalar", condition, array, scalar=_number(number))
+
+
+def _clip(mx: Speller, x: Any, low: Any, high: Any) -> Entry:
+    x = _floating(mx, x, float in (type(low), type(high)))
+    return mx("clip", x, a_min=_number(low), a_max=_number(high))
+
+
+def _pick(mx: Speller, x: Any, index: Any, axis: int, keepdims: bool, mode: str) -> Entry:
+    # Left to drop the axis itself, MXNet's would never give a 0-d result.
+    picked = mx("pick", x, index, axis=axis, keepdims=True, mode=mode)
+    return picked if keepdims else mx("_npi_squeeze", picked, axis=axis)
 
 
 def _index(mx: Speller, x: Entry, key: Sequence[Any]) -> Entry:
@@ -213,7 +229,7 @@ _MODES = ("training", "always")
 # fmt: off
 _RULES: dict[str, Function] = {
     "cast": lambda mx, x, dtype: mx("Cast", x, dtype=dtype),
-    "clip": lambda mx, x, low, high: mx("clip", x, a_min=_number(low), a_max=_number(high)),
+    "clip": _clip,
     "concatenate": _concatenate,
     "convolution": _weighted("Convolution"),
     "cumsum": _cumsum,
@@ -234,6 +250,7 @@ _RULES: dict[str, Function] = {
     "gelu": lambda mx, x: mx("LeakyReLU", x, act_type="gelu"),
     "index": _index,
     "join": _concatenate,
+    "pick": _pick,
     "prelu": lambda mx, x, gamma: mx("LeakyReLU", x, gamma, act_type="prelu"),
     "ravel": lambda mx, x, order: mx("_np_reshape", x, newshape=-1, order=_only(order, "C")),
     "reshape": lambda mx, x, shape: mx("_np_reshape", x, newshape=shape),
@@ -242,7 +259,7 @@ _RULES: dict[str, Function] = {
         "_npi_power_scalar", x, scalar=exponent, is_int=not floating),
     "softplus": lambda mx, x: mx("Activation", x, act_type="softrelu"),
     "sparse_cross_entropy": lambda mx, x, label, axis: mx(
-        "_npi_negative", mx("pick", mx("log_softmax", x, axis=axis), label, axis=axis)),
+        "_npi_negative", _pick(mx, mx("log_softmax", x, axis=axis), label, axis, False, "clip")),
     "swapaxes": lambda mx, x, axis1, axis2: mx("SwapAxis", x, dim1=axis1, dim2=axis2),
     "split": _split,
     "std": _spread("_npi_std"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ndengine import autograd, modes
@@ -244,6 +244,21 @@ class Executor:
     def debug_str(self) -> str:
         """The graph that is run, as text."""
         return self.get_optimized_symbol().debug_str()
+
+
+def compiled(symbol: SymbolBase) -> Callable[..., Any]:
+    """A symbol as one compiled op, which takes an array for each of `list_inputs`."""
+    replay = Replay(symbol.entries, symbol.array_class)
+    names = list(replay.variables)
+    function = replay.compiled({}, names)
+
+    def call(*arrays: NDArray) -> Any:
+        if len(arrays) != len(names):
+            raise ArgumentError(f"CachedOp: got {len(arrays)} arrays, for {names}.")
+        results = function(*arrays)
+        return results[0] if len(results) == 1 else results
+
+    return call
 
 
 def _complete_shapes(
