@@ -19,6 +19,8 @@ from ndengine.deferred import tracer
 
 #: Calls that MXNet does not have.
 BEYOND = """
+np.repeat(np.tile(v, 8), np.tile(i, 10)); np.delete(np.tile(c, 2), np.arange(48) % 3 > 0)
+np.pad(np.tile(v, 9), 11, 'reflect'); np.gradient(u[:2], u[1:]); np.round(a * 1j); np.delete(u, i)
 np.exp2(u); np.sinc(u); np.nextafter(a, b); np.angle(a); np.imag(a); np.conj(a * 1j)
 np.real(a * 1j); np.geomspace(1, 100, 3); np.linspace(u, 2, 3, axis=1, retstep=True)
 np.linspace(-3, 3, 5, dtype=int); np.linspace(0, 1, 1); np.linspace(0, 1, 0)
@@ -69,7 +71,7 @@ def test_values_are_those_of_numpy(call):
     expected = evaluate(numpy, call, {name: x.copy() for name, x in VALUES.items()})
     results = evaluate(np, call, operands())
     assert_same(results, expected)
-    if "arange" not in call:
+    if not call.startswith("np.arange"):
         assert [numpy.asarray(x).dtype.kind for x in results] == [
             numpy.asarray(x).dtype.kind for x in expected
         ]

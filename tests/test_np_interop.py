@@ -106,6 +106,11 @@ def test_pickle_and_deepcopy(dtype):
         assert np.array_equal(twin, x) and not np.shares_memory(twin, x)
 
 
+def test_copyto_another_device_and_dtype():
+    there = np.zeros(2, "int32", ctx=mx.cpu(1))
+    assert np.ones(2).copyto(there) is there and there.tolist() == [1, 1]
+
+
 def test_text():
     assert repr(np.eye(2)) == "array([[1., 0.],\n       [0., 1.]])"
     assert repr(np.ones(1, "int8", ctx=mx.cpu(1))) == "array([1], dtype=int8, device=cpu(1))"

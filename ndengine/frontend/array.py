@@ -166,7 +166,7 @@ class Array(NDArray):
         if other.device is self.device:
             return invoke_into(indexing_ops.overwrite, (other, self), (), other)
         return invoke_into(
-            elementwise.to_device, (self.astype(other.dtype, False),), (other.device,), other
+            elementwise.to_device, (self.astype(other.dtype, copy=False),), (other.device,), other
         )
 
     def as_np_ndarray(self) -> Any:

@@ -10,19 +10,20 @@ import numpy as np
 from ndengine import conversion
 from ndengine.errors import IndexingError, blame
 from ndengine.history import is_watched
-from ndengine.imperative import invoke, invoke_into
+from ndengine.imperative import in_place_operator, invoke, invoke_into
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, share
 from ndengine.ops import choosing, elementwise, indexing, shape
 from ndengine.ops.indexing import ARRAY, Key, thaw
 from ndengine.ops.registry import remember
 from ndengine.storage import dtypes
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import SCALARS, Spec
 
 _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
 _WHOLE = (None, None, None)
 #: The spec of a view, by its base's spec and its own shape and strides.
 _view_specs: dict[Any, Spec] = {}
+_overwrite = in_place_operator(indexing.overwrite)
 
 
 def _plain_view(x: NDArray, data: Any) -> NDArray:
@@ -88,7 +89,8 @@ def _chosen(x: Any, part: Any, axis: int) -> list[Any]:
             invoke(indexing.nonzero, (part,)) if isinstance(part, NDArray) else list(part.nonzero())
         )
     if isinstance(part, np.ndarray) and isinstance(x, NDArray) and part.size and axis < x.ndim:
-        for position in (int(part.min()), int(part.max())):
+        few = part.size < 32  # for which a Python loop is quicker than two NumPy reductions
+        for position in part.ravel().tolist() if few else (int(part.min()), int(part.max())):
             if not -x.shape[axis] <= position < x.shape[axis]:
                 raise IndexingError(
                     f"{position} is out of range for axis {axis} of shape {x.shape}."
@@ -146,6 +148,8 @@ def get_item(x: Any, key: Any) -> Any:
                 return _plain_view(x, x._data[key if ... in key else (*key, ...)])
         except (AttributeError, TypeError, IndexError, ValueError, OverflowError):
             pass  # x has no buffer, or the key is bad; the general path deals with both
+    if isinstance(key, NDArray) and key._spec.dtype.kind == "i":
+        return invoke(indexing.gather, (x, key), ((ARRAY,),))
     key, arrays, x = _parse(x, key)
     return invoke(indexing.gather, (x, *arrays), (key,)) if arrays else _basic_view(x, key)
 
@@ -155,8 +159,13 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
     if isinstance(value, NDArray):
         if value.device is not x.device:
             value = invoke(elementwise.to_device, (value,), (x.device,))
-    elif not np.isscalar(value):
+    elif type(value) not in SCALARS and not isinstance(value, np.generic):
         value = conversion.from_data(type(x), value, x.dtype, x.device)
+    modes, kind = thread.modes, type(key)
+    basic = kind is int or (kind is tuple and _BASIC.issuperset(map(type, key)))
+    if basic and not modes.recording and modes.intercept is None:
+        _overwrite(get_item(x, key), value)
+        return
     if isinstance(key, NDArray) and _is_mask(key) and not getattr(value, "ndim", 0):
         try:
             _check_mask(x, key, 0)
@@ -172,4 +181,4 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
     else:
         whole = key == (Ellipsis,) or key.count(_WHOLE) == len(key) <= x.ndim
         part = x if whole else _basic_view(x, key, value)
-        invoke_into(indexing.overwrite, (part, value), (), part)
+        _overwrite(part, value)

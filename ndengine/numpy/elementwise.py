@@ -186,6 +186,8 @@ def modf(x: Any, out: Any = None) -> tuple[ndarray, ndarray]:
 
 def round(x: Any, decimals: int = 0, out: Any = None) -> ndarray:
     """Round to some decimal places; ties go to even."""
+    if not decimals:
+        return rint(x, out)
     return apply(arithmetic.round_, (x,), (decimals,), out)
 
 

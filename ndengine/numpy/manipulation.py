@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy
+
+from ndengine.conversion import is_symbol
 from ndengine.errors import ArgumentError, blame
 from ndengine.frontend.calls import as_shape, require_default
 from ndengine.ndarray import NDArray
 from ndengine.numpy.calls import apply, as_operand, plain, several
-from ndengine.ops import arrangement, creation, diagonals, elementwise, families, padding
+from ndengine.ops import arrangement, creation, diagonals, elementwise, families, indexing, padding
 from ndengine.ops import shape as shapes
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Shape
@@ -189,12 +192,12 @@ def block(arrays: Any) -> ndarray:
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
     """Copies of the pieces of an axis: some number of equal ones, or cut at some positions."""
-    return apply(arrangement.split, (ary,), (plain(indices_or_sections), axis, True))
+    return apply(arrangement.split, (ary,), (_whole(indices_or_sections), axis, True))
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
     """`split`, but the first pieces may be one longer than the rest."""
-    return apply(arrangement.split, (ary,), (plain(indices_or_sections), axis, False))
+    return apply(arrangement.split, (ary,), (_whole(indices_or_sections), axis, False))
 
 
 def vsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
@@ -204,7 +207,7 @@ def vsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
 
 def hsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
     """`split` along the second axis, or the only one."""
-    return apply(arrangement.split, (ary,), (plain(indices_or_sections), None, True))
+    return apply(arrangement.split, (ary,), (_whole(indices_or_sections), None, True))
 
 
 def dsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
@@ -224,9 +227,33 @@ def tile(A: Any, reps: Any) -> ndarray:
     return apply(arrangement.tile, (A,), (as_shape(reps),))
 
 
+def _whole(numbers: Any) -> Any:
+    """Counts or positions as an attribute. Arrays are floats by default, so they may be."""
+    floats = isinstance(numbers, NDArray) and dtypes.is_float(numbers.dtype)
+    return plain(numbers.astype(dtypes.INT64) if floats else numbers)
+
+
+def _is_long(numbers: Any) -> bool:
+    """Whether these are too many to be an attribute, each value of which costs a plan."""
+    return (len(numbers) if isinstance(numbers, list) else getattr(numbers, "size", 0)) > 32
+
+
+def _chosen(name: str, a: Any, axis: int | None, numbers: Any) -> ndarray:
+    """Take the positions that NumPy's `repeat` or `delete` leaves of all those along an axis."""
+    a, numbers = as_operand(a), numpy.asarray(numbers)
+    try:
+        line = numpy.arange(a.size if axis is None else a.shape[families.normal_axis(axis, a.ndim)])
+        line = getattr(numpy, name)(line, numbers if numbers.dtype == bool else numbers.astype(int))
+    except (ValueError, IndexError) as error:
+        raise blame(name, error) from None
+    return apply(indexing.take, (a, line), (axis, "raise"))
+
+
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> ndarray:
     """Each element repeated along an axis, or in the flattened array."""
-    return apply(arrangement.repeat, (a,), (plain(repeats), axis))
+    if _is_long(repeats) and not is_symbol(a):
+        return _chosen("repeat", a, axis, repeats)
+    return apply(arrangement.repeat, (a,), (_whole(repeats), axis))
 
 
 def resize(a: Any, new_shape: Any) -> ndarray:
@@ -281,11 +308,13 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> ndarra
 
 
 def _places(obj: Any) -> Any:
-    return ("slice", obj.start, obj.stop, obj.step) if isinstance(obj, slice) else plain(obj)
+    return ("slice", obj.start, obj.stop, obj.step) if isinstance(obj, slice) else _whole(obj)
 
 
 def delete(arr: Any, obj: Any, axis: int | None = None) -> ndarray:
     """An array without some positions along an axis, or of the flattened array."""
+    if _is_long(obj) and not is_symbol(arr):
+        return _chosen("delete", arr, axis, obj)
     return apply(padding.delete, (arr,), (_places(obj), axis))
 
 

@@ -173,19 +173,38 @@ def tile(x: Node, *, reps: Ints) -> Node:
     return broadcast_to(spread, tuple(itertools.chain(*pairs))).reshape(list(map(math.prod, pairs)))
 
 
-#: The positions that an op chooses when they follow from its attributes alone.
 table = Op(
     "table",
-    doc="A constant vector of int64.",
-    kernel=lambda xp, *, numbers: xp.array(numbers, INT64),
-    infer=lambda numbers: Spec((len(numbers),), INT64),
-    samples=[Sample(numbers=(3, 1), expect=lambda: np.array([3, 1]))],
+    doc="A constant vector of int64, given as bytes.",
+    kernel=lambda xp, *, numbers, out: xp.copyto(out, xp.frombuffer(numbers, INT64)),
+    infer=lambda numbers: Spec((len(numbers) // INT64.itemsize,), INT64),
+    samples=[Sample(numbers=np.array([3, 1]).tobytes(), expect=lambda: np.array([3, 1]))],
 )
+_MOST_RUNS = 8
 
 
 def rearranged(x: Node, axis: int, function: Any) -> Node:
     """Do along an axis what `function` does to a NumPy vector, if it only chooses elements."""
-    return take(x, table(tuple(function(np.arange(x.shape[axis])).tolist())), axis)
+    chosen = function(np.arange(x.shape[axis], dtype=INT64))
+    starts = np.flatnonzero(np.diff(chosen) != 1) + 1
+    # Slices copy several times faster than a gather, so runs of neighbours become slices.
+    runs = np.split(chosen, starts) if len(starts) < _MOST_RUNS else _around_longest(chosen, starts)
+
+    def piece(run: Any) -> Node:
+        if len(run) and (np.diff(run) == 1).all():
+            return along(x, axis, int(run[0]), int(run[-1]) + 1)
+        return take(x, table(run.tobytes()), axis)
+
+    pieces = [piece(run) for run in runs if len(run)] or [piece(chosen)]
+    return pieces[0] if len(pieces) == 1 else join(*pieces, axis=axis)
+
+
+def _around_longest(chosen: Any, starts: Any) -> list[Any]:
+    """The positions before the longest run, in it, and after it; or all, if that run is short."""
+    edges = np.concatenate([[0], starts, [len(chosen)]])
+    longest = np.diff(edges).argmax()
+    ends = edges[longest : longest + 2]
+    return np.split(chosen, ends) if 2 * (ends[1] - ends[0]) >= len(chosen) else [chosen]
 
 
 @composite(

@@ -115,15 +115,20 @@ def slope(f: Node, x: Node, *, axis: int, edge_order: int = 1) -> Node:
             f"cannot take order {edge_order} differences of {size} values at {x.shape} places."
         )
     steps = diff(x) if x.ndim else broadcast_to(x, (size - 1,))
-    slopes = diff(f) / steps
-    # Each result is the slope of the parabola through three neighbours.
-    bends = diff(slopes) / (steps[1:] + steps[:-1])
-    first, last = slopes[..., :1], slopes[..., -1:]
-    if edge_order == 2:
-        first, last = first - bends[..., :1] * steps[:1], last + bends[..., -1:] * steps[-1:]
-    middle = (
-        slopes[..., :-1] + bends * steps[:-1] if x.ndim else (f[..., 2:] - f[..., :-2]) / (2 * x)
-    )
+
+    def derivative(start: int, stop: int, place: int) -> Node:
+        """For each three neighbours in a range, the slope of their parabola at one of them."""
+        h = steps[start : stop - 1]
+        slopes = diff(f[..., start:stop]) / h
+        if stop - start == 2:
+            return slopes if place != 1 else slopes[..., :0]
+        bends = diff(slopes) / (h[1:] + h[:-1])
+        if place == 2:
+            return slopes[..., 1:] + bends * h[1:]
+        return slopes[..., :-1] + bends * (h[:-1] if place else -h[:-1])
+
+    first, last = derivative(0, edge_order + 1, 0), derivative(size - edge_order - 1, size, 2)
+    middle = derivative(0, size, 1) if x.ndim else (f[..., 2:] - f[..., :-2]) / (2 * x)
     return moveaxis(concatenate(first, middle, last, axis=-1), -1, axis)
 
 

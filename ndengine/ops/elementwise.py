@@ -14,6 +14,7 @@ from ndengine.codegen import scalar
 from ndengine.codegen.scalar import Expr
 from ndengine.engine import ExecType
 from ndengine.ops.families import (
+    ANY,
     FLOATING,
     INTEGRAL,
     NUMERIC,
@@ -357,13 +358,13 @@ def clip(x: Node, low: Node, high: Node) -> Node:
     return where((raised > high) | isnan(high), high, raised)
 
 
-def _rounding(name: str, doc: str, known: dict[float, float]) -> Elementwise:
+def _rounding(name: str, doc: str, known: dict[float, float], rule: Any = REAL) -> Elementwise:
     return Elementwise(
         name,
         doc=doc,
-        dtypes=REAL,
+        dtypes=rule,
         kernel=lambda xp, x, *, out: (
-            getattr(xp, name)(x, out=out) if dtypes.rank(x.dtype) == 2 else xp.copyto(out, x)
+            getattr(xp, name)(x, out=out) if dtypes.rank(x.dtype) >= 2 else xp.copyto(out, x)
         ),
         scalar=lambda s, x: getattr(s, name)(x) if x.dtype.kind == "f" else x,
         grad=no_gradient("x"),
@@ -377,5 +378,5 @@ floor = _rounding("floor", "Round down.", {-1.5: -2.0, 1.5: 1.0})
 ceil = _rounding("ceil", "Round up.", {-0.5: -0.0, 1.5: 2.0})
 trunc = _rounding("trunc", "Round toward zero.", {-1.5: -1.0, 1.5: 1.0})
 rint = _rounding(
-    "rint", "Round to the nearest whole number; ties go to even.", {2.5: 2.0, 3.5: 4.0}
+    "rint", "Round to the nearest whole number; ties go to even.", {2.5: 2.0, 3.5: 4.0}, ANY
 )

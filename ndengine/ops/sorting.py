@@ -20,6 +20,7 @@ from ndengine.storage.dtypes import INT64
 from ndengine.storage.spec import Shape, Spec
 
 _NANOSECONDS_PER_ELEMENT = 20
+_TIED = np.resize([0.0, -np.nan, -0.0, np.inf, -2.5, np.nan, -1.0], (70, 2))
 
 
 def _sorted_shape(x: Spec, axis: int | None) -> Shape:
@@ -34,12 +35,28 @@ def _comparable(x: Any) -> Any:
     return x.astype(dtypes.FLOAT32) if dtypes.is_bfloat16(x.dtype) else x
 
 
+def _stable_order(xp: Any, x: Any, axis: int) -> Any:
+    if x.dtype != dtypes.FLOAT32 or not 64 <= x.shape[axis] < 2**31:
+        return x.argsort(axis, kind="stable")
+    # NumPy's vector sort is not stable, but several times quicker. So each element becomes an
+    # integer that sorts as it does, with its position in the low bits to break ties.
+    x = xp.add(x.swapaxes(axis, -1), 0, order="C")  # which makes -0.0 equal to 0.0
+    x[x != x] = xp.nan
+    bits = x.view(dtypes.INT32)
+    bits ^= (bits >> 31) & 0x7FFFFFFF
+    keys = xp.left_shift(bits, 32, dtype=INT64)
+    keys |= xp.arange(x.shape[-1])
+    keys.sort()
+    keys &= 0xFFFFFFFF
+    return keys.swapaxes(axis, -1)
+
+
 def _argsort(xp: Any, x: Any, *, axis: int | None = -1, descending: bool = False) -> Any:
     x, axis = (_comparable(x).ravel(), 0) if axis is None else (_comparable(x), axis)
     if not descending:
-        return xp.ascontiguousarray(x.argsort(axis, kind="stable"))
+        return xp.ascontiguousarray(_stable_order(xp, x, axis))
     # Sorting the reversed line keeps equal elements in their order once it is turned back.
-    order = xp.flip(xp.flip(x, axis).argsort(axis, kind="stable"), axis)
+    order = xp.flip(_stable_order(xp, xp.flip(x, axis), axis), axis)
     return xp.subtract(x.shape[axis] - 1, order, order="C")
 
 
@@ -52,6 +69,7 @@ argsort = Op(
     cost=lambda x: x.size * _NANOSECONDS_PER_ELEMENT,
     samples=[
         like(np.argsort, floats(3, 4), axis=0),
+        Sample(_TIED, axis=0, expect=lambda x: np.argsort(x, 0, kind="stable")),
         Sample(np.array([1, 2, 1, 2]), descending=True, expect=lambda _: [[1, 3, 0, 2]]),
         Sample(floats(3), axis=1, raises=IndexError),
     ],
