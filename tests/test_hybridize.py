@@ -173,6 +173,12 @@ def test_pause_inside_forward():
     assert_close(x.grad, 3 * DATA)
 
 
+def test_disable_amp():
+    with gluon.HybridBlock.OptConstraint.disable_amp():
+        assert mx.Imperative().opt_constraints().name == "DisableAMP"
+    assert not mx.Imperative().opt_constraints()
+
+
 def test_it_follows_its_parameters():
     net, sums = linear(), DATA.sum(1, keepdims=True)
     assert_close(net(X), sums / 2)

@@ -365,6 +365,15 @@ class HybridBlock(Block):
     #: Maps each traced graph to the one that is compiled.
     _rewrite: Callable[[Graph], Graph] | None = None
 
+    class OptConstraint:
+        """`with` blocks that keep an optimisation away from part of a `forward`."""
+
+        @staticmethod
+        def disable_amp() -> contextlib.AbstractContextManager[None]:
+            """Mixed precision leaves the ops in the block as they are."""
+            constraint = thread.modes.constraint | modes.OptConstraint.DisableAMP
+            return modes.changed(constraint=constraint)
+
     def register_child(self, block: Block, name: str | None = None) -> None:
         if isinstance(block, Block) and not isinstance(block, HybridBlock):
             raise ArgumentError(
