@@ -6,6 +6,7 @@ array([2., 2.])
 """
 
 import importlib
+import sys
 from typing import Any
 
 from ndengine import (
@@ -22,6 +23,7 @@ from ndengine import (
     optimizer,
     random,
     settings,
+    sparse,
     test_utils,
     util,
 )
@@ -35,6 +37,7 @@ from ndengine.version import VERSION
 
 __version__ = VERSION
 init = initializer
+vars(nd)["sparse"] = sys.modules["ndengine.nd.sparse"] = sparse
 metric = gluon.metric  # where MXNet 1 has it
 ndarray = nd  # `from ndengine.ndarray import ...` still reaches the module of the handle
 Context, current_context = Device, current_device
@@ -42,7 +45,7 @@ Context, current_context = Device, current_device
 __all__ = [
     "Context", "Device", "Imperative", "MXNetError", "autograd", "cpu", "current_context",
     "current_device", "engine", "gluon", "gpu", "init", "initializer", "lr_scheduler", "optimizer",
-    "np", "npx", "nd", "num_gpus", "random", "settings",
+    "np", "npx", "nd", "num_gpus", "random", "settings", "sparse",
     "base", "context", "cpu_pinned", "device", "is_np_array", "is_np_shape", "ndarray", "np_array",
     "np_shape", "set_np_shape", "test_utils", "use_np", "util",
 ]  # fmt: skip

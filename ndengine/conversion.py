@@ -10,11 +10,13 @@ import numpy as np
 
 from ndengine.errors import ArgumentError, DTypeError, ShapeError, blame
 from ndengine.modes import thread
-from ndengine.ndarray import Handle, NDArray, expose, wrap
+from ndengine.ndarray import CLASS_FOR_STORAGE, Handle, NDArray, expose, wrap
+from ndengine.ops.sparse.storage import sparse_spec
 from ndengine.storage import dtypes, pool
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
-from ndengine.storage.spec import MAX_NDIM, SCALARS, Spec
+from ndengine.storage.sparse import CSR, KINDS
+from ndengine.storage.spec import MAX_NDIM, SCALARS, Shape, Spec
 
 #: `from_data` for lists that hold arrays, whose history has to be kept. The front end supplies it.
 assemble: Callable[..., Any] = NotImplemented
@@ -106,3 +108,47 @@ def borrow(cls: type[Handle], values: pool.Array, device: Device) -> Handle:
     array = wrap(cls, values, Spec.of(values, device))
     expose(array)
     return array
+
+
+def as_indices(data: Any) -> pool.Array:
+    """A copy of some whole numbers as int64. MXNet's programs often hold them in floats."""
+    values = np.asarray(data)
+    with np.errstate(invalid="ignore"):
+        indices = values.astype(dtypes.INT64, order="C")
+    if not np.array_equal(indices, values):
+        raise DTypeError(
+            f"indices must be whole numbers, but one is {values[indices != values][0]}."
+        )
+    return indices
+
+
+def from_components(stype: str, components: Any, shape: Shape, dtype: DType, device: Device) -> Any:
+    """A sparse array with copies of its values and index arrays, which are not checked yet."""
+    device.require()
+    data, *indices = components
+    try:
+        spec = sparse_spec(shape, dtype, stype).on(device)
+        values = np.array(data, dtype, order="C")
+        if not values.size and stype == "row_sparse" and values.ndim < len(shape):
+            values = values.reshape(0, *shape[1:])
+        buffer = KINDS[stype](values, *map(as_indices, indices), spec.shape)  # type: ignore[arg-type]
+    except (ValueError, TypeError, OverflowError) as error:
+        raise blame(stype, error) from error
+    buffer.trusted = False
+    return wrap(CLASS_FOR_STORAGE[stype], buffer, spec)
+
+
+def is_scipy_sparse(x: Any) -> bool:
+    """Whether this is one of SciPy's sparse matrices. Asking does not import SciPy."""
+    return type(x).__module__.startswith("scipy.sparse")
+
+
+def from_scipy(matrix: Any, dtype: Any, device: Device) -> Any:
+    """A CSR copy of a SciPy matrix, by default with its dtype."""
+    device.require()
+    dtype = dtypes.as_dtype(matrix.dtype if dtype is None else dtype)
+    try:
+        x = CSR.from_scipy(matrix, dtype)
+    except ValueError as error:
+        raise blame("csr", error) from error
+    return wrap(CLASS_FOR_STORAGE["csr"], x, sparse_spec(x.shape, dtype, "csr").on(device))

@@ -13,7 +13,7 @@ from typing import Any
 from ndengine import imperative, modes
 from ndengine.compiler.plan import Call, trace
 from ndengine.errors import TraceError
-from ndengine.ndarray import Alias, NDArray, Storage, detached, wrap
+from ndengine.ndarray import Alias, NDArray, Storage, class_for, detached, wrap
 from ndengine.operands import Completed, complete, convert, draw_key, freeze
 from ndengine.ops import indexing
 from ndengine.ops.node import Node, placeholder
@@ -170,8 +170,9 @@ class Tracer:
         node = info.node
         spec = node.spec
         if spec.device is None or spec.weak:
-            spec = Spec(spec.shape, spec.dtype, spec.device or current_device(), spec.strides)
-        array = deferred_array(cls, info, spec)
+            device = spec.device or current_device()
+            spec = Spec(spec.shape, spec.dtype, device, spec.strides, spec.stype)
+        array = deferred_array(class_for(cls, spec), info, spec)
         if node.offset is not None and (base := operands[0])._data is None:
             assert node.op is not None
             outer = base._alias if isinstance(base._alias, DeferredAlias) else None

@@ -12,12 +12,14 @@ from ndengine import engine
 from ndengine.compiler.plan import Plan
 from ndengine.engine import ExecType
 from ndengine.errors import blame
-from ndengine.ndarray import FREE, NDArray, Storage, share, storage_of, wrap
+from ndengine.ndarray import FREE, NDArray, Storage, class_for, share, storage_of, wrap
 from ndengine.ops.registry import Attrs, Op
 from ndengine.storage import dtypes, pool
+from ndengine.storage.sparse import Sparse, allocator
 from ndengine.storage.spec import SCALARS, Spec
 
 _engine = engine.default
+_SPARSE_WORKER_FROM = 4 << 20
 
 
 def buffer_of(x: Any) -> Any:
@@ -43,6 +45,8 @@ def execute(
             if isinstance(x, NDArray) and x._var is not FREE:
                 engine.wait_for_var(x._var, readers=k in plan.written)
         ready = True
+    elif plan.sparse and ready:
+        ready = _entries_bytes(buffers) < _SPARSE_WORKER_FROM
     results = None
     if plan.written:
         results = _write_inline(plan, operands, buffers) if ready and plan.inline else None
@@ -53,9 +57,16 @@ def execute(
             return failed(plan, error, cls)
     if results is None:
         return _push(plan, operands, buffers, cls)
-    if plan.returns_one:
-        return [wrap(cls, results, plan.outputs[0])]
-    return [wrap(cls, data, spec) for data, spec in zip(results, plan.outputs)]  # noqa: B905
+    results = [results] if plan.returns_one else results
+    return [
+        wrap(class_for(cls, spec) if plan.sparse else cls, data, spec)
+        for data, spec in zip(results, plan.outputs)
+    ]  # noqa: B905
+
+
+def _entries_bytes(buffers: Sequence[Any]) -> int:
+    """What a sparse call costs follows from its operands' entries, which no plan can know."""
+    return sum(x.data.nbytes for x in buffers if isinstance(x, Sparse))
 
 
 def _separate(
@@ -76,6 +87,8 @@ def _separate(
 def _snapshot(x: NDArray) -> NDArray:
     """A copy with the same strides, since the plan depends on them."""
     engine.wait_for_var(x._var)
+    if isinstance(x._data, Sparse):
+        return wrap(NDArray, x._data.with_data(x._data.data.copy()), x._spec)
     reaches = [(size - 1) * step for size, step in zip(x.shape, x._spec.strides, strict=True)]
     start = -sum(min(reach, 0) for reach in reaches)
     memory = pool.empty((sum(map(abs, reaches)) + 1,), x.dtype)
@@ -102,7 +115,7 @@ def _write_inline(plan: Plan, operands: Sequence[Any], buffers: Sequence[Any]) -
 
 def _allocate(plan: Plan, cls: type[NDArray]) -> list[NDArray]:
     try:
-        return [wrap(cls, pool.empty(spec.shape, spec.dtype), spec) for spec in plan.outputs]
+        return [wrap(class_for(cls, spec), allocator(spec)(), spec) for spec in plan.outputs]
     except MemoryError as error:
         raise blame(plan.call.op.name, error) from None
 
@@ -117,6 +130,10 @@ def failed(plan: Plan, error: Exception, cls: type[NDArray]) -> list[NDArray]:
     writes = [storage_of(x) for x in outputs]
     engine.push(fail, (), writes, name=plan.call.op.name, exec_type=ExecType.kLocal)
     return outputs
+
+
+def _size(x: NDArray) -> int:
+    return x._data.data.nbytes if isinstance(x._data, Sparse) else x._spec.nbytes
 
 
 def _is_part(x: NDArray) -> bool:
@@ -135,7 +152,7 @@ def _push(
     kept = (k for k in plan.written if _is_part(operands[k]))
     arrays = [x for k in (*plan.reads, *kept) if isinstance(x := operands[k], NDArray)]
     # An operand that nothing else is using may be alive only because this task holds it.
-    held = sum(x._spec.nbytes for x in arrays if x._var is FREE)
+    held = sum(_size(x) for x in arrays if x._var is FREE)
     engine.push(
         _start_async(plan, buffers, outputs)
         if plan.exec_type is ExecType.kAsync
@@ -145,7 +162,7 @@ def _push(
         device=plan.device,
         exec_type=plan.exec_type,
         name=plan.call.op.name,
-        nbytes=held + sum(spec.nbytes for spec in plan.outputs),
+        nbytes=held + sum(map(_size, outputs)),
         threads=engine.thread_budget() if plan.parallel else 1,
     )
     return outputs
@@ -172,12 +189,14 @@ def run_dynamic(op: Op, operands: Sequence[Any], attrs: Attrs, cls: type[NDArray
     try:
         device = op.device_of(specs, attrs)
         with np.errstate(all="ignore"):
-            results = op.reference(specs, attrs)(*map(buffer_of, operands))
+            dense = [x.toarray() if isinstance(x, Sparse) else x for x in map(buffer_of, operands)]
+            results = op.reference([spec.dense() for spec in specs], attrs)(*dense)
     except Exception as error:
         raise blame(op.name, error) from error
 
     def adopt(result: Any) -> NDArray:
         data = np.array(result, dtypes.as_dtype(np.asarray(result).dtype), order="C")
-        return wrap(cls, data, Spec(data.shape, data.dtype, device))
+        spec = Spec(data.shape, data.dtype, device)
+        return wrap(class_for(cls, spec), data, spec)
 
     return list(map(adopt, results)) if isinstance(results, tuple | list) else adopt(results)

@@ -185,3 +185,13 @@ def detached(array: Handle, cls: type[Handle] | None = None) -> Handle:
 def overlaps(a: NDArray, b: NDArray) -> bool:
     """Whether two arrays lie in the same storage."""
     return a is b or (a._var.shared and a._var is b._var)
+
+
+#: The front-end class for each storage type. `ndengine.sparse` fills this in.
+CLASS_FOR_STORAGE: dict[str, type[NDArray]] = {}
+
+
+def class_for(cls: type[NDArray], spec: Spec) -> type[NDArray]:
+    """The class of a result that would follow `cls`, were it not for their storage types."""
+    dense = spec.stype == "default" and cls not in CLASS_FOR_STORAGE.values()
+    return cls if dense else CLASS_FOR_STORAGE[spec.stype]

@@ -132,7 +132,7 @@ def _build(
 def is_due(plan: Plan) -> bool:
     """Count a call that took the general path, and say whether to make a shortcut for it."""
     plan.calls += 1
-    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline
+    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline and not plan.sparse
 
 
 def add(

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.frontend.calls import require_default
 from ndengine.nd.functions import array
 from ndengine.nd.ndarray import NDArray
 from ndengine.storage.device import Device, current_device, num_gpus
@@ -122,8 +121,15 @@ def random_arrays(*shapes: Shape) -> Any:
 
 
 def rand_ndarray(
-    shape: Shape, stype: str = "default", *, dtype: Any = None, ctx: Device | None = None
+    shape: Shape,
+    stype: str = "default",
+    density: float | None = None,
+    dtype: Any = None,
+    ctx: Device | None = None,
 ) -> NDArray:
-    """An `nd` array of normal values."""
-    require_default("rand_ndarray", stype=(stype, "default"))
-    return array(random_arrays(shape), ctx, dtype)
+    """An `nd` array of normal values, of which a sparse one has about the share `density`."""
+    values = random_arrays(shape)
+    if stype != "default":
+        kept = np.random.random(shape if stype == "csr" else shape[:1])
+        values[kept >= (np.random.random() if density is None else density)] = 0
+    return array(values, ctx, dtype).tostype(stype)

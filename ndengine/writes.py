@@ -17,8 +17,9 @@ from ndengine.history import (
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.operands import Completed, freeze, prepared
-from ndengine.ops import elementwise, indexing
+from ndengine.ops import creation, elementwise, indexing
 from ndengine.ops.registry import Attrs, Op
+from ndengine.ops.sparse.storage import sparse_zeros
 from ndengine.storage.spec import SCALARS
 
 
@@ -103,3 +104,11 @@ def write(
         shortcuts.add(op, hint, general, plan, operands, type(outs[0]), None, False)
     dispatch.execute(plan, operands, buffers, ready, NDArray)
     return None
+
+
+def clear(x: NDArray) -> None:
+    """Set an array to zero, with no recording. For a sparse one this takes no time."""
+    if x.stype == "default":
+        write(creation.full_like, (x, 0), (None, None), (x,), False)
+    else:
+        write(sparse_zeros, (), (x.shape, x.dtype, x.stype, x.device), (x,), False)

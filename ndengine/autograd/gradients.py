@@ -17,7 +17,7 @@ from ndengine.ops.registry import OpReq, remember
 from ndengine.storage import dtypes, pool
 from ndengine.storage.spec import Spec
 from ndengine.tape import FREED, AGInfo, Mark
-from ndengine.writes import write
+from ndengine.writes import clear, write
 
 Arrays = NDArray | Sequence[NDArray]
 
@@ -143,7 +143,7 @@ def _deliver_zero(mark: Mark) -> None:
             " `attach_grad()`."
         )
     if not mark.adding:
-        write(creation.full_like, (grad, 0), (None, None), (grad,), False)
+        clear(grad)
 
 
 def backward(

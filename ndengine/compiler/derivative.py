@@ -76,7 +76,7 @@ class Derivative:
                 if x is not source and x.spec.contiguous and x.size == source.size:
                     self._whole.setdefault(source, x)
 
-        seeds = [spec if dtypes.rank(spec.dtype) >= 2 else None for spec in plan.outputs]
+        seeds = [spec.dense() if dtypes.rank(spec.dtype) >= 2 else None for spec in plan.outputs]
         full = self._gradient_graph(seeds, self.parents)
         self._saved = self._find_residuals(full)
         hidden = [x for x in self._saved if x not in self._known]
@@ -136,7 +136,9 @@ class Derivative:
         """The program for seeds of these specs, None if absent, and for some of the parents."""
         saved = dict(zip(self._saved, self.keeps, strict=False))
         graph, reached = self._close(self._gradient_graph(seeds, parents), saved)
-        program = Program(graph, aliases=True, hot=self.plan.call.op.hot)
+        program = Program(
+            graph, name=f"the gradient of {self.name}", aliases=True, hot=self.plan.call.op.hot
+        )
         reached = [parents[k] for k in reached]
         devices = [self.plan.call.specs[self.wanted[k]].device for k in reached]
         specs = [spec.on(device) for spec, device in zip(program.specs, devices, strict=True)]

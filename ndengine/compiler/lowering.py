@@ -21,6 +21,7 @@ from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.node import Graph, Node, ordered
 from ndengine.ops.registry import call_by_name, literal, output
 from ndengine.ops.shape import join
+from ndengine.ops.sparse.storage import is_sparse
 from ndengine.storage.dtypes import FLOAT64
 from ndengine.storage.spec import Shape, Spec
 
@@ -45,9 +46,17 @@ def _is_computed(node: Node) -> bool:
     return node.op not in (None, literal)
 
 
+def _overwritten_by(value: Node) -> Node | None:
+    """The input that a result starts as a copy of."""
+    node, number = (value.inputs[0], value.attrs[0]) if value.op is output else (value, 0)
+    return node.inputs[node.op.overwritten[number]] if node.op and node.op.overwritten else None
+
+
 def _estimate(node: Node) -> float:
     assert node.op is not None
     specs = [x.spec for x in node.inputs]
+    if any(map(is_sparse, (node, *specs))):
+        return 0.0  # it depends on how many entries there are; see `dispatch`
     if node.op.cost:
         return float(call_by_name(node.op.cost, node.op.scope(specs, node.attrs)))
     return (
@@ -103,7 +112,9 @@ class Lowering:
             self.owned.append(owned or not aliases)
 
     def _copy(self, node: Node) -> Node:
-        return Node(copy, (unbroadcast(node),), (), (node.spec.dense(),))
+        return Node(
+            copy, (unbroadcast(node),), (), (node.spec if is_sparse(node) else node.spec.dense(),)
+        )
 
     def _settle_stores(self, graph: Graph) -> None:
         self.targets: dict[Node, Node] = {}
@@ -115,8 +126,11 @@ class Lowering:
         uses.update(graph.results)
         values = []
         for target, value in graph.stores:
-            updates = value.op is not None and value.op.overwrites and value.inputs[0] is target
-            if updates and target.spec.contiguous and uses[target] == uses[value] == 1:
+            if (
+                _overwritten_by(value) is target
+                and target.spec.contiguous
+                and uses[target] == uses[value] == 1
+            ):
                 self.memory[value] = self.memory[target]
                 self._written_in_place.append(value)
             elif value is not target:

@@ -12,8 +12,9 @@ from ndengine.ops.families import Composite
 from ndengine.ops.indexing import stored
 from ndengine.ops.node import Graph, Node, placeholder
 from ndengine.ops.registry import Attrs, Op, remember
+from ndengine.ops.sparse.updates import Compiled
 from ndengine.storage.device import Device, cpu
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import SCALARS, Spec
 
 #: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
 WORKER_FROM = 1_000_000
@@ -98,7 +99,9 @@ class Plan(Program):
         self.written = [position[x] for x, _ in graph.stores]
         self.returns_one = single and len(graph.outputs) == 1
         self.is_view = self.returns_one and not op.mutated and graph.outputs[0].offset is not None
-        super().__init__(graph, single=self.returns_one, aliases=self.is_view, hot=op.hot)
+        super().__init__(
+            graph, name=op.name, single=self.returns_one, aliases=self.is_view, hot=op.hot
+        )
         self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]
         placed = (x.spec.device for x in (*graph.results, *graph.inputs) if x.spec.device)
         self.device: Device = next(placed, cpu())
@@ -107,15 +110,20 @@ class Plan(Program):
             for s, x in zip(self.specs, graph.outputs, strict=True)
         ]
         self.output = self.outputs[0] if self.outputs else None
-        # The size of a sparse result is not known beforehand, so it cannot be queued.
-        sparse = any(spec.stype != "default" for spec in self.outputs)
-        self.exec_type = ExecType.kLocal if sparse else op.exec_type
+        self.sparse = any(spec.stype != "default" for spec in (*call.specs, *self.outputs))
+        self.exec_type = op.exec_type
         if self.exec_type is ExecType.kAsync and (self.written or self.generated_kernels):
             self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
         cheap = self.nanoseconds < WORKER_FROM and self.exec_type is not ExecType.kAsync
         self.inline = cheap or self.exec_type is ExecType.kLocal
         #: The common case, which dispatch handles with no further question.
-        self.plain = self.inline and self.returns_one and not self.is_view and not self.written
+        self.plain = (
+            self.inline
+            and not self.sparse
+            and self.returns_one
+            and not self.is_view
+            and not self.written
+        )
 
 
 def make_plan(call: Call, key: Sequence[Any]) -> Plan:
@@ -123,7 +131,7 @@ def make_plan(call: Call, key: Sequence[Any]) -> Plan:
     graph, single = trace(call)
     try:
         plan = Plan(call, graph, single, len(graph.outputs))
-    except (ValueError, OverflowError) as error:
+    except (ValueError, OverflowError, MemoryError) as error:
         raise blame(call.op.name, error) from error
     remember(call.op.plans, key, plan)
     return plan
@@ -133,3 +141,18 @@ def plan_for(op: Op, attrs: Attrs, specs: tuple[Spec, ...]) -> Plan:
     """The plan for a call that has no destinations."""
     key = attrs, *specs
     return op.plans.get(key) or make_plan(Call(op, attrs, specs, len(specs)), key)
+
+
+def _run_on_buffers(op: Op, attrs: Attrs, buffers: Sequence[Any]) -> Sequence[Any]:
+    """All the results of `op`, new values of mutated inputs included, with nothing changed."""
+    specs = tuple(SCALARS.get(type(x)) or Spec.of(x, None) for x in buffers)
+    key = "pure", attrs, specs
+    if (program := op.plans.get(key)) is None:
+        inputs = [placeholder(spec) for spec in specs]
+        result = op.apply(inputs, attrs)
+        program = Program(Graph(inputs, [result] if isinstance(result, Node) else result), hot=True)
+        remember(op.plans, key, program)
+    return program.run(*buffers)
+
+
+Compiled.run = _run_on_buffers

@@ -8,6 +8,7 @@ equal inputs always give equal results, however often a program has run.
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from ndengine.compiler.fusion import has_native_kernel, loops_over
 from ndengine.compiler.lowering import Lowering
 from ndengine.compiler.writer import Writer
 from ndengine.ops.node import Graph, Node, ordered
+from ndengine.ops.registry import StorageFallbackWarning, fallback
 from ndengine.storage import dtypes
 
 #: A program that visits this many elements uses generated code, if that could change its bits.
@@ -26,10 +28,23 @@ GENERATED_FROM = 1024
 #: Other programs move over after this many elements. Each call counts for some, too.
 _HOT, _PER_CALL = 2_000_000, 4000
 
+_warned: set[tuple[str, tuple[str, ...]]] = set()
+
 
 def _is_exact(node: Node) -> bool:
     narrow = any(dtypes.widened(x.dtype) != x.dtype for x in (node, *node.inputs))
     return node.op is not None and node.op.exact and not narrow
+
+
+def _warn_of_fallbacks(name: str, nodes: list[Node]) -> None:
+    for node in nodes:
+        if node.op is fallback:
+            ((inner, stypes),) = node.attrs
+            if (name, stypes) not in _warned:
+                _warned.add((name, stypes))
+                whose = "it" if inner == name else f"{inner}, which it uses,"
+                message = f"{name}: {whose} has no kernel for ({', '.join(stypes)}) storage, so dense copies are made."
+                warnings.warn(message, StorageFallbackWarning, stacklevel=1)
 
 
 class Program:
@@ -42,13 +57,20 @@ class Program:
     run: Callable[..., Any]
 
     def __init__(
-        self, graph: Graph, *, single: bool = False, aliases: bool = False, hot: bool = False
+        self,
+        graph: Graph,
+        *,
+        name: str = "program",
+        single: bool = False,
+        aliases: bool = False,
+        hot: bool = False,
     ) -> None:
         settings.report(1, lambda: str(graph))
         self._options = single, aliases
         graph = layout.primitives(graph)
         everything = ordered(graph.results)
         used = set(everything)
+        _warn_of_fallbacks(name, everything)
         #: The positions of the inputs whose values matter, and not just their shapes.
         self.reads = {k for k, x in enumerate(graph.inputs) if x in used}
         nodes = [node for node in everything if loops_over(node) or has_native_kernel(node)]

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ndengine.ops.families import Composite, Elementwise, broadcast_shapes
-from ndengine.ops.node import Graph, Node, rebuild, replay
-from ndengine.ops.registry import DispatchMode, constant, literal
+from ndengine.ops.node import Graph, Node, ordered, placeholder, rebuild, replay
+from ndengine.ops.registry import Attrs, DispatchMode, Op, constant, fallback, literal
+from ndengine.ops.sparse.storage import is_sparse
+from ndengine.storage.spec import Spec
 
 
 def is_dense_call(node: Node, inputs: Sequence[Node]) -> bool:
@@ -92,6 +94,9 @@ def primitives(graph: Graph) -> Graph:
     def apply(node: Node, inputs: list[Node]) -> Any:
         op = node.op
         assert op is not None
+        if op.dispatch_mode([x.spec for x in inputs], node.attrs) is DispatchMode.kFComputeFallback:
+            why = op.name, tuple(x.spec.stype for x in inputs)
+            inputs = [apply(fallback(x, why), [x]) if is_sparse(x) else x for x in inputs]
         if isinstance(op, Elementwise):
             # Operands broadcast anyway, and a view between two ops would keep them from fusing.
             bare = [unbroadcast(x) for x in inputs]
@@ -112,3 +117,13 @@ def primitives(graph: Graph) -> Graph:
     results = replay(graph.results, {}, apply)
     seen.clear()  # `apply` refers to itself, so these would live until the cycle collector ran
     return graph.with_results(results)
+
+
+def storage_of_call(op: Op, specs: Sequence[Spec], attrs: Attrs) -> tuple[DispatchMode, list[str]]:
+    """The kind of kernel that a call with sparse storage gets, and its results' storage types."""
+    inputs = [placeholder(spec) for spec in specs]
+    result = op.apply(inputs, attrs)
+    results = [result] if isinstance(result, Node) else result
+    falls_back = any(x.op is fallback for x in ordered(primitives(Graph(inputs, results)).results))
+    mode = DispatchMode.kFComputeFallback if falls_back else DispatchMode.kFComputeEx
+    return mode, [x.spec.stype for x in results]

@@ -22,7 +22,7 @@ from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
 from ndengine.ops.node import Node
 from ndengine.ops.registry import literal
-from ndengine.storage import pool
+from ndengine.storage import pool, sparse
 from ndengine.storage.dtypes import UINT8
 from ndengine.storage.spec import Shape, Spec
 
@@ -38,7 +38,10 @@ _QUIET.run(np.seterr, all="ignore")
 def _adopt(result: Any, spec: Spec, shape: Shape, destination: Any, *others: Any) -> Any:
     """Make what a reference kernel returned into a contiguous buffer that nothing else holds."""
     if spec.stype != "default":
-        return result
+        if destination is None:
+            return result.astype(spec.dtype)
+        destination.take_over(result.astype(spec.dtype))
+        return destination
     array = np.asarray(result, spec.dtype, order="C")
     if array.shape != spec.shape:
         raise MXNetError(f"its kernel returned shape {array.shape}, but {spec.shape} was inferred.")
@@ -114,7 +117,8 @@ class Writer:
                 self.code.add(f"del {', '.join(names)}")
 
     def _name(self, memory: Memory, spec: Spec) -> tuple[str, Spec]:
-        name, spec = self._outputs.get(memory) or (f"m{len(self._names)}", spec)
+        fresh = self._names.get(memory, f"m{len(self._names)}")
+        name, spec = self._outputs.get(memory) or (fresh, spec)
         self._names[memory], self._shapes[memory] = name, spec.shape
         return name, spec
 
@@ -124,7 +128,7 @@ class Writer:
             name, spec = self._name(
                 memory, Spec((memory.nbytes,), UINT8) if owner is None else owner.spec
             )
-            line = f"{name} = {self.code.refer(pool.allocator(spec.shape, spec.dtype))}()"
+            line = f"{name} = {self.code.refer(sparse.allocator(spec))}()"
             self.code.add(f"if {name} is None: {line}" if memory in self._outputs else line)
 
     def _constant(self, node: Node) -> Any:
@@ -160,21 +164,25 @@ class Writer:
         args = [self._value(x, f"x{k}") for k, x in enumerate(node.inputs)]
         specs = [x.spec for x in node.inputs]
         call = f"quiet().run({', '.join([self.code.refer(op.reference(specs, node.attrs)), *args])}"
-        if op.takes_out and all(spec.stype == "default" for spec in specs):
-            in_place = self._memory(node) in self._names if single else False
+        if op.overwritten or (op.takes_out and all(spec.stype == "default" for spec in specs)):
+            in_place = [self._memory(result) in self._names for result in results]
             for result in results:
                 self._allocate(self._memory(result))
             outs = [self._value(result, "") for result in results]
-            if op.overwrites and not in_place:
-                self.code.add(f"{outs[0]}[...] = {args[0]}")
+            for out, k, there in zip(outs, op.overwritten, in_place, strict=False):
+                if not there:
+                    self.code.add(f"{out}[...] = {args[k]}")
             waiting = ".result()" if op.exec_type is ExecType.kAsync else ""
             self.code.add(f"{call}, out={outs[0] if single else listed(outs)}){waiting}")
         else:
             self.code.add(f"t = {call})")
             others = args
             for k, result in enumerate(results):
+                exists = (
+                    self._memory(result) in self._outputs or self._memory(result) in self._names
+                )
                 name, held = self._name(self._memory(result), result.spec)
-                given = name if self._memory(result) in self._outputs else "None"
+                given = name if exists else "None"
                 terms = [
                     "t" if single else f"t[{k}]",
                     self.code.refer(result.spec),

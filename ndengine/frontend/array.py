@@ -12,10 +12,11 @@ from ndengine.errors import DTypeError, ShapeError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
 from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
-from ndengine.ndarray import NDArray, detached, expose
+from ndengine.ndarray import NDArray, class_for, detached, expose
 from ndengine.ops import creation, elementwise, logic, products, shape, transcendental
 from ndengine.ops import indexing as indexing_ops
 from ndengine.ops.registry import Op, OpReq
+from ndengine.ops.sparse.storage import cast_storage, sparse_zeros
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 
@@ -147,6 +148,10 @@ class Array(NDArray):
             else invoke(elementwise.cast, (self,), (dtype, False))
         )
 
+    def tostype(self, stype: str) -> Any:
+        """A copy with "default", "csr" or "row_sparse" storage. Sparse arrays are `nd` arrays."""
+        return invoke(cast_storage, (self,), (stype,))
+
     def to_device(self, device: Device, *, stream: None = None) -> Self:
         """This array if it is on `device`, and otherwise a copy there."""
         if stream is not None:
@@ -190,11 +195,13 @@ class Array(NDArray):
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
         """Give this array a `grad` for `backward` to "write" or "add" to; "null" removes it."""
-        if stype not in (None, "default"):
-            raise UnsupportedError(f"attach_grad: {stype!r} gradients are not supported.")
-        req = request(grad_req)
+        req, stype = request(grad_req), stype or self.stype
         with modes.changed(recording=False, intercept=None):
-            zeros = invoke(creation.full, (0,), (self.shape, self.dtype, self.device), type(self))
+            if stype == "default":
+                cls = class_for(type(self), self._spec.dense())
+                zeros = invoke(creation.full, (0,), (self.shape, self.dtype, self.device), cls)
+            else:
+                zeros = invoke(sparse_zeros, (), (self.shape, self.dtype, stype, self.device))
         Imperative().mark_variable(self, zeros, req)
 
     def drop_grad(self) -> None:

@@ -98,7 +98,7 @@ def _chosen(x: Any, part: Any, axis: int) -> list[Any]:
     return [part]
 
 
-def _parse(x: Any, key: Any) -> tuple[Key, list[Any], Any]:
+def parse(x: Any, key: Any) -> tuple[Key, list[Any], Any]:
     """The key in hashable form, its index arrays, and the array to apply them to."""
     try:
         parts = [_normal_part(part) for part in (key if isinstance(key, tuple) else (key,))]
@@ -150,7 +150,7 @@ def get_item(x: Any, key: Any) -> Any:
             pass  # x has no buffer, or the key is bad; the general path deals with both
     if isinstance(key, NDArray) and key._spec.dtype.kind == "i":
         return invoke(indexing.gather, (x, key), ((ARRAY,),))
-    key, arrays, x = _parse(x, key)
+    key, arrays, x = parse(x, key)
     return invoke(indexing.gather, (x, *arrays), (key,)) if arrays else _basic_view(x, key)
 
 
@@ -173,7 +173,7 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
             raise blame("index", error) from None
         invoke_into(choosing.fill_where, (x, key, value), (), x)
         return
-    key, arrays, x = _parse(x, key)
+    key, arrays, x = parse(x, key)
     if arrays:
         invoke_into(indexing.gather_update, (x, value, *arrays), (key,), x)
     elif x._var.saved and not x._var.shared and is_watched((x, value)):

@@ -15,12 +15,14 @@ from typing import Any, ClassVar, NamedTuple
 from ndengine import initializer, modes
 from ndengine import numpy as np
 from ndengine.autograd.gradients import request
-from ndengine.errors import ArgumentError, DeviceError, MXNetError, ShapeError, UnsupportedError
+from ndengine.errors import ArgumentError, DeviceError, MXNetError, ShapeError
 from ndengine.frontend.array import Array
 from ndengine.frontend.calls import as_shape, new_array, recast
 from ndengine.graph.cached_op import invalidate_all
+from ndengine.imperative import invoke
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
+from ndengine.ops.sparse.storage import retain, sparse_spec
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device, current_device
 
@@ -87,8 +89,9 @@ class Parameter:
         stype: str = "default",
         grad_stype: str = "default",
     ) -> None:
-        if (stype, grad_stype) != ("default", "default"):
-            raise UnsupportedError(f"Parameter: {name!r} cannot have sparse values or gradients.")
+        for kind in (stype, grad_stype):
+            sparse_spec((0, 0), dtypes.FLOAT32, kind)  # refuses an unknown one
+        self._stype, self._grad_stype = stype, grad_stype
         self.name, self.init, self._allow_deferred_init = name, init, allow_deferred_init
         self._lr_mult, self._wd_mult = lr_mult, wd_mult
         self._shape = None if shape is None else as_shape(shape)
@@ -200,6 +203,8 @@ class Parameter:
         cls = self.array_class or np.ndarray
         with modes.changed(recording=False, intercept=None):
             self._arrays = {d: new_array(cls, values, self._dtype, d, None) for d in devices}
+            if self._stype != "default":
+                self._arrays = {d: x.tostype(self._stype) for d, x in self._arrays.items()}
         self._sole = self._arrays[devices[0]] if len(devices) == 1 else None
         self._pending = None
         self._attach_grads()
@@ -220,7 +225,7 @@ class Parameter:
             if dtypes.rank(self._dtype) < 2 or self._grad_req == "null":
                 array.drop_grad()
             elif array.grad is None:
-                array.attach_grad(self._grad_req)
+                array.attach_grad(self._grad_req, self._grad_stype)
             else:
                 array._ag.mark.adding = self._grad_req == "add"
             Parameter.revision[0] += 1
@@ -261,6 +266,14 @@ class Parameter:
                     array.grad[...] = 0
 
     # Reading
+
+    def row_sparse_data(self, row_id: Any) -> Any:
+        """The listed rows of the values, as a row-sparse array on the device of `row_id`."""
+        return invoke(retain, (self.data(row_id.device), row_id)).tostype("row_sparse")
+
+    def list_row_sparse_data(self, row_id: Any) -> list[Any]:
+        """`row_sparse_data` for each device."""
+        return [self.row_sparse_data(row_id.to_device(device)) for device in self._arrays]
 
     def data(self, device: Device | None = None, *, ctx: Device | None = None) -> Any:
         """The values. If there are several devices, the default is the current one."""

@@ -6,14 +6,15 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ndengine.errors import ArgumentError, DTypeError
+from ndengine.compiler.rewrite import storage_of_call
+from ndengine.errors import ArgumentError, DTypeError, MXNetError
 from ndengine.graph.probing import Form, example
 from ndengine.graph.propagation import Propagation
 from ndengine.graph.shape_inference import Shapes, has_open_shape, is_whole
 from ndengine.graph.vertex import Entry, Vertex, all_entries
 from ndengine.ops.classic import TYPE_CODES
 from ndengine.ops.families import Elementwise
-from ndengine.ops.registry import DispatchMode, call_by_name
+from ndengine.ops.registry import DispatchMode
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Spec
@@ -115,19 +116,27 @@ class StorageTypes(Propagation):
         if wrong := [x for x in given.values() if x is not None and x not in STORAGE_CODES]:
             raise ArgumentError(f"{self.title}: {wrong[0]!r} is not one of {STORAGE_CODES}.")
         self.modes: dict[Vertex, DispatchMode] = {}
+        self._order = order
         super().__init__(order, given)
+
+    @functools.cached_property
+    def _shapes(self) -> Shapes:
+        return Shapes(self._order, {})
 
     def declared(self, variable: Vertex) -> Any:
         return _coded(variable, "__storage_type__", STORAGE_CODES) or "default"
 
     def refine(self, vertex: Vertex) -> None:
-        form = Form.of(vertex)
-        specs = form.operands([Spec((), dtypes.FLOAT32, stype=self[x]) for x in vertex.entries])
-        mode = self.modes[vertex] = form.op.dispatch_mode(specs, vertex.attrs)
-        stypes = ["default"] * vertex.count
-        if mode is DispatchMode.kFComputeEx and form.op.infer_storage is not None:
-            scope = form.op.scope([spec.stype for spec in specs], vertex.attrs)
-            stypes = call_by_name(form.op.infer_storage, scope)
+        form, given = Form.of(vertex), [self[x] for x in vertex.entries]
+        mode, stypes = DispatchMode.kFCompute, ["default"] * vertex.count
+        if set(given) - {"default"} or vertex.named_attrs.get("stype", "default") != "default":
+            shapes = [s if is_whole(s := self._shapes[x]) else (2, 2) for x in vertex.entries]
+            specs = [Spec(s, dtypes.FLOAT32, stype=x) for s, x in zip(shapes, given, strict=True)]
+            try:
+                mode, stypes = storage_of_call(form.op, form.operands(specs), vertex.attrs)
+            except MXNetError:  # shapes that are not known were guessed, and the op wants others
+                mode = DispatchMode.kFComputeFallback
+        self.modes[vertex] = mode
         for entry, stype in zip(vertex.outputs, stypes, strict=False):
             self[entry] = stype
 

@@ -17,6 +17,7 @@ from ndengine.numpy import forwarded, interop
 from ndengine.ops import arrangement, creation, elementwise
 from ndengine.ops.classic import TABLE
 from ndengine.ops.registry import Function, Op
+from ndengine.ops.sparse.storage import sparse_zeros
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 from ndengine.storage.dtypes import FLOAT32, DType
@@ -37,6 +38,12 @@ def array(
     source_array: Any, ctx: Device | None = None, dtype: Any = None, *, device: Device | None = None
 ) -> NDArray:
     """A new array with a copy of the values. It is float32, unless they are an ndengine array's."""
+    if conversion.is_scipy_sparse(source_array):
+        return conversion.from_scipy(source_array, dtype, choose_device(device, ctx))
+    if getattr(source_array, "stype", "default") != "default":
+        return source_array.astype(dtype or source_array.dtype).to_device(
+            choose_device(device, ctx)
+        )
     return new_array(NDArray, source_array, dtype, choose_device(device, ctx), _classic_dtype)
 
 
@@ -69,8 +76,10 @@ def _constant(name: str, value: int, doc: str) -> Function:
         name: str | None = None,
         device: Device | None = None,
     ) -> NDArray:
-        if stype is not None:
-            require_default(function.__name__, stype=(stype, "default"))
+        if stype not in (None, "default") and not value:
+            attrs = as_shape(shape), dtypes.as_dtype(dtype), stype, choose_device(device, ctx)
+            return call(sparse_zeros, (), attrs, out, NDArray)
+        require_default(function.__name__, stype=(stype or "default", "default"))
         return full(shape, value, ctx, dtype, out, device=device)
 
     function.__name__ = function.__qualname__ = name

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ndengine.errors import ShapeError
 from ndengine.frontend.array import Array
-from ndengine.frontend.calls import as_shape, require_default
+from ndengine.frontend.calls import as_shape
 from ndengine.frontend.indexing import get_item
 from ndengine.imperative import binary_operator, invoke, invoke_into
 from ndengine.nd.calls import operator_function
@@ -65,11 +65,6 @@ class NDArray(Array):
         if self.size != 1:
             raise ShapeError(f"asscalar: an array of shape {self.shape} is not a single number.")
         return self.asnumpy().reshape(())[()]
-
-    def tostype(self, stype: str) -> NDArray:
-        """A copy with a storage type, which must be "default"."""
-        require_default("tostype", stype=(stype, "default"))
-        return self.copy()
 
     @property
     def T(self) -> NDArray:

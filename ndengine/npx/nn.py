@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ndengine.errors import ArgumentError
-from ndengine.frontend.calls import require_default
 from ndengine.imperative import invoke
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import attention, ctc, normalization, rectifiers, recurrent, resampling
@@ -197,8 +196,8 @@ def embedding(
     sparse_grad: bool = False,
 ) -> ndarray:
     """The row of weight for each index in data. The result has the weight's dtype."""
-    require_default("embedding", sparse_grad=(sparse_grad, False))
-    return invoke(embeddings.embedding, (data, weight), (input_dim, output_dim), ndarray)
+    attrs = input_dim, output_dim, sparse_grad
+    return invoke(embeddings.embedding, (data, weight), attrs, ndarray)
 
 
 def upsampling(*data: Any, scale: int, multi_input_mode: str = "concat") -> ndarray:

@@ -47,3 +47,4 @@ from ndengine.ops import (  # noqa: F401
     trigonometry,
     updates,
 )
+from ndengine.ops.sparse import kernels  # noqa: F401  (last, as it adds to the ops above)

@@ -13,6 +13,7 @@ from ndengine.ops.families import View, composite
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Op, constant
 from ndengine.ops.samples import Sample, floats
+from ndengine.ops.sparse.storage import with_storage
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType
@@ -58,6 +59,11 @@ def filled(value: Any, shape: Shape, dtype: DType) -> Node:
     return broadcast_to(constant(value, dtype), tuple(shape))
 
 
+def spread(x: Node, shape: Shape) -> Node:
+    """`x` broadcast to a shape; itself, with its storage type, if it has that shape."""
+    return x if x.shape == shape else broadcast_to(x, shape)
+
+
 def placed(x: Node, device: Device | None) -> Node:
     """`x` on a device. A value that is on none yet can be used anywhere as it is."""
     return x if device is None or x.spec.device in (None, device) else to_device(x, device)
@@ -80,7 +86,8 @@ def full(value: Node, *, shape: Shape, dtype: DType | None, device: Device | Non
     """An array of the given shape, filled with a value. With no dtype, it takes the value's."""
     if dtype is None:
         dtype = dtypes.promote_all([dtypes.BOOL], [value.dtype]) if value.spec.weak else value.dtype
-    return broadcast_to(placed(value.astype(dtype), device), Spec(shape, dtype).shape)
+    value = with_storage(value, "default").astype(dtype)
+    return broadcast_to(placed(value, device), Spec(shape, dtype).shape)
 
 
 @composite(samples=[Sample(floats(2, 3), 7, expect=np.full_like)])

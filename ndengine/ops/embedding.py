@@ -8,11 +8,12 @@ import numpy as np
 
 from ndengine.codegen import channelwise
 from ndengine.errors import IndexingError, ShapeError
-from ndengine.ops.families import composite, no_gradient
+from ndengine.ops.families import Composite, composite, no_gradient
 from ndengine.ops.layout import check_shape, is_tiled
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
+from ndengine.ops.sparse.products import rows_gradient
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import INT64
 from ndengine.storage.spec import Spec
@@ -72,6 +73,19 @@ sum_rows: Op = Op(
 )
 
 
+_take_rows_sparsely = Composite(
+    "take_rows",
+    body=lambda table, rows: take_rows(table, rows),
+    grad={
+        "table": lambda g, table, rows: rows_gradient(
+            g.astype(dtypes.widened(g.dtype)), rows, table.shape[0]
+        ),
+        "rows": None,
+    },
+    registered=False,
+)
+
+
 @composite(
     fill=lambda input_dim, output_dim: {"weight": (input_dim, output_dim)},
     samples=[
@@ -80,12 +94,21 @@ sum_rows: Op = Op(
     ],
 )
 def embedding(
-    indices: Node, weight: Node, *, input_dim: int | None = None, output_dim: int | None = None
+    indices: Node,
+    weight: Node,
+    *,
+    input_dim: int | None = None,
+    output_dim: int | None = None,
+    sparse_grad: bool = False,
 ) -> Node:
-    """The row of weight for each index. Indices may be floats; one out of range is an error."""
+    """The row of weight for each index. Indices may be floats; one out of range is an error.
+
+    With sparse_grad, the gradient of the weight is row-sparse.
+    """
     if weight.ndim != 2:
         raise ShapeError(f"the weight must be a matrix, not of shape {weight.shape}.")
     count, width = input_dim or weight.shape[0], output_dim or weight.shape[1]
     check_shape("a weight", weight, (count, width), indices)
     rows = row_numbers(indices.astype(indices.dtype), count)
-    return take_rows(weight, rows).reshape((*indices.shape, width))
+    look_up = _take_rows_sparsely if sparse_grad else take_rows
+    return look_up(weight, rows).reshape((*indices.shape, width))

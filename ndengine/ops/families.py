@@ -14,7 +14,7 @@ from ndengine.codegen import scalar
 from ndengine.codegen.scalar import Expr
 from ndengine.errors import AxisError, DTypeError, ShapeError
 from ndengine.ops.node import Graph, Node, placeholder, registry, replay
-from ndengine.ops.registry import Attrs, Function, Inferred, Op, call_by_name
+from ndengine.ops.registry import Attrs, DispatchMode, Function, Inferred, Op, call_by_name
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import BOOL, INT64, DType
 from ndengine.storage.spec import Shape, Spec
@@ -225,15 +225,20 @@ class Composite(Op):
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.body).parameters.values())
 
+    def dispatch_mode(self, specs: Sequence[Spec], attrs: Attrs) -> DispatchMode:
+        """Unless it has a sparse kernel of its own, each op in the body chooses for itself."""
+        mode = super().dispatch_mode(specs, attrs)
+        return DispatchMode.kFCompute if mode is DispatchMode.kFComputeFallback else mode
+
     def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
         inputs = [placeholder(spec) for spec in specs]
         result = self.body(*inputs, **self.unpack(attrs))
         if not isinstance(result, Node):
-            return Inferred(tuple(Spec(x.shape, x.dtype, x.spec.device) for x in result), True)
+            return Inferred(tuple(x.spec.copied() for x in result), True)
         source, offset = result.source()
         if self.aliases and source is inputs[0] and not source.spec.weak:
             return Inferred((result.spec,), offset=offset)
-        return Inferred((Spec(result.shape, result.dtype, result.spec.device),))
+        return Inferred((result.spec.copied(),))
 
     def _place(
         self, results: Sequence[Spec], specs: Sequence[Spec], attrs: Attrs

@@ -17,13 +17,20 @@ from ndengine.codegen.runtime import Step
 from ndengine.codegen.tiling import Operand
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, IndexingError, ShapeError
-from ndengine.ops.creation import broadcast_to, filled, positions, positions_along, zeros_like
+from ndengine.ops.creation import (
+    filled,
+    positions,
+    positions_along,
+    spread,
+    zeros_like,
+)
 from ndengine.ops.elementwise import maximum, minimum, remainder, where
 from ndengine.ops.families import View, broadcast_shapes, composite, no_gradient, normal_axis
 from ndengine.ops.node import Node, placeholder
 from ndengine.ops.reduction import fold_sum, sum_to
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
+from ndengine.ops.sparse.storage import with_storage
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.spec import Shape, Spec
@@ -171,7 +178,7 @@ def index_update(x: Node, value: Node, *, key: Key) -> Node:
 @composite(samples=[Sample(floats(2, 3), floats(3), expect=lambda x, v: v + 0 * x)])
 def overwrite(x: Node, value: Node) -> Node:
     """What x holds after `x[...] = value`."""
-    return broadcast_to(fit_value(value, x.shape, x.dtype), x.shape)
+    return with_storage(spread(fit_value(value, x.shape, x.dtype), x.shape), x.spec.stype)
 
 
 @composite(
@@ -191,7 +198,7 @@ def stored(out: Node, value: Node, *, adding: bool = False) -> Node:
         )
     check_fits(value.shape, out.shape)
     value = (out + value if adding else value).astype(out.dtype)
-    return value if value.shape == out.shape else broadcast_to(value, out.shape)
+    return with_storage(spread(value, out.shape), out.spec.stype)
 
 
 def _gathered_shape(x: Spec, indices: Sequence[Spec], key: Key) -> Shape:

@@ -15,6 +15,7 @@ from ndengine.ops.node import Node
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.shape import transpose
+from ndengine.ops.sparse.products import has_sparse_product, sparse_product
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, FLOAT64
 from ndengine.storage.spec import Shape, Spec
@@ -85,6 +86,8 @@ def _inner_size(a: Node, b: Node) -> int:
 def matmul(a: Node, b: Node) -> Node:
     """The matrix product. Axes before the last two broadcast, and a vector acts as a matrix."""
     inner, dtype = _inner_size(a, b), common_dtype([a, b])
+    if has_sparse_product(a, b):
+        return sparse_product(a, b)
     left, right = (x.astype(dtype).astype(dtypes.widened(dtype)) for x in (a, b))
     if b.ndim <= 2:  # one tall product is quicker than a stack, and so is its gradient
         rows = left.reshape((math.prod(a.shape[:-1]), inner))

@@ -18,7 +18,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ from ndengine.ops.node import Node, registry
 from ndengine.storage import pool, random
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
+from ndengine.storage.sparse import Sparse
 from ndengine.storage.spec import SCALARS, Shape, Spec
 
 Function = Callable[..., Any]
@@ -42,6 +43,8 @@ CACHE_LIMIT = 4096
 REQUIRED = inspect.Parameter.empty
 #: The spec of a stateful op's hidden last output, a 0-d array that holds the state.
 STATE = Spec((), np.dtype(object))
+
+_all_ops: weakref.WeakSet[Op] = weakref.WeakSet()
 
 
 class OpReq(enum.Enum):
@@ -134,10 +137,12 @@ class Op:
             list. A rule may also name `g`, `out` and `state`. Broadcasting and casts are undone
             for it. An input with no entry makes backward an error.
         mutates: Inputs that the op updates. Their new values follow the outputs in its results.
-        overwrites: The kernel's `out` starts as a copy of the first input, or is that input.
+        overwrites: For each result, the input that its `out` starts as a copy of, or is. True
+            stands for the first input.
         create_state: FCreateOpState. Its result is `ctx.state` for one call and its gradient.
         kernel_ex: FComputeEx, for the storage types that `infer_storage` accepts.
-        infer_storage: Gives the outputs' storage types from the inputs', or None to fall back.
+        infer_storage: Gives the outputs' storage types from the inputs', or None to fall back. It
+            may also name `specs` and `attrs`.
         fill: Gives {input name: shape} for the inputs, such as weights, that the others determine.
         native: Gives steps of generated code; see `ndengine.codegen.tiling`.
         native_if: Says whether `native` can handle these specs.
@@ -157,7 +162,7 @@ class Op:
     infer: Function | None = None
     grad: Mapping[str, Function | None] | Function | None = None
     mutates: Sequence[str | int] = ()
-    overwrites: bool = False
+    overwrites: bool | Sequence[int] = ()
     exec_type: ExecType = ExecType.kSync
     resources: Sequence[Resource] = ()
     create_state: Function | None = None
@@ -193,6 +198,8 @@ class Op:
         self.mutated = tuple(
             m if isinstance(m, int) else self.inputs.index(m) for m in self.mutates
         )
+        self.overwritten = (0,) if self.overwrites is True else tuple(self.overwrites or ())
+        _all_ops.add(self)
         self.implicit = self.random or "train" in self.attrs
         if self.registered:
             if self.name in registry:
@@ -243,17 +250,7 @@ class Op:
     def apply(self, inputs: Sequence[Any], attrs: Attrs) -> Any:
         """A node, or a tuple of nodes if the op has several results."""
         nodes = tuple(x if type(x) is Node else constant(x) for x in inputs)
-        specs = tuple(x.spec for x in nodes)
-        if self.dispatch_mode(specs, attrs) is DispatchMode.kFComputeFallback:
-            stypes = ", ".join(spec.stype for spec in specs)
-            message = (
-                f"{self.name}: there is no kernel for ({stypes}) storage, so dense copies are used."
-            )
-            warnings.warn(message, StorageFallbackWarning, stacklevel=1)
-            return self.apply(
-                [x if x.spec.stype == "default" else to_dense(x) for x in nodes], attrs
-            )
-        return self.make_nodes(nodes, attrs, self.inferred(specs, attrs))
+        return self.make_nodes(nodes, attrs, self.inferred(tuple(x.spec for x in nodes), attrs))
 
     def has_one_output(self, result: Any) -> bool:
         """Whether callers get one array, not a list, from a call whose nodes are `result`."""
@@ -277,6 +274,7 @@ class Op:
 
     def _stypes(self, specs: Sequence[Spec], attrs: Attrs) -> Sequence[str] | None:
         scope = self.scope([spec.stype for spec in specs], attrs)
+        scope |= {"specs": specs, "attrs": self.unpack(attrs)}
         return call_by_name(self.infer_storage, scope) if self.infer_storage else None
 
     def inferred(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
@@ -305,9 +303,12 @@ class Op:
     def _infer_all(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
         if len(specs) < self.required or (len(specs) > len(self.inputs) and not self.variadic):
             raise DTypeError(f"its inputs are {list(self.inputs)}, but it got {len(specs)}.")
-        if self.dispatch_mode(specs, attrs) is DispatchMode.kFComputeEx:
+        if (mode := self.dispatch_mode(specs, attrs)) is not DispatchMode.kFCompute:
             dense = self._infer_all(tuple(spec.dense() for spec in specs), attrs)
-            stypes = [*(self._stypes(specs, attrs) or ()), *[STATE.stype] * bool(self.create_state)]
+            stypes = [spec.stype for spec in dense.specs]
+            if mode is DispatchMode.kFComputeEx:
+                chosen = self._stypes(specs, attrs) or ()
+                stypes[: len(chosen)] = chosen
             pairs = zip(dense.specs, stypes, strict=True)
             sparse = tuple(Spec(s.shape, s.dtype, s.device, stype=stype) for s, stype in pairs)
             return Inferred(sparse, dense.multiple)
@@ -329,7 +330,7 @@ class Op:
             )
         result = call_by_name(self.infer, self.scope(specs, attrs))
         results = [result] if isinstance(result, Spec) else result
-        specs = tuple(Spec(s.shape, s.dtype, weak=s.weak) for s in results)
+        specs = tuple(Spec(s.shape, s.dtype, stype=s.stype, weak=s.weak) for s in results)
         return Inferred(specs, not isinstance(result, Spec))
 
     def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
@@ -348,6 +349,8 @@ class Op:
             return getattr(np, kernel)
         assert kernel is not None
         bound = functools.partial(kernel, np, **self.unpack(attrs))
+        if sparse:
+            bound = functools.partial(_on_valid_inputs, bound)
         if not self.takes_ctx:
             return bound
         device, scope = self.device_of(specs, attrs), self.scope(specs, attrs)
@@ -366,6 +369,10 @@ class Op:
         return with_context
 
 
+def _on_valid_inputs(kernel: Function, *buffers: Any, **options: Any) -> Any:
+    return kernel(*(x.validate() if isinstance(x, Sparse) else x for x in buffers), **options)
+
+
 def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     """Add to a bounded cache. When it is full, the older half goes."""
     if len(cache) >= CACHE_LIMIT:
@@ -375,7 +382,7 @@ def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 def _forget_plans() -> None:
-    for op in registry.values():
+    for op in list(_all_ops):
         op.plans.clear()
         op.shortcuts.clear()
         op._inferred.clear()
@@ -388,12 +395,23 @@ settings.on_change.append(_forget_plans)
 #: One result of a hub.
 output = Op("output", kernel=lambda xp, hub, *, number: hub[number], registered=False)
 
-to_dense = Op(
-    "to_dense",
-    kernel=lambda xp, x: x,
-    kernel_ex=lambda xp, x: x.toarray(),
-    infer=lambda x: x,
-    infer_storage=lambda x: ["default"],
+
+def _dense_copy_spec(x: Spec, why: tuple[str, tuple[str, ...]]) -> Spec:
+    # The result and the other operands need room too.
+    pool.check_fits(
+        2 * x.nbytes, f"{why[0]} has no sparse kernel, and dense copies of shape {x.shape}"
+    )
+    return x
+
+
+#: A dense copy, made because the op and storage types in `why` have no sparse kernel.
+fallback = Op(
+    "storage fallback",
+    kernel=lambda xp, x, *, why: x,
+    kernel_ex=lambda xp, x, *, why: x.toarray(),
+    infer=_dense_copy_spec,
+    infer_storage=lambda: ["default"],
+    grad={"x": lambda g: g},
     registered=False,
 )
 

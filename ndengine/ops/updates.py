@@ -18,6 +18,7 @@ from ndengine.ops.node import Node
 from ndengine.ops.reduction import sum_
 from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.samples import Sample, floats, uniform
+from ndengine.ops.sparse.updates import apply_rule
 from ndengine.ops.transcendental import sqrt
 from ndengine.storage import dtypes
 
@@ -271,7 +272,7 @@ def lamb_update(
 
 
 @functools.lru_cache(maxsize=256)
-def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False) -> Op:
+def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False, lazy: bool = False) -> Op:
     """One op that applies `rule` in place to `count` weights, computing in float32 or wider.
 
     Its inputs are, for each weight, itself, its gradient, its `master` copy if any, and its
@@ -286,8 +287,7 @@ def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False) -> Op:
             arrays = [x.astype(dtypes.widened(x.dtype)) for x in inputs[start : start + width]]
             if master:
                 arrays[0] = arrays.pop(2)
-            result = rule.apply((*arrays, *inputs[end:]), attrs)
-            results = [result] if isinstance(result, Node) else result
+            results = apply_rule(rule, (*arrays, *inputs[end:]), attrs, lazy)
             updated += [*results[:master], *results]
         return updated
 

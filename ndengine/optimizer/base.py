@@ -49,7 +49,8 @@ class Optimizer:
 
     A gradient is multiplied by `rescale_grad`, clipped to ±`clip_gradient`, and then gets `wd`
     times the weight added. With `multi_precision`, 16-bit weights have a float32 master copy.
-    `aggregate_num` and `lazy_update` make no difference to dense weights.
+    With `lazy_update`, a row-sparse gradient changes only its own rows of the weight and the state.
+    `aggregate_num` makes no difference.
     """
 
     opt_registry = _catalog
@@ -277,7 +278,13 @@ class Optimizer:
             members.append(index)
             operands += weight, grad, *arrays
         return [
-            Group(update_all(rule, attrs, len(members), master), members, operands, lr, wd)
+            Group(
+                update_all(rule, attrs, len(members), master, self.lazy_update),
+                members,
+                operands,
+                lr,
+                wd,
+            )
             for (lr, wd, _, master, _), (members, operands) in gathered.items()
         ]
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -149,3 +150,13 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Arra
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised C-contiguous buffer."""
     return allocator(shape, dtype)()
+
+
+def check_fits(nbytes: int, what: str) -> None:
+    """Refuse what could never fit. The system would grant it, and kill the process later."""
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if nbytes > total:
+            raise OutOfMemoryError(
+                f"{what} would take {nbytes / 2**30:.1f} GiB; this machine has {total / 2**30:.1f}."
+            )

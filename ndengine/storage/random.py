@@ -5,12 +5,14 @@ An op's values depend on its key alone, so they do not depend on when or where i
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -83,6 +85,22 @@ def next_key(device: Device) -> Array:
     return np.array(_mix(next(stream) & _MASK), UINT64)
 
 
+@functools.cache
+def _words_class() -> Any:
+    """Made at first use, because NumPy loads its `random` package only then."""
+
+    class Words(np.random.bit_generator.ISeedSequence):
+        """A key is well mixed already, and NumPy's own seeding takes five times as long."""
+
+        def __init__(self, key: int) -> None:
+            self._key = key
+
+        def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+            return np.array([self._key, _mix(self._key), self._key, GOLDEN], dtype)
+
+    return Words
+
+
 def generator(key: Array) -> np.random.Generator:
     """A NumPy generator that depends only on `key`."""
-    return np.random.Generator(np.random.PCG64(int(key)))
+    return np.random.Generator(np.random.PCG64(_words_class()(int(key))))

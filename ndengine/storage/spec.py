@@ -102,6 +102,10 @@ class Spec:
             else Spec(self.shape, self.dtype, self.device)
         )
 
+    def copied(self) -> Spec:
+        """The spec of a copy with the same storage type."""
+        return Spec(self.shape, self.dtype, self.device, stype=self.stype)
+
     def on(self, device: Device | None) -> Spec:
         """The same layout on another device."""
         if device is self.device:

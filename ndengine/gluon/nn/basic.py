@@ -195,7 +195,7 @@ class Embedding(HybridBlock):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._shape = input_dim, output_dim
+        self._shape, self._sparse_grad = (input_dim, output_dim), sparse_grad
         self.weight = Parameter(
             "weight",
             shape=self._shape,
@@ -208,7 +208,7 @@ class Embedding(HybridBlock):
         return f"{sizes(*self._shape)}, {self.weight.dtype}"
 
     def forward(self, x: Any) -> Any:
-        return npx.embedding(x, self.weight.beside(x), *self._shape)
+        return npx.embedding(x, self.weight.beside(x), *self._shape, None, self._sparse_grad)
 
 
 class Flatten(HybridBlock):

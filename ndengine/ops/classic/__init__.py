@@ -18,6 +18,7 @@ from ndengine.ops.classic import (  # noqa: F401
     random,
     reductions,
     shapes,
+    sparse,
     updates,
 )
 from ndengine.ops.classic.attributes import TYPE_CODES, is_annotation, parse_attrs

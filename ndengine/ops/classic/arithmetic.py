@@ -15,6 +15,7 @@ from ndengine.ops.families import common_dtype
 from ndengine.ops.node import Node, registry
 from ndengine.ops.reduction import all_
 from ndengine.ops.registry import Function, constant
+from ndengine.ops.sparse.storage import is_sparse
 from ndengine.ops.transcendental import SMALL_POWERS, power, small_power, sqrt
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, DType
@@ -179,6 +180,8 @@ def add_n(*args: Node) -> Node:
 @classic("clip", "_npi_clip", numbers=("a_min", "a_max"))
 def clip(data: Node, *, a_min: float, a_max: float) -> Node:
     """The data held between two bounds."""
+    if is_sparse(data):
+        return elementwise.minimum(elementwise.maximum(data, a_min), a_max).astype(data.dtype)
     return elementwise.clip(data, a_min, a_max).astype(data.dtype)
 
 

@@ -12,6 +12,7 @@ from ndengine.ops.elementwise import floor_divide
 from ndengine.ops.families import normal_axis
 from ndengine.ops.node import Node
 from ndengine.ops.shape import concatenate
+from ndengine.ops.sparse.storage import is_sparse, sparse_zeros
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ndengine.storage.spec import Shape
@@ -30,6 +31,8 @@ def _constant(word: str, value: int, *aliases: str) -> None:
         return core.filled(value, shape, dtype)
 
     def like(data: Node, *, dtype: DType | None = None, device: Device | None = None) -> Node:
+        if is_sparse(data) and not value:
+            return sparse_zeros(data.shape, dtype or data.dtype, data.spec.stype)
         return core.filled(value, data.shape, dtype or data.dtype)
 
     classic(f"_{word}", f"_npi_{word}", *aliases, doc=f"An array of {word}.")(new)

@@ -100,9 +100,7 @@ def _pooling(data: Node, *, cudnn_off: bool, output_size: Shape | None, **attrs:
 def _embedding(
     data: Node, weight: Node, *, dtype: str, sparse_grad: bool, **sizes: int | None
 ) -> Node:
-    if sparse_grad:
-        raise UnsupportedError("sparse_grad=True is not supported.")
-    return embedding.embedding.body(data, weight, **sizes)
+    return embedding.embedding.body(data, weight, sparse_grad=sparse_grad, **sizes)
 
 
 def _rnn_inputs(mode: str, use_sequence_length: bool) -> Sequence[str]:
@@ -158,7 +156,7 @@ _restated(
     embedding.embedding,
     *("Embedding", "_npx_embedding"),
     body=_embedding,
-    extra={"dtype": "float32", "sparse_grad": False},
+    extra={"dtype": "float32"},
 )
 _restated(
     recurrent.rnn,

@@ -16,6 +16,8 @@ from ndengine.ops.node import Node
 from ndengine.ops.registry import Function
 from ndengine.ops.selection import top_positions
 from ndengine.ops.shape import stack, swapaxes, transpose
+from ndengine.ops.sparse.products import has_sparse_product, sparse_product
+from ndengine.ops.sparse.storage import with_storage
 from ndengine.ops.transcendental import sqrt
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, DType
@@ -152,20 +154,33 @@ def argsort(
     return topk.body(data, axis=axis, k=0, is_ascend=is_ascend, dtype=dtype)
 
 
-@classic(ignores=("forward_stype",))
-def dot(lhs: Node, rhs: Node, *, transpose_a: bool = False, transpose_b: bool = False) -> Node:
+@classic()
+def dot(
+    lhs: Node,
+    rhs: Node,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    forward_stype: str | None = None,
+) -> Node:
     """A sum over the last axis of lhs and the first of rhs; of a transposed one, the other end."""
     for x in (lhs, rhs):
         need_rank(x, 1, or_more=True)
-    a = transpose(lhs, (*range(1, lhs.ndim), 0)) if transpose_a else lhs
-    b = transpose(rhs, (rhs.ndim - 1, *range(rhs.ndim - 1))) if transpose_b else rhs
-    if a.shape[-1] != b.shape[0]:
+    left = (*lhs.shape[1:], lhs.shape[0]) if transpose_a else lhs.shape
+    right = (rhs.shape[-1], *rhs.shape[:-1]) if transpose_b else rhs.shape
+    if left[-1] != right[0]:
         raise ShapeError(
-            f"cannot multiply {a.shape} by {b.shape}: the inner sizes, {a.shape[-1]} and"
-            f" {b.shape[0]}, differ."
+            f"cannot multiply {left} by {right}: the inner sizes, {left[-1]} and {right[0]},"
+            " differ."
         )
-    product = products.matmul.body(a, b.reshape((b.shape[0], math.prod(b.shape[1:]))))
-    return at_least_1d(product.reshape(a.shape[:-1] + b.shape[1:]))
+    if has_sparse_product(lhs, rhs):
+        product = sparse_product(lhs, rhs, transpose_a, transpose_b)
+    else:
+        a = transpose(lhs, (*range(1, lhs.ndim), 0)) if transpose_a else lhs
+        b = transpose(rhs, (rhs.ndim - 1, *range(rhs.ndim - 1))) if transpose_b else rhs
+        product = products.matmul.body(a, b.reshape((right[0], math.prod(right[1:]))))
+    product = at_least_1d(product.reshape(left[:-1] + right[1:]))
+    return product if forward_stype is None else with_storage(product, forward_stype)
 
 
 @classic("batch_dot", "_npx_batch_dot", ignores=("forward_stype",))

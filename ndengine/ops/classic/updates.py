@@ -11,6 +11,7 @@ from ndengine.ops.families import Composite
 from ndengine.ops.logic import isfinite
 from ndengine.ops.node import Node
 from ndengine.ops.registry import REQUIRED
+from ndengine.ops.sparse.updates import apply_rule
 from ndengine.storage.dtypes import FLOAT32
 
 _LIMIT = -1.0  # none
@@ -25,16 +26,19 @@ def _update(
     attrs: dict[str, Any] = {"lr": ("float", REQUIRED), **own}
     for name, default in ("wd", 0.0), ("rescale_grad", 1.0), *((x, _LIMIT) for x in rule.attrs):
         attrs.setdefault(name, default)
+    attrs["lazy_update"] = True  # it matters only with a row-sparse gradient
 
     def body(*inputs: Node, **given: Any) -> Any:
-        return rule(*inputs, *map(given.pop, numbers), **given)
+        lazy, operands = given.pop("lazy_update"), (*inputs, *map(given.pop, numbers))
+        results = apply_rule(rule, operands, rule.pack(**given), lazy)
+        return results if rule.mutates else results[0]
 
     def with_master(weight: Node, grad: Node, *states: Node, **given: Any) -> list[Node]:
         result = body(states[-1], grad.astype(FLOAT32), *states[:-1], **given)
         new, *moved = [result] if isinstance(result, Node) else result
         return [new.astype(weight.dtype), *moved, new]
 
-    declaration |= {"numbers": numbers, "ignores": ("lazy_update",)}
+    declaration |= {"numbers": numbers}
     classic(rule.name, doc=rule.doc, mutates=rule.mutates, **declaration)(
         signed(body, arrays, attrs)
     )

@@ -1,0 +1,64 @@
+"""The product of a CSR matrix and a dense one: each row is a weighted sum of rows of a table.
+
+The sizes of sparse operands change from call to call, so this kernel reads them from an operand.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from ndengine.codegen import ir, jit, runtime
+from ndengine.codegen.emit import memory_type
+from ndengine.codegen.ir import Cell, Function, Reg
+from ndengine.codegen.runtime import Call, Pointer, Step
+from ndengine.codegen.target import Target, host
+from ndengine.engine import thread_budget
+from ndengine.storage.dtypes import DType
+
+_OPERANDS = 6
+
+
+def generate(dtype: DType, vectors: int, name: str, target: Target) -> list[Function]:
+    """Define the tile function. It holds `vectors` of a row at once; 0 means a width of one."""
+    f = Function(name, 4)
+    sizes, indptr, indices, weights, table, out, tile = (f.args[0][k] for k in range(_OPERANDS + 1))
+    rows, width, tiles = sizes[0], sizes[1], f.args[1][0]
+    element, item = memory_type(dtype), dtype.itemsize
+    lanes = target.vector_bytes // item if vectors else 1
+    type_, count = ir.vector(lanes, element), max(1, vectors)
+    with f.loop(rows * tile // tiles, rows * (tile + 1) // tiles) as row:
+        with f.loop(0, width if vectors else 1, lanes * count) as col:
+            masks = [
+                f.first_lanes(width - col - k * lanes, lanes) if vectors else None
+                for k in range(count)
+            ]
+            sums = [Cell(Reg(f, type_, "zeroinitializer")) for _ in masks]
+            with f.loop(indptr[row], indptr[row + 1]) as entry:
+                weight = f.splat(f.load(element, weights, entry * item), lanes)
+                source = f.pointer(table, (indices[entry] * width + col) * item)
+                for k, (total, mask) in enumerate(zip(sums, masks, strict=True)):
+                    value = f.load(type_, source, k * lanes * item, mask)
+                    total.set(
+                        f.call(type_, f"llvm.fma.{ir.mangle(type_)}", weight, value, total.get())
+                    )
+            for k, (total, mask) in enumerate(zip(sums, masks, strict=True)):
+                f.store(total.get(), out, (row * width + col + k * lanes) * item, mask)
+    return [f]
+
+
+@functools.lru_cache(maxsize=256)
+def product(dtype: DType, width: int, parallel: bool) -> Callable[..., None]:
+    """`f(sizes, indptr, indices, weights, table, out)`, where `sizes` holds the rows and the width.
+
+    All are contiguous, and the indices are int64 and in range.
+    """
+    vectors = 0 if width == 1 else min(4, -(-width * dtype.itemsize // host().vector_bytes))
+    function = jit.address(
+        f"segments {dtype} {vectors}", functools.partial(generate, dtype, vectors)
+    )
+    tiles = 8 * thread_budget() if parallel else 1
+    pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(_OPERANDS)]
+    pointers.append(Pointer(runtime.ZERO_SLOT, strides=[1, 0, 0]))  # the tile's number
+    step = Step([tiles], 1, 1, 1, 1, parallel, [Call(function, pointers, [tiles])])
+    return runtime.bind([step], lambda slot: (slot, 0), 0, long_running=parallel)

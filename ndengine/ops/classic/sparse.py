@@ -1,0 +1,50 @@
+"""The operators that exist for the sake of sparse storage."""
+
+from __future__ import annotations
+
+from ndengine.ops import reduction, updates
+from ndengine.ops.classic.table import at_least_1d, classic
+from ndengine.ops.node import Node
+from ndengine.ops.sparse import storage
+from ndengine.ops.sparse.updates import apply_rule
+from ndengine.storage.spec import Shape
+
+
+@classic()
+def cast_storage(data: Node, *, stype: str) -> Node:
+    """The same values with "default", "csr" or "row_sparse" storage."""
+    return storage.with_storage(data, stype)
+
+
+@classic("retain", "_sparse_retain")
+def retain(data: Node, indices: Node) -> Node:
+    """The listed rows of a row-sparse array, with zeros in all others."""
+    return storage.retain(data, indices)
+
+
+@classic("_square_sum")
+def square_sum(data: Node, *, axis: Shape | None = None, keepdims: bool = False) -> Node:
+    """The sum of the squares along some axes; by default, all."""
+    return at_least_1d(reduction.sum_(data * data, axis or None, keepdims))
+
+
+@classic(
+    "adagrad_update",
+    "_sparse_adagrad_update",
+    mutates=("history",),
+    numbers=("lr", "epsilon", "wd", "rescale_grad"),
+)
+def adagrad_update(
+    weight: Node,
+    grad: Node,
+    history: Node,
+    *,
+    lr: float,
+    epsilon: float = 1e-7,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+) -> list[Node]:
+    """AdaGrad. With a row-sparse gradient, only its rows are updated."""
+    inputs = weight, grad, history, lr, wd, rescale_grad, epsilon
+    return apply_rule(updates.adagrad_update, inputs, (clip_gradient,), True)

@@ -1,0 +1,117 @@
+"""Products with a CSR matrix, and the row-sparse gradient of a table lookup.
+
+As in SciPy, an entry that is not stored is an exact zero here: times infinity, it gives zero.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ndengine import settings
+from ndengine.codegen import segments
+from ndengine.codegen.target import host
+from ndengine.ops.families import common_dtype
+from ndengine.ops.node import Node, registry
+from ndengine.ops.registry import Op
+from ndengine.ops.sparse.storage import is_sparse, with_storage
+from ndengine.storage import dtypes, pool
+from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64
+from ndengine.storage.sparse import CSR, RowSparse, group_by
+from ndengine.storage.spec import Spec
+
+_GENERATED_FROM, _PARALLEL_FROM = 1024, 200_000
+
+
+def weighted_rows(matrix: CSR, table: Any) -> Any:
+    """`matrix @ table` as a dense array. Both have one dtype."""
+    if isinstance(table, RowSparse):
+        if len(table.indices) < table.shape[0]:  # look up just the rows that are needed
+            rows, places = np.unique(matrix.indices, return_inverse=True)
+            shape = matrix.shape[0], len(rows)
+            return weighted_rows(
+                CSR(matrix.data, places, matrix.indptr, shape), table.at_keys(rows)
+            )
+        table = table.data
+    out = pool.empty((matrix.shape[0], *table.shape[1:]), table.dtype)
+    width, mode = out.size // max(1, len(out)), settings.current.kernels
+    work = matrix.data.size * width
+    wanted = mode == "generated" or (mode == "auto" and work >= _GENERATED_FROM)
+    if work and wanted and table.dtype in (FLOAT32, FLOAT64) and host().usable:
+        kernel = segments.product(
+            table.dtype, width, matrix.data.size * (width + 16) >= _PARALLEL_FROM
+        )
+        arrays = matrix.indptr, matrix.indices, matrix.data, table
+        kernel(np.array([len(out), width], INT64), *map(np.ascontiguousarray, arrays), out)
+    else:
+        out[...] = 0
+        weights = matrix.data.reshape(-1, *[1] * (table.ndim - 1))
+        np.add.at(out, matrix.rows(), weights * table[matrix.indices])
+    return out
+
+
+def _transposed_times(xp: Any, a: CSR, b: Any) -> RowSparse:
+    columns, transposed = a.transposed
+    return RowSparse(weighted_rows(transposed, b), columns, (a.shape[1], *b.shape[1:]))
+
+
+def _outer(left: Node, right: Node) -> Node:
+    """The gradient of the sparse matrix, which is dense."""
+    left, right = (with_storage(x, "default") for x in (left, right))
+    return left[:, None] * right if left.ndim == 1 else left @ right.mT
+
+
+# These two are reached only through `sparse_product`, so they have no dense kernel to test.
+csr_times: Op = Op(
+    "csr_times",
+    kernel=lambda xp, a, b: a @ b,
+    kernel_ex=lambda xp, a, b: weighted_rows(a, b),
+    infer=lambda a, b: Spec((a.shape[0], *b.shape[1:]), b.dtype),
+    infer_storage=lambda a, b: ["default"] if a == "csr" != b else None,
+    grad={"a": lambda g, b: _outer(g, b), "b": lambda g, a: csr_transposed_times(a, g)},
+    registered=False,
+)
+
+csr_transposed_times: Op = Op(
+    "csr_transposed_times",
+    kernel=lambda xp, a, b: a.T @ b,
+    kernel_ex=_transposed_times,
+    infer=lambda a, b: Spec((a.shape[1], *b.shape[1:]), b.dtype),
+    infer_storage=lambda a, b: ["row_sparse"] if a == "csr" != b else None,
+    grad={"a": lambda g, b: _outer(b, g), "b": lambda g, a: csr_times(a, g)},
+    registered=False,
+)
+
+
+def has_sparse_product(a: Node, b: Node) -> bool:
+    """Whether `sparse_product` can multiply these: a CSR matrix, and a vector or other matrix."""
+    return (a.spec.stype == "csr") != (b.spec.stype == "csr") and {a.ndim, b.ndim} <= {1, 2}
+
+
+def sparse_product(a: Node, b: Node, transpose_a: bool = False, transpose_b: bool = False) -> Node:
+    """The product, whose sizes fit. It is row-sparse if a is CSR and transposed, and else dense."""
+    if a.spec.stype != "csr":
+        result = sparse_product(b, a, not transpose_b, not transpose_a)
+        return result if result.ndim == 1 else with_storage(result, "default").mT
+    dtype = common_dtype([a, b])
+    a, b = (x.astype(dtype).astype(dtypes.widened(dtype)) for x in (a, b))
+    if transpose_b and b.ndim == 2:
+        b = (with_storage(b, "default") if is_sparse(b) else b).mT
+    return (csr_transposed_times if transpose_a else csr_times)(a, b).astype(dtype)
+
+
+def _rows_gradient(xp: Any, values: Any, rows: Any, *, count: int) -> RowSparse:
+    order, distinct, starts = group_by(rows, count)
+    summing = CSR(np.ones(len(rows), values.dtype), order, starts, (len(distinct), len(rows)))
+    return RowSparse(weighted_rows(summing, values), distinct, (count, values.shape[1]))
+
+
+#: The transpose of `take_rows`, with a row-sparse result: add each row of values to its row.
+rows_gradient = Op(
+    "rows_gradient",
+    kernel=_rows_gradient,
+    infer=lambda values, count: Spec((count, values.shape[1]), values.dtype, stype="row_sparse"),
+    grad={"values": lambda g, rows: registry["take_rows"](g, rows), "rows": None},
+    registered=False,
+)

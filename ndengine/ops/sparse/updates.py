@@ -1,0 +1,83 @@
+"""Optimizer updates from a row-sparse gradient."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ndengine.errors import ShapeError
+from ndengine.ops.node import Node
+from ndengine.ops.registry import Attrs, Op, constant
+from ndengine.ops.sparse.storage import with_storage
+from ndengine.storage.sparse import RowSparse
+from ndengine.storage.spec import Spec
+
+
+class Compiled:
+    """The compiler, which lies above the ops, leaves here its way to run an op on raw buffers."""
+
+    run: ClassVar[Callable[[Op, Attrs, Sequence[Any]], Sequence[Any]]]
+
+
+def _rows_in(array: Any, rows: Any) -> tuple[Any, Any]:
+    """The dense matrix that holds some rows of an array, and where they are in it."""
+    if not isinstance(array, RowSparse):
+        return array, rows
+    if len(array.indices) == array.shape[0]:
+        return array.data, rows
+    places = np.searchsorted(array.indices, rows)
+    if places.max() >= len(array.indices) or (array.indices[places] != rows).any():
+        keys = np.union1d(array.indices, rows)
+        array.take_over(RowSparse(array.at_keys(keys), keys, array.shape))
+        places = np.searchsorted(keys, rows)
+    return array.data, places
+
+
+@functools.cache
+def _lazily(rule: Op, attrs: Attrs) -> Op:
+    """An op that applies `rule` only to the rows that the gradient has, in place where it may."""
+    changed = (0, *rule.mutated)
+
+    def kernel(xp: Any, *inputs: Any, out: tuple[Any, ...]) -> None:
+        grad = inputs[1]
+        count = len(grad.indices)
+        if not count:
+            return
+        # Repeating the last row rounds the count up to one of a few sizes, each planned once.
+        step = 1 << max(0, count.bit_length() - 3)
+        padded = np.arange(-(-count // step) * step).clip(max=count - 1)
+        homes = [_rows_in(x, grad.indices[padded]) for x in out]
+        operands = [*inputs[:1], grad.data.take(padded, 0), *inputs[2:]]
+        for k, (matrix, places) in zip(changed, homes, strict=True):
+            operands[k] = matrix.take(places, 0)
+        for (matrix, places), rows in zip(homes, Compiled.run(rule, attrs, operands), strict=True):
+            matrix[places] = rows
+
+    def infer(inputs: Sequence[Spec]) -> list[Spec]:
+        if len(shapes := {inputs[k].shape for k in (1, *changed)}) > 1:
+            raise ShapeError(f"the weight, its gradient and its state differ in shape: {shapes}.")
+        return [inputs[k] for k in changed]
+
+    return Op(
+        rule.name,
+        kernel=kernel,
+        kernel_ex=kernel,
+        infer=infer,
+        infer_storage=lambda inputs: [inputs[k] for k in changed],
+        overwrites=changed,
+        registered=False,
+    )
+
+
+def apply_rule(rule: Op, operands: Sequence[Any], attrs: Attrs, lazy: bool) -> list[Node]:
+    """The new weight and state. If `lazy`, rows that a row-sparse gradient lacks stay as they are."""
+    inputs = [x if isinstance(x, Node) else constant(x) for x in operands]
+    stypes = {x.spec.stype for x in inputs}
+    if lazy and inputs[1].spec.stype == "row_sparse" and "csr" not in stypes:
+        return list(_lazily(rule, attrs).apply(inputs, ()))
+    result = rule.apply([with_storage(x, "default") for x in inputs], attrs)
+    new, *states = [result] if isinstance(result, Node) else result
+    return [with_storage(new, inputs[0].spec.stype), *states]

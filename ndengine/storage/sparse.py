@@ -1,0 +1,277 @@
+"""The raw buffers of sparse arrays.
+
+A buffer is a holder, made before its size is known and filled when a kernel has run. Holders share
+index arrays freely, because nothing changes those in place. Each owns its `data`.
+
+A holder that kernels made is well formed: its indices are in range, sorted and distinct. One that a
+user put together is not trusted until `validate` has passed, which every reader calls first.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ndengine.errors import ArgumentError
+from ndengine.storage import pool
+from ndengine.storage.dtypes import INT64, DType
+from ndengine.storage.pool import Array
+from ndengine.storage.spec import Shape, Spec
+
+_NO_INDICES = np.zeros(0, INT64)
+
+
+def _first(flags: Array) -> int | None:
+    return int(flags.argmax()) if flags.any() else None
+
+
+class Sparse:
+    """Entries in order of their `keys`. An entry is one element, or one whole row."""
+
+    stype: ClassVar[str]
+    data: Array
+    indices: Array
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.trusted = shape, True
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the values."""
+        return self.data.dtype
+
+    @classmethod
+    def from_keys(cls, keys: Array, data: Array, shape: Shape) -> Self:
+        """An array with these entries, whose keys are sorted and distinct."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_dense(cls, dense: Array) -> Self:
+        """The entries of a dense array that are not all zero."""
+        entries = dense.reshape(cls.entries_shape(dense.shape))
+        keys = np.flatnonzero(_any_by_entry(entries))
+        return cls.from_keys(keys, entries[keys], dense.shape)
+
+    @classmethod
+    def zeros(cls, shape: Shape, dtype: DType) -> Self:
+        """An array with no entries."""
+        return cls.from_keys(
+            _NO_INDICES, np.zeros((0, *cls.entries_shape(shape)[1:]), dtype), shape
+        )
+
+    @staticmethod
+    def entries_shape(shape: Shape) -> Shape:
+        """The shape of a dense array, seen as one entry for each key."""
+        raise NotImplementedError
+
+    def keys(self) -> Array:
+        """Where each entry lies."""
+        raise NotImplementedError
+
+    def places(self) -> tuple[Array, ...]:
+        """The NumPy index that picks the entries from a dense array."""
+        raise NotImplementedError
+
+    def problem(self, full: bool) -> str | None:
+        """The first rule of the format that is broken. Unless `full`, it takes constant time."""
+        raise NotImplementedError
+
+    def validate(self, full: bool = True) -> Self:
+        """Raise unless the array is well formed."""
+        if not self.trusted:
+            if problem := self.problem(full):
+                raise ArgumentError(
+                    f"this {self.stype} array of shape {self.shape} is malformed: {problem}."
+                )
+            self.trusted = full
+        return self
+
+    def with_data(self, data: Array) -> Self:
+        """The same entries with other values."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = {k: v for k, v in vars(self).items() if k != "transposed"} | {"data": data}
+        return twin
+
+    def astype(self, dtype: DType) -> Self:
+        """The values in another dtype; the array itself, if it has that one."""
+        return self if dtype == self.dtype else self.with_data(self.data.astype(dtype))
+
+    def pruned(self) -> Self:
+        """The array without its entries that are all zero."""
+        kept = _any_by_entry(self.data)
+        return (
+            self if kept.all() else self.from_keys(self.keys()[kept], self.data[kept], self.shape)
+        )
+
+    def at_keys(self, keys: Array) -> Array:
+        """The entries with these keys, as a dense array. Those not stored are zero."""
+        mine = self.keys()
+        places = np.searchsorted(mine, keys).clip(max=max(0, len(mine) - 1))
+        found = mine[places] == keys if len(mine) else np.zeros(len(keys), bool)
+        result = np.zeros((len(keys), *self.data.shape[1:]), self.dtype)
+        result[found] = self.data[places[found]]
+        return result
+
+    def toarray(self) -> Array:
+        """A dense copy."""
+        self.validate()
+        pool.check_fits(Spec(self.shape, self.dtype).nbytes, f"a dense copy of shape {self.shape}")
+        dense = np.zeros(self.shape, self.dtype)
+        dense[self.places()] = self.data
+        return dense
+
+    def take_over(self, other: Self) -> None:
+        """Hold what `other` holds. Nothing else may use `other` afterwards."""
+        self.__dict__ = other.__dict__
+
+    def __setitem__(self, everything: Any, other: Self) -> None:
+        self.take_over(other.with_data(other.data.copy()))
+
+
+def _any_by_entry(entries: Array) -> Array:
+    return (entries != 0).any(axis=tuple(range(1, entries.ndim)))
+
+
+def _order_problem(
+    name: str, indices: Array, limit: int, restarts: Array | None = None
+) -> tuple[int, str] | None:
+    if (k := _first((indices < 0) | (indices >= limit))) is not None:
+        return k, f"{name} must lie in [0, {limit}), but indices[{k}] is {indices[k]}"
+    stalls = indices[1:] <= indices[:-1]
+    if restarts is not None:
+        stalls[restarts[(restarts > 0) & (restarts < len(indices))] - 1] = False
+    if (k := _first(stalls)) is not None:
+        return (
+            k + 1,
+            f"{name} must be sorted and distinct, but indices[{k + 1}] is {indices[k + 1]} after {indices[k]}",
+        )
+    return None
+
+
+class RowSparse(Sparse):
+    """Some rows of an array: `data[k]` is row `indices[k]`."""
+
+    stype = "row_sparse"
+
+    def __init__(self, data: Array, indices: Array, shape: Shape) -> None:
+        super().__init__(shape)
+        self.data, self.indices = data, indices
+
+    @classmethod
+    def from_keys(cls, keys: Array, data: Array, shape: Shape) -> Self:
+        return cls(data, keys, shape)
+
+    @staticmethod
+    def entries_shape(shape: Shape) -> Shape:
+        return shape
+
+    def keys(self) -> Array:
+        return self.indices
+
+    def places(self) -> tuple[Array, ...]:
+        return (self.indices,)
+
+    def problem(self, full: bool) -> str | None:
+        expected = (self.indices.size, *self.shape[1:])
+        if self.indices.ndim != 1 or self.data.shape != expected:
+            return f"indices of shape {self.indices.shape} must be a vector, with data of shape {expected}, not {self.data.shape}"
+        found = _order_problem("row indices", self.indices, self.shape[0]) if full else None
+        return found and found[1]
+
+
+class CSR(Sparse):
+    """A matrix whose row r has the columns and values at `indptr[r]:indptr[r + 1]`."""
+
+    stype = "csr"
+
+    def __init__(self, data: Array, indices: Array, indptr: Array, shape: Shape) -> None:
+        super().__init__(shape)
+        self.data, self.indices, self.indptr = data, indices, indptr
+
+    @classmethod
+    def from_keys(cls, keys: Array, data: Array, shape: Shape) -> Self:
+        indptr = np.searchsorted(keys, np.arange(shape[0] + 1) * shape[1]).astype(INT64, copy=False)
+        return cls(data, keys % max(1, shape[1]), indptr, shape)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, dtype: DType) -> Self:
+        """A copy of any SciPy sparse matrix. Its repeated entries add up, as they do in SciPy."""
+        matrix = matrix.tocsr(copy=True)
+        matrix.check_format(full_check=True)
+        matrix.sum_duplicates()
+        indices, indptr = (x.astype(INT64, copy=False) for x in (matrix.indices, matrix.indptr))
+        return cls(matrix.data.astype(dtype, copy=False), indices, indptr, matrix.shape)
+
+    @staticmethod
+    def entries_shape(shape: Shape) -> Shape:
+        return (math.prod(shape),)
+
+    def rows(self) -> Array:
+        """The row of each entry."""
+        return np.repeat(np.arange(self.shape[0]), np.diff(self.indptr))
+
+    def keys(self) -> Array:
+        return self.rows() * self.shape[1] + self.indices
+
+    def places(self) -> tuple[Array, ...]:
+        return self.rows(), self.indices
+
+    def take_rows(self, rows: Array) -> CSR:
+        """The matrix of some rows, which are in range."""
+        starts = self.indptr[rows]
+        counts = self.indptr[rows + 1] - starts
+        indptr = np.concatenate([[0], np.cumsum(counts)]).astype(INT64, copy=False)
+        chosen = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], counts)
+        return CSR(self.data[chosen], self.indices[chosen], indptr, (len(rows), self.shape[1]))
+
+    @functools.cached_property
+    def transposed(self) -> tuple[Array, CSR]:
+        """The columns that have entries, and the matrix whose rows are those columns."""
+        order, columns, indptr = group_by(self.indices, self.shape[1])
+        return columns, CSR(
+            self.data[order], self.rows()[order], indptr, (len(columns), self.shape[0])
+        )
+
+    def problem(self, full: bool) -> str | None:
+        data, indices, indptr = self.data, self.indices, self.indptr
+        if indptr.shape != (self.shape[0] + 1,):
+            return f"indptr must have {self.shape[0] + 1} elements, but its shape is {indptr.shape}"
+        if data.ndim != 1 or indices.shape != data.shape:
+            return f"data and indices must be vectors of one length, not {data.shape} and {indices.shape}"
+        if indptr[0] != 0 or indptr[-1] != data.size:
+            return f"indptr must run from 0 to {data.size}, not from {indptr[0]} to {indptr[-1]}"
+        if not full:
+            return None
+        if (k := _first(indptr[1:] < indptr[:-1])) is not None:
+            return f"indptr must not decrease, but indptr[{k + 1}] is {indptr[k + 1]} after {indptr[k]}"
+        found = _order_problem("a row's column indices", indices, self.shape[1], indptr)
+        return found and f"{found[1]}, in row {np.searchsorted(indptr, found[0], 'right') - 1}"
+
+
+def group_by(labels: Array, limit: int) -> tuple[Array, Array, Array]:
+    """A stable order that sorts labels below `limit`; the distinct labels; and where each starts."""
+    bits = len(labels).bit_length()
+    if limit.bit_length() + bits < 63:  # sorting plain integers is several times quicker
+        packed = labels << bits | np.arange(len(labels))
+        packed.sort()
+        order, labels = packed & (1 << bits) - 1, packed >> bits
+    else:
+        order = np.argsort(labels, kind="stable")
+        labels = labels[order]
+    edges = np.ones(len(labels) + 1, bool)
+    np.not_equal(labels[1:], labels[:-1], out=edges[1:-1])
+    starts = np.flatnonzero(edges)
+    return order, labels[starts[:-1]], starts
+
+
+KINDS: dict[str, type[Sparse]] = {kind.stype: kind for kind in (CSR, RowSparse)}
+
+
+def allocator(spec: Spec) -> Any:
+    """A function that returns a new buffer of any storage type. A sparse one is still empty."""
+    if spec.stype == "default":
+        return pool.allocator(spec.shape, spec.dtype)
+    return functools.partial(KINDS[spec.stype].zeros, spec.shape, spec.dtype)
