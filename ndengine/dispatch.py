@@ -12,9 +12,9 @@ from ndengine import engine
 from ndengine.compiler.plan import Plan
 from ndengine.engine import ExecType
 from ndengine.errors import blame
-from ndengine.ndarray import FREE, NDArray, Storage, class_for, share, storage_of, wrap
+from ndengine.ndarray import FREE, NDArray, Storage, class_for, share, snapshot, storage_of, wrap
 from ndengine.ops.registry import Attrs, Op
-from ndengine.storage import dtypes, pool
+from ndengine.storage import dtypes
 from ndengine.storage.sparse import Sparse, allocator
 from ndengine.storage.spec import SCALARS, Spec
 
@@ -79,23 +79,9 @@ def _separate(
         x = operands[k]
         if id(buffers[k]) in written or (shared and isinstance(x, NDArray) and x._var in shared):
             operands, buffers = list(operands), list(buffers)
-            operands[k] = _snapshot(x)
+            operands[k] = snapshot(x)
             buffers[k] = operands[k]._data
     return operands, buffers
-
-
-def _snapshot(x: NDArray) -> NDArray:
-    """A copy with the same strides, since the plan depends on them."""
-    engine.wait_for_var(x._var)
-    if isinstance(x._data, Sparse):
-        return wrap(NDArray, x._data.with_data(x._data.data.copy()), x._spec)
-    reaches = [(size - 1) * step for size, step in zip(x.shape, x._spec.strides, strict=True)]
-    start = -sum(min(reach, 0) for reach in reaches)
-    memory = pool.empty((sum(map(abs, reaches)) + 1,), x.dtype)
-    strides = [step * x.dtype.itemsize for step in x._spec.strides]
-    data = np.lib.stride_tricks.as_strided(memory[start:], x.shape, strides)
-    data[...] = x._data
-    return wrap(NDArray, data, x._spec)
 
 
 def _write_inline(plan: Plan, operands: Sequence[Any], buffers: Sequence[Any]) -> Any:
@@ -165,6 +151,9 @@ def _push(
         nbytes=held + sum(map(_size, outputs)),
         threads=engine.thread_budget() if plan.parallel else 1,
     )
+    for x in operands:  # another library may use this memory as soon as the call returns
+        if isinstance(x, NDArray) and x._var.exposed:
+            engine.wait_for_var(x._var, readers=True)
     return outputs
 
 

@@ -20,9 +20,11 @@ import numpy as np
 from ndengine import engine
 from ndengine.engine import Var
 from ndengine.errors import ShapeError
+from ndengine.storage import pool
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.pool import Array
+from ndengine.storage.sparse import Sparse
 from ndengine.storage.spec import Shape, Spec
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ class Storage(Var):
 
 
 FREE = Storage()
-FREE.readable = True  # on the instance too, where Python finds it sooner
+FREE.readable, FREE.exposed = True, False  # on the instance too, where Python finds them sooner
 
 
 class Alias:
@@ -195,3 +197,17 @@ def class_for(cls: type[NDArray], spec: Spec) -> type[NDArray]:
     """The class of a result that would follow `cls`, were it not for their storage types."""
     dense = spec.stype == "default" and cls not in CLASS_FOR_STORAGE.values()
     return cls if dense else CLASS_FOR_STORAGE[spec.stype]
+
+
+def snapshot(x: NDArray) -> NDArray:
+    """A copy with the same strides, so that it suits the same plans."""
+    engine.wait_for_var(x._var)
+    if isinstance(x._data, Sparse):
+        return wrap(NDArray, x._data.with_data(x._data.data.copy()), x._spec)
+    reaches = [(size - 1) * step for size, step in zip(x.shape, x._spec.strides, strict=True)]
+    start = -sum(min(reach, 0) for reach in reaches)
+    memory = pool.empty((sum(map(abs, reaches)) + 1,), x.dtype)
+    strides = [step * x.dtype.itemsize for step in x._spec.strides]
+    data = np.lib.stride_tricks.as_strided(memory[start:], x.shape, strides)
+    data[...] = x._data
+    return wrap(NDArray, data, x._spec)

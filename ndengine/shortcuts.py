@@ -87,6 +87,9 @@ def _build(
     )  # fmt: skip
     wanted = derivative.wanted if derivative else () if recording else None
     checks = _checks(code, plan, operands, wanted)
+    for k in derivative.keeps if derivative else ():
+        if k < len(operands) and isinstance(operands[k], NDArray):
+            checks.append(f"not v{k}.exposed")
     if not any(type(x) is cls for x in operands):
         checks.append("default is cls")
     buffers = ", ".join(

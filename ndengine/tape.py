@@ -12,7 +12,7 @@ from typing import Any
 
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import Plan
-from ndengine.ndarray import FREE, NDArray, Storage, storage_of
+from ndengine.ndarray import FREE, NDArray, Storage, snapshot, storage_of
 
 #: The `rule` of an entry whose history backward has freed.
 FREED = "freed"
@@ -95,7 +95,10 @@ def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[A
     saved, guards = [], []
     for k in derivative.keeps:
         x = values[k]
-        if isinstance(x, NDArray):
+        if isinstance(x, NDArray) and x._var.exposed:  # no version would show a change to it
+            saved.append(snapshot(x)._data)
+            guards.append(UNGUARDED)
+        elif isinstance(x, NDArray):
             var: Storage = x._var
             if var is FREE:
                 var = storage_of(x)

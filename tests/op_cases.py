@@ -1,5 +1,6 @@
 """Expand each registered op's declaration into test cases, and run one."""
 
+import math
 import zlib
 from dataclasses import dataclass, field
 
@@ -40,8 +41,10 @@ class Case:
             if not isinstance(x, Draw):
                 return x
             dtype = np.dtype(x.dtype or self.dtype)
-            draw = rng.uniform if rank(dtype) >= 2 else rng.integers
-            return np.asarray(draw(x.low, x.high, x.shape)).astype(dtype)
+            if rank(dtype) >= 2:
+                return np.asarray(rng.uniform(x.low, x.high, x.shape)).astype(dtype)
+            whole = rng.integers(math.ceil(x.low), math.ceil(x.high), x.shape)
+            return np.asarray(whole).astype(dtype)
 
         return [value(x) for x in self.sample.inputs]
 

@@ -72,4 +72,6 @@ def test_every_operator_has_a_case_or_samples():
     called = {TABLE.get(prefix + word) for word in words for prefix in prefixes}
     elsewhere = {op for op in TABLE.values() if op.samples or op.body.__module__.endswith("linalg")}
     untested = set(TABLE.values()) - called - elsewhere
-    assert untested == {TABLE["rmspropalex_update"]}  # which test_nd.py covers
+    # test_nd.py covers the first of these, and the tests of sparse arrays the others.
+    elsewhere = "rmspropalex_update", "retain", "cast_storage", "_square_sum", "adagrad_update"
+    assert untested == {TABLE[name] for name in elsewhere}

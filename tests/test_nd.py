@@ -96,7 +96,7 @@ def test_functions_have_signatures_and_can_be_listed():
         (lambda x: x.asscalar(), ValueError, "not a single number"),
         (lambda x: nd.gather_nd(x, x * 9).asnumpy(), IndexError, "9"),
         (lambda x: npx.constraint_check(x < 0, "a {b}").item(), ValueError, "a {b}"),
-        (lambda x: nd.zeros(2, stype="csr"), NotImplementedError, "stype='csr'"),
+        (lambda x: nd.ones((2, 2), stype="csr"), NotImplementedError, "stype='csr'"),
         (lambda x: npx.foreach(None, [x, x[0]], x), ValueError, "one length"),
         (lambda x: npx.while_loop(None, None, x), ValueError, "max_iterations"),
     ],

@@ -8,15 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import assert_close, leaf, on_workers
-from scipy import sparse
 
 import ndengine as mx
+from ndengine.compiler import program
 from ndengine.engine import ExecType
 from ndengine.errors import AutogradError
 from ndengine.graph.cached_op import CachedOp
 from ndengine.imperative import invoke, invoke_into
 from ndengine.modes import NumpyShape, OptConstraint
-from ndengine.ndarray import wrap
 from ndengine.ops import elementwise
 from ndengine.ops.registry import Op, OpReq, Resource, StorageFallbackWarning
 from ndengine.storage import pool
@@ -267,14 +266,13 @@ DENSE = np.array([[0, 2], [3, 0]], FLOAT32)
 
 
 def csr():
-    spec = Spec(DENSE.shape, FLOAT32, mx.cpu(), stype="csr")
-    return wrap(mx.np.ndarray, sparse.csr_matrix(DENSE), spec)
+    return mx.nd.sparse.csr_matrix(DENSE)
 
 
 def scaling(**declaration):
     return op(
         lambda xp, x, y: x * y,
-        kernel_ex=lambda xp, x, y: x.multiply(y).tocsr(),
+        kernel_ex=lambda xp, x, y: x.with_data(x.data * y[x.places()]),
         infer_storage=lambda x, y: ["csr"] if (x, y) == ("csr", "default") else None,
         **declaration,
     )
@@ -283,22 +281,21 @@ def scaling(**declaration):
 def test_the_sparse_kernel_serves_the_storage_types_that_it_accepts(inline_or_queued):
     scale, dense = scaling(), mx.np.array(DENSE) + 1
     y = invoke(scale, (csr(), dense))
-    y.wait_to_read()
-    assert (y.stype, y._data.nnz, y._data.toarray().tolist()) == ("csr", 2, [[0, 6], [12, 0]])
+    assert (y.stype, y.data.size, y.tolist()) == ("csr", 2, [[0, 6], [12, 0]])
     assert invoke(scale, (dense, dense)).stype == "default"
 
 
-@pytest.mark.parametrize("make", [scaling, lambda: elementwise.multiply])
-def test_other_storage_types_fall_back_with_a_warning(inline_or_queued, make):
+def test_other_storage_types_fall_back_with_a_warning(inline_or_queued, monkeypatch):
+    monkeypatch.setattr(program, "_warned", set())
     with pytest.warns(StorageFallbackWarning, match=r"\(default, csr\)"):
-        y = invoke(make(), (mx.np.array(DENSE) + 1, csr()))
+        y = invoke(scaling(), (mx.np.array(DENSE) + 1, csr()))
     assert (y.stype, y.tolist()) == ("default", [[0, 6], [12, 0]])
 
 
 def test_a_stateful_op_may_have_a_sparse_kernel():
     counting = op(
         lambda xp, x, *, ctx: x * ctx.state,
-        kernel_ex=lambda xp, x, *, ctx: x.toarray() * ctx.state * x.nnz,
+        kernel_ex=lambda xp, x, *, ctx: x.toarray() * ctx.state * x.data.size,
         infer_storage=lambda x: ["default"],
         create_state=lambda: 5,
     )

@@ -247,3 +247,11 @@ def test_symbols_know_their_storage_types():
     outputs = net.eval(x=sparse.csr_matrix(DENSE), w=nd.ones((3, 2)))
     assert [y.stype for y in outputs] == ["csr", "row_sparse", "csr"]
     assert_close(outputs[1], DENSE.T @ np.ones((3, 2)))
+
+
+def test_the_classic_adagrad_update():
+    w, history = nd.ones((2, 2)), nd.sparse.zeros("row_sparse", (2, 2))
+    grad = sparse.row_sparse_array(([[3, -4]], [1]), shape=(2, 2))
+    sparse.adagrad_update(w, grad, history, lr=0.5, epsilon=0, out=w)
+    assert_close(w, [[1, 1], [0.5, 1.5]])
+    assert (history.indices.tolist(), history.data.tolist()) == ([1], [[9, 16]])

@@ -97,7 +97,7 @@ def primitives(graph: Graph) -> Graph:
         if op.dispatch_mode([x.spec for x in inputs], node.attrs) is DispatchMode.kFComputeFallback:
             why = op.name, tuple(x.spec.stype for x in inputs)
             inputs = [apply(fallback(x, why), [x]) if is_sparse(x) else x for x in inputs]
-        if isinstance(op, Elementwise):
+        if isinstance(op, Elementwise) and not any(map(is_sparse, inputs)):
             # Operands broadcast anyway, and a view between two ops would keep them from fusing.
             bare = [unbroadcast(x) for x in inputs]
             if broadcast_shapes(*(x.shape for x in bare)) == node.shape:

@@ -11,7 +11,7 @@ import numpy as np
 from ndengine import conversion, modes
 from ndengine.errors import DTypeError, UnsupportedError
 from ndengine.imperative import invoke, invoke_into
-from ndengine.ndarray import Handle, NDArray
+from ndengine.ndarray import Handle, NDArray, class_for
 from ndengine.ops import creation, elementwise, shape
 from ndengine.ops.registry import Attrs, Op
 from ndengine.storage import dtypes
@@ -81,5 +81,5 @@ conversion.assemble = _assemble
 
 def recast(array: NDArray, cls: type[Handle]) -> Handle:
     """Give a handle that nobody else has seen yet another front end's class."""
-    array.__class__ = cls
+    array.__class__ = class_for(cls, array._spec)
     return array  # type: ignore[return-value]
