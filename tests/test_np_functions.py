@@ -19,6 +19,9 @@ from ndengine.deferred import tracer
 
 #: Calls that MXNet does not have.
 BEYOND = """
+np.r_[u, 0.5, 1:3]; np.c_[u, u]; np.mgrid[0:2, 0:1:3j]; np.ogrid[0:2, 1:4]; np.isreal(a * 1j * m)
+np.vectorize(max)(a, u); np.fromiter(range(3), 'int8'); np.frombuffer(j.tobytes(), 'int64')
+(np.putmask(a, m, u[:2]), a)[1]; (np.place(a, m, u[:2]), a)[1]; np.eye(2, k=2**63); c.strides
 np.repeat(np.tile(v, 8), np.tile(i, 10)); np.delete(np.tile(c, 2), np.arange(48) % 3 > 0)
 np.pad(np.tile(v, 9), 11, 'reflect'); np.gradient(u[:2], u[1:]); np.round(a * 1j); np.delete(u, i)
 np.exp2(u); np.sinc(u); np.nextafter(a, b); np.angle(a); np.imag(a); np.conj(a * 1j)
@@ -87,7 +90,7 @@ def test_a_traced_call_gives_the_same_values(call):
     assert_same(results, expected)
 
 
-FORWARD_ONLY = "i0 frexp spacing histogram unique( polydiv poly( polyfit roots".split()
+FORWARD_ONLY = "i0 frexp spacing histogram unique( polydiv poly( polyfit roots vectorize".split()
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -120,6 +120,14 @@ def test_text():
     assert repr(np.genfromtxt(io.StringIO(file.getvalue()))) == repr(np.eye(2))
 
 
+def test_numpy_files(tmp_path):
+    x = np.array([0.1, 2], "float64")
+    np.save(tmp_path / "x.npy", x)
+    np.savez(tmp_path / "x.npz", x, twice=2 * x)
+    np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), x, strict=True)
+    assert np.load(tmp_path / "x.npz")["twice"].tolist() == [0.2, 4]
+
+
 def test_namespace():
     xp = np.ones(1).__array_namespace__(api_version="2025.12")
     info = xp.__array_namespace_info__()

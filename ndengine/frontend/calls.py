@@ -27,7 +27,7 @@ def call(op: Op, inputs: Sequence[Any], attrs: Attrs, out: Any, cls: type[NDArra
 def as_shape(sizes: Any) -> Shape:
     """A shape from one size or a sequence of them."""
     try:
-        if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", 0):
+        if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", False):
             return tuple(map(operator.index, sizes))
         return (operator.index(sizes),)
     except TypeError:

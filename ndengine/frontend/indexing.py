@@ -75,7 +75,13 @@ def _width(part: Any) -> int:
 
 
 def _check_mask(x: Any, mask: Any, axis: int) -> None:
-    if isinstance(x, NDArray) and x.shape[axis : axis + mask.ndim] != mask.shape:
+    if not isinstance(x, NDArray):
+        return
+    sizes = x.shape[axis : axis + mask.ndim]
+    # As in NumPy, an empty axis of the mask matches any.
+    if len(sizes) < mask.ndim or any(
+        n not in (0, m) for n, m in zip(mask.shape, sizes, strict=True)
+    ):
         raise IndexingError(
             f"a mask of shape {mask.shape} does not match shape {x.shape} from axis {axis}."
         )
@@ -166,11 +172,8 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
     if basic and not modes.recording and modes.intercept is None:
         _overwrite(get_item(x, key), value)
         return
-    if isinstance(key, NDArray) and _is_mask(key) and not getattr(value, "ndim", 0):
-        try:
-            _check_mask(x, key, 0)
-        except IndexingError as error:
-            raise blame("index", error) from None
+    masks = isinstance(key, NDArray) and _is_mask(key) and key.shape == x.shape[: key.ndim]
+    if masks and not getattr(value, "ndim", 0):
         invoke_into(choosing.fill_where, (x, key, value), (), x)
         return
     key, arrays, x = parse(x, key)

@@ -1,7 +1,9 @@
 """`np`: arrays that behave like NumPy's, with gradients."""
 # ruff: noqa: F403
 
+import importlib
 import sys
+from typing import Any
 
 # First, because the modules of functions can only be imported from within it.
 from ndengine.numpy.multiarray import ndarray  # isort: skip
@@ -12,6 +14,7 @@ from ndengine.numpy import (
     elementwise,
     fft,
     forwarded,
+    index_tricks,
     interop,
     linalg,
     manipulation,
@@ -26,6 +29,7 @@ from ndengine.numpy.creation import *
 from ndengine.numpy.datatypes import *
 from ndengine.numpy.elementwise import *
 from ndengine.numpy.forwarded import *
+from ndengine.numpy.index_tricks import *
 from ndengine.numpy.interop import *
 from ndengine.numpy.manipulation import *
 from ndengine.numpy.products import *
@@ -39,6 +43,7 @@ __all__ += creation.__all__
 __all__ += datatypes.__all__
 __all__ += elementwise.__all__
 __all__ += forwarded.__all__
+__all__ += index_tricks.__all__
 __all__ += interop.__all__
 __all__ += manipulation.__all__
 __all__ += products.__all__
@@ -50,9 +55,12 @@ __array_namespace_info__ = standard.Info
 bfloat16: type
 
 
-def __getattr__(name: str) -> type:
-    if name == "bfloat16":  # its library is slow to import, so it waits until it is needed
+def __getattr__(name: str) -> Any:
+    # These are slow to import, so they wait until they are needed.
+    if name == "bfloat16":
         return _dtypes.bfloat16().type
+    if name == "testing":
+        return importlib.import_module("numpy.testing")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

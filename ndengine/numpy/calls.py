@@ -11,13 +11,17 @@ from typing import Any, TypeVar
 import numpy
 
 from ndengine import conversion
-from ndengine.errors import DTypeError
+from ndengine.errors import AutogradError, DTypeError, MXNetError, TraceError, blame
+from ndengine.history import is_watched
 from ndengine.imperative import invoke, invoke_into
+from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 
 # The array class has these functions as methods, so it is defined after them and looked up late.
 from ndengine.numpy import multiarray
+from ndengine.ops.forwarding import INPUT, numpy_call
 from ndengine.ops.registry import Attrs, Op
+from ndengine.storage import dtypes
 from ndengine.storage.device import current_device
 from ndengine.storage.spec import SCALARS
 
@@ -48,8 +52,40 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs = (), out: Any = None) -> 
     return invoke_into(op, inputs, attrs, out[0] if type(out) is tuple and len(out) == 1 else out)
 
 
+def check_no_gradient(name: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    """Refuse float results that would silently cut recorded operands off from their gradients."""
+    if thread.modes.recording and thread.modes.intercept is None and is_watched(operands):
+        if any(dtypes.rank(numpy.result_type(getattr(x, "dtype", x))) >= 2 for x in results):
+            raise AutogradError(
+                f"{name}: it has no gradient, but an operand needs one. Pass `x.detach()` if no"
+                " gradient is to flow through it."
+            )
+
+
+def call_numpy(name: str, *args: Any, **keywords: Any) -> Any:
+    """Have NumPy compute one of the functions that have no gradient."""
+    operands: list[Any] = []
+
+    def template(value: Any) -> Any:
+        if is_operand(value) or isinstance(value, numpy.ndarray):
+            operands.append(value)
+            return INPUT
+        return tuple(map(template, value)) if isinstance(value, list | tuple | range) else value
+
+    attrs = name, template(args), template(list(keywords.items()))
+    try:
+        result = apply(numpy_call, operands, attrs)
+    except MXNetError as error:
+        error.args = (str(error).removeprefix(f"{numpy_call.name}: "),)
+        raise blame(name, error) from None
+    check_no_gradient(name, operands, result if isinstance(result, list) else [result])
+    return tuple(result) if isinstance(result, list) else result
+
+
 def plain(value: Any) -> Any:
     """A number or numbers as an attribute: arrays and sequences become tuples."""
+    if conversion.is_symbol(value):
+        raise TraceError("this argument decides a shape, so it takes numbers and not a symbol.")
     if isinstance(value, NDArray | numpy.ndarray | numpy.generic):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value

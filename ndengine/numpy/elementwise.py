@@ -191,6 +191,16 @@ def round(x: Any, decimals: int = 0, out: Any = None) -> ndarray:
     return apply(arithmetic.round_, (x,), (decimals,), out)
 
 
+def iscomplex(x: Any) -> ndarray:
+    """Whether the imaginary part is not zero."""
+    return not_equal(imag(x), 0)
+
+
+def isreal(x: Any) -> ndarray:
+    """Whether the imaginary part is zero."""
+    return equal(imag(x), 0)
+
+
 def angle(z: Any, deg: bool = False) -> ndarray:
     """The argument of a complex number, in radians or degrees."""
     return apply(arithmetic.angle, (z,), (deg,))
@@ -265,11 +275,11 @@ __all__ = [
     "copysign", "copyto", "cos", "cosh", "deg2rad", "degrees", "divide", "divmod", "dot", "equal",
     "exp", "exp2", "expm1", "fabs", "fix", "float_power", "floor", "floor_divide", "fmax", "fmin",
     "fmod", "gcd", "greater", "greater_equal", "heaviside", "hypot", "imag", "invert", "isclose",
-    "isfinite", "isinf", "isnan", "isneginf", "isposinf", "lcm", "ldexp", "left_shift", "less",
-    "less_equal", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "matmul", "maximum", "minimum", "mod", "modf", "multiply",
-    "nan_to_num", "negative", "nextafter", "not_equal", "positive", "pow", "power", "rad2deg",
-    "radians", "real", "reciprocal", "remainder", "right_shift", "rint", "round", "round_", "sign",
-    "signbit", "sin", "sinc", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "true_divide",
-    "trunc",
+    "iscomplex", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "lcm", "ldexp",
+    "left_shift", "less", "less_equal", "log", "log10", "log1p", "log2", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "matmul", "maximum", "minimum", "mod", "modf",
+    "multiply", "nan_to_num", "negative", "nextafter", "not_equal", "positive", "pow", "power",
+    "rad2deg", "radians", "real", "reciprocal", "remainder", "right_shift", "rint", "round",
+    "round_", "sign", "signbit", "sin", "sinc", "sinh", "sqrt", "square", "subtract", "tan", "tanh",
+    "true_divide", "trunc",
 ]  # fmt: skip

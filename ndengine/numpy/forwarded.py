@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
 
-from ndengine.errors import AutogradError, MXNetError, blame
+from ndengine.errors import blame
 from ndengine.frontend.calls import require_default
-from ndengine.history import is_watched
-from ndengine.modes import thread
-from ndengine.numpy.calls import apply, as_operand, is_operand, named, plain
+from ndengine.numpy.calls import apply, as_operand, call_numpy, named, plain
 from ndengine.numpy.manipulation import ravel
 from ndengine.ops import choosing, elementwise
-from ndengine.ops.forwarding import INPUT, numpy_call
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 
@@ -22,38 +19,9 @@ if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
 
 
-def check_no_gradient(name: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
-    """Refuse float results that would silently cut recorded operands off from their gradients."""
-    if thread.modes.recording and thread.modes.intercept is None and is_watched(operands):
-        if any(dtypes.rank(numpy.result_type(getattr(x, "dtype", x))) >= 2 for x in results):
-            raise AutogradError(
-                f"{name}: it has no gradient, but an operand needs one. Pass `x.detach()` if no"
-                " gradient is to flow through it."
-            )
-
-
-def _call(name: str, *args: Any, **keywords: Any) -> Any:
-    operands: list[Any] = []
-
-    def template(value: Any) -> Any:
-        if is_operand(value) or isinstance(value, numpy.ndarray):
-            operands.append(value)
-            return INPUT
-        return tuple(map(template, value)) if isinstance(value, list | tuple | range) else value
-
-    attrs = name, template(args), template(list(keywords.items()))
-    try:
-        result = apply(numpy_call, operands, attrs)
-    except MXNetError as error:
-        error.args = (str(error).removeprefix(f"{numpy_call.name}: "),)
-        raise blame(name, error) from None
-    check_no_gradient(name, operands, result if isinstance(result, list) else [result])
-    return tuple(result) if isinstance(result, list) else result
-
-
 def _forward(name: str, doc: str) -> Callable[..., Any]:
     def function(*args: Any, **keywords: Any) -> Any:
-        return _call(name, *args, **keywords)
+        return call_numpy(name, *args, **keywords)
 
     function.__wrapped__ = getattr(numpy, name)  # type: ignore[attr-defined]
     return named(function, name, f"{doc} It takes NumPy's arguments, and has no gradient.")
@@ -92,7 +60,7 @@ def _as_positions(x: Any) -> Any:
 
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> ndarray:
     """How often each whole number occurs, or the sum of its weights, which have a gradient."""
-    counts = _call("bincount", x := _as_positions(x), minlength=minlength)
+    counts = call_numpy("bincount", x := _as_positions(x), minlength=minlength)
     return counts if weights is None else apply(choosing.tally, (counts, x, weights))
 
 
@@ -106,14 +74,14 @@ def histogram(
 ) -> tuple[ndarray, ndarray]:
     """The count or the density in each bin, and the edges of the bins. It has no gradient."""
     require_default("histogram", normed=(normed, None))
-    return _call("histogram", a, bins, range, weights=weights, density=density)
+    return call_numpy("histogram", a, bins, range, weights=weights, density=density)
 
 
 def histogramdd(
     sample: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
 ) -> tuple[ndarray, list[ndarray]]:
     """The counts in a grid of bins, and the edges along each axis. It has no gradient."""
-    counts, *edges = _call("histogramdd", sample, bins, range, density, weights)
+    counts, *edges = call_numpy("histogramdd", sample, bins, range, density, weights)
     return counts, edges
 
 
@@ -124,14 +92,14 @@ def in1d(ar1: Any, ar2: Any, assume_unique: bool = False, invert: bool = False) 
 
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[ndarray, ...]:
     """Positions in the flattened array, as positions along each axis of a shape."""
-    return _call("unravel_index", _as_positions(indices), plain(shape), order)
+    return call_numpy("unravel_index", _as_positions(indices), plain(shape), order)
 
 
 def ravel_multi_index(
     multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C"
 ) -> ndarray:
     """Positions along each axis of a shape, as positions in the flattened array."""
-    return _call(
+    return call_numpy(
         "ravel_multi_index", list(map(_as_positions, multi_index)), plain(dims), mode, order
     )
 
@@ -141,7 +109,7 @@ def tril_indices(
 ) -> tuple[ndarray, ...]:
     """The index of the elements of an n by m matrix that are on or below the k-th diagonal."""
     with choose_device(device):
-        return _call("tril_indices", n, k, m)
+        return call_numpy("tril_indices", n, k, m)
 
 
 def triu_indices(
@@ -149,13 +117,13 @@ def triu_indices(
 ) -> tuple[ndarray, ...]:
     """The index of the elements of an n by m matrix that are on or above the k-th diagonal."""
     with choose_device(device):
-        return _call("triu_indices", n, k, m)
+        return call_numpy("triu_indices", n, k, m)
 
 
 def _index_like(name: str, arr: Any, *args: int) -> tuple[ndarray, ...]:
     arr = as_operand(arr)
     try:
-        index = getattr(numpy, name)(arr._spec.phantom(), *args)
+        index = getattr(numpy, name)(numpy.broadcast_to(0, arr.shape), *args)
     except ValueError as error:
         raise blame(name, error) from None
     with arr.device:

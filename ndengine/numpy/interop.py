@@ -8,12 +8,22 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy
-from numpy import errstate, get_printoptions, isscalar, ndindex, printoptions, s_, set_printoptions
+from numpy import (
+    errstate,
+    get_printoptions,
+    isscalar,
+    iterable,
+    ndindex,
+    printoptions,
+    s_,
+    set_printoptions,
+    seterr,
+)
 
 from ndengine.errors import UnsupportedError, blame
 from ndengine.ndarray import NDArray, overlaps
+from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
-from ndengine.numpy.forwarded import check_no_gradient
 from ndengine.storage.device import Device
 
 if TYPE_CHECKING:
@@ -84,7 +94,36 @@ def savetxt(fname: Any, X: Any, *args: Any, **kwargs: Any) -> None:
     numpy.savetxt(fname, numpy.asarray(X), *args, **kwargs)
 
 
-def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def fromiter(iter: Any, dtype: Any, count: int = -1) -> ndarray:
+    """A vector of the first `count` numbers that an iterable gives; by default, all."""
+    return asarray(numpy.fromiter(iter, dtype, count))
+
+
+def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0) -> ndarray:
+    """A vector with a copy of some bytes."""
+    return asarray(numpy.frombuffer(buffer, dtype, count, offset))
+
+
+def save(file: Any, arr: Any) -> None:
+    """Write an array in NumPy's .npy format."""
+    numpy.save(file, numpy.asarray(arr), allow_pickle=False)
+
+
+def savez(file: Any, *args: Any, **kwds: Any) -> None:
+    """Write several arrays in NumPy's .npz format."""
+    in_numpy("savez", numpy.savez, (file, *args), kwds)
+
+
+def load(file: Any) -> Any:
+    """Read a .npy file as an array, or a .npz file as a dict of them. It never unpickles."""
+    loaded = numpy.load(file, allow_pickle=False)
+    if isinstance(loaded, numpy.ndarray):
+        return asarray(loaded)
+    with loaded:
+        return {name: asarray(values) for name, values in loaded.items()}
+
+
+def in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function on NumPy copies of the arrays, and write back any that it changes."""
     copies: list[tuple[Any, Any]] = []
 
@@ -128,18 +167,18 @@ def array_function(function: Any, types: Any, args: Any, kwargs: dict[str, Any])
     if not into_numpy and all(map(_is_familiar, types)) and (ours := _counterpart(function)):
         with contextlib.suppress(TypeError, UnsupportedError):
             return ours(*args, **kwargs)
-    return _in_numpy(function.__name__, function, args, kwargs)
+    return in_numpy(function.__name__, function, args, kwargs)
 
 
 def array_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
     """Serve a call of a ufunc, or of one of its methods."""
     if method == "__call__" and getattr(numpy, ufunc.__name__, None) is ufunc:
         return array_function(ufunc, map(type, inputs), inputs, kwargs)
-    return _in_numpy(ufunc.__name__, getattr(ufunc, method), inputs, kwargs)
+    return in_numpy(ufunc.__name__, getattr(ufunc, method), inputs, kwargs)
 
 
 __all__ = [
-    "errstate", "from_dlpack", "from_numpy", "genfromtxt", "get_printoptions", "isscalar",
-    "loadtxt", "may_share_memory", "ndindex", "printoptions", "s_", "savetxt", "set_printoptions",
-    "shares_memory",
+    "errstate", "from_dlpack", "from_numpy", "frombuffer", "fromiter", "genfromtxt",
+    "get_printoptions", "isscalar", "iterable", "load", "loadtxt", "may_share_memory", "ndindex",
+    "printoptions", "s_", "save", "savetxt", "savez", "set_printoptions", "seterr", "shares_memory",
 ]  # fmt: skip

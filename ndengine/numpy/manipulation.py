@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from ndengine.conversion import is_symbol
 from ndengine.errors import ArgumentError, blame
 from ndengine.frontend.calls import as_shape, require_default
 from ndengine.ndarray import NDArray
-from ndengine.numpy.calls import apply, as_operand, plain, several
+from ndengine.numpy.calls import apply, as_operand, call_numpy, is_operand, plain, several
 from ndengine.ops import arrangement, creation, diagonals, elementwise, families, indexing, padding
 from ndengine.ops import shape as shapes
 from ndengine.storage import dtypes
@@ -233,26 +232,23 @@ def _whole(numbers: Any) -> Any:
     return plain(numbers.astype(dtypes.INT64) if floats else numbers)
 
 
-def _is_long(numbers: Any) -> bool:
-    """Whether these are too many to be an attribute, each value of which costs a plan."""
-    return (len(numbers) if isinstance(numbers, list) else getattr(numbers, "size", 0)) > 32
+def _is_data(numbers: Any) -> bool:
+    """Whether these are better an input than an attribute, each value of which costs a plan."""
+    count = len(numbers) if isinstance(numbers, list | numpy.ndarray) and numpy.ndim(numbers) else 0
+    return is_operand(numbers) or count > 32
 
 
-def _chosen(name: str, a: Any, axis: int | None, numbers: Any) -> ndarray:
+def _take_chosen(name: str, a: Any, numbers: Any, axis: int | None) -> ndarray:
     """Take the positions that NumPy's `repeat` or `delete` leaves of all those along an axis."""
-    a, numbers = as_operand(a), numpy.asarray(numbers)
-    try:
-        line = numpy.arange(a.size if axis is None else a.shape[families.normal_axis(axis, a.ndim)])
-        line = getattr(numpy, name)(line, numbers if numbers.dtype == bool else numbers.astype(int))
-    except (ValueError, IndexError) as error:
-        raise blame(name, error) from None
-    return apply(indexing.take, (a, line), (axis, "raise"))
+    line = apply(arrangement.line_of, (a := as_operand(a),), (axis,))
+    chosen = call_numpy(name, line, apply(indexing.as_index, (numbers,)))
+    return apply(indexing.take, (a, chosen), (axis, "raise"))
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> ndarray:
     """Each element repeated along an axis, or in the flattened array."""
-    if _is_long(repeats) and not is_symbol(a):
-        return _chosen("repeat", a, axis, repeats)
+    if _is_data(repeats):
+        return _take_chosen("repeat", a, repeats, axis)
     return apply(arrangement.repeat, (a,), (_whole(repeats), axis))
 
 
@@ -313,8 +309,8 @@ def _places(obj: Any) -> Any:
 
 def delete(arr: Any, obj: Any, axis: int | None = None) -> ndarray:
     """An array without some positions along an axis, or of the flattened array."""
-    if _is_long(obj) and not is_symbol(arr):
-        return _chosen("delete", arr, axis, obj)
+    if _is_data(obj):
+        return _take_chosen("delete", arr, obj, axis)
     return apply(padding.delete, (arr,), (_places(obj), axis))
 
 

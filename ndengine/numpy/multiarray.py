@@ -63,6 +63,11 @@ class ndarray(NumpyMethods, Array):
         """The bytes in all elements."""
         return self._spec.nbytes
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes between neighbours along each axis; 0 along an axis of size one."""
+        return tuple(step * self.itemsize for step in self._spec.strides)
+
     def astype(  # type: ignore[override]
         self,
         dtype: Any,

@@ -184,6 +184,17 @@ def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     (a if a.ndim else a[None])[unravel_index(places, a.shape or 1)] = resize(v, places.shape)
 
 
+def putmask(a: Any, mask: Any, values: Any) -> None:
+    """Where a mask holds, write the value at the same position of `values`, repeated to fit."""
+    a = _destination("putmask", a)
+    a[...] = where(mask, resize(values, a.shape), a)
+
+
+def place(arr: Any, mask: Any, vals: Any) -> None:
+    """Where a mask holds, write values one after another, starting again if they run out."""
+    put(_destination("place", arr), flatnonzero(mask), vals)
+
+
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     """Write values at the places that `take_along_axis` would read."""
     arr = _destination("put_along_axis", arr)
@@ -212,7 +223,7 @@ def array_equiv(a1: Any, a2: Any) -> bool:
 
 __all__ = [
     "apply_along_axis", "apply_over_axes", "argsort", "array_equiv", "choose", "compress",
-    "extract", "fill_diagonal", "msort", "nonzero", "partition", "piecewise", "put",
-    "put_along_axis", "searchsorted", "select", "sort", "take", "take_along_axis", "trim_zeros",
-    "where",
+    "extract", "fill_diagonal", "msort", "nonzero", "partition", "piecewise", "place", "put",
+    "put_along_axis", "putmask", "searchsorted", "select", "sort", "take", "take_along_axis",
+    "trim_zeros", "where",
 ]  # fmt: skip

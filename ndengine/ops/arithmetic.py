@@ -10,6 +10,7 @@ import numpy as np
 
 from ndengine.ops.creation import zeros_like
 from ndengine.ops.elementwise import (
+    DIVIDING,
     absolute,
     floor_divide,
     isnan,
@@ -54,7 +55,7 @@ reciprocal = Elementwise(
 fmod = Elementwise(
     "fmod",
     doc="What is left of x after dividing by y and rounding toward zero. It has the sign of x.",
-    dtypes=REAL,
+    dtypes=DIVIDING,
     kernel="fmod",
     grad={"x": lambda g: g, "y": lambda g, x, y, out: -g * rint((x - out) / y)},
     samples=(uniform(-9, 9), uniform(1, 3)),

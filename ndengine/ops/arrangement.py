@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, AxisError, ShapeError
-from ndengine.ops.creation import broadcast_to, filled, positions_along
+from ndengine.ops.creation import broadcast_to, filled, positions, positions_along
 from ndengine.ops.families import broadcast_shapes, composite, normal_axes, normal_axis
 from ndengine.ops.indexing import ARRAY, gather, take
 from ndengine.ops.node import Node
@@ -171,6 +171,13 @@ def tile(x: Node, *, reps: Ints) -> Node:
     pairs = list(zip(reps, shape, strict=True))
     spread = x.reshape([n for size in shape for n in (1, size)])
     return broadcast_to(spread, tuple(itertools.chain(*pairs))).reshape(list(map(math.prod, pairs)))
+
+
+@composite(samples=[Sample(floats(2, 3), axis=-1, expect=lambda _: np.arange(3))])
+def line_of(x: Node, *, axis: int | None = None) -> Node:
+    """The positions along an axis, or in the flattened array."""
+    x, axis = flat_or_axis(x, axis)
+    return positions(x.shape[axis])
 
 
 table = Op(

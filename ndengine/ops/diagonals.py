@@ -58,29 +58,29 @@ def diag(x: Node, *, k: int = 0) -> Node:
     return with_diagonal(filled(0, (x.size + abs(k),) * 2, x.dtype), x, k)
 
 
-def _distances(shape: Shape) -> Node:
-    """Which diagonal each element of a matrix is on."""
+def _distances(shape: Shape, k: int) -> Node:
+    """How far each element of a matrix lies above the k-th diagonal."""
     rows, columns = Spec(shape, FLOAT64).shape
-    return positions(columns) - positions(rows).reshape((rows, 1))
+    return positions(columns) - (positions(rows) + min(max(k, -rows), columns)).reshape((rows, 1))
 
 
 @composite(samples=[like(np.eye, N=2, M=3, k=1, dtype=FLOAT64)])
 def eye(*, N: int, M: int, k: int, dtype: DType, device: Device | None = None) -> Node:
     """An N by M matrix with ones on the k-th diagonal."""
-    return (_distances((N, M)) == k).astype(dtype)
+    return (_distances((N, M), k) == 0).astype(dtype)
 
 
 @composite(samples=[like(np.tri, N=3, M=2, k=-1, dtype=FLOAT64)])
 def tri(*, N: int, M: int, k: int, dtype: DType, device: Device | None = None) -> Node:
     """An N by M matrix with ones on and below the k-th diagonal."""
-    return (_distances((N, M)) <= k).astype(dtype)
+    return (_distances((N, M), k) <= 0).astype(dtype)
 
 
 def _triangle(x: Node, k: int, lower: bool) -> Node:
     if not x.ndim:
         raise ShapeError("a 0-d array has no triangle.")
-    distances = _distances(x.shape[-2:] if x.ndim > 1 else x.shape * 2)
-    return where(distances <= k if lower else distances >= k, x, filled(0, (), x.dtype))
+    distances = _distances(x.shape[-2:] if x.ndim > 1 else x.shape * 2, k)
+    return where(distances <= 0 if lower else distances >= 0, x, filled(0, (), x.dtype))
 
 
 @composite(samples=[like(np.tril, floats(2, 3, 4), k=1), like(np.tril, floats(3))])

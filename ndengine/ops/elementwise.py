@@ -24,6 +24,7 @@ from ndengine.ops.families import (
     common_dtype,
     comparing,
     composite,
+    dtype_rule,
     no_gradient,
 )
 from ndengine.ops.node import Node
@@ -33,6 +34,8 @@ from ndengine.storage import dtypes
 from ndengine.storage.device import cpu
 from ndengine.storage.dtypes import BOOL, DType
 from ndengine.storage.spec import Spec
+
+DIVIDING = dtype_rule("IF")
 
 
 def is_literal(node: Node, value: float) -> bool:
@@ -86,7 +89,7 @@ copy = Elementwise(
     known={-0.0: -0.0, nan: nan},
 )
 
-to_device = Elementwise(
+to_device: Elementwise = Elementwise(
     "to_device",
     doc="A copy on another device.",
     kernel=lambda xp, x, *, device, out: xp.copyto(out, x),
@@ -165,7 +168,7 @@ divide = Elementwise(
 floor_divide = Elementwise(
     "floor_divide",
     doc="The quotient x / y, rounded down.",
-    dtypes=REAL,
+    dtypes=DIVIDING,
     kernel="floor_divide",
     grad=no_gradient("x", "y"),
     samples=(uniform(-9, 9), uniform(1, 3)),
@@ -175,7 +178,7 @@ floor_divide = Elementwise(
 remainder = Elementwise(
     "remainder",
     doc="What is left of x after floor division by y. It has the sign of y.",
-    dtypes=REAL,
+    dtypes=DIVIDING,
     kernel="remainder",
     grad={"x": lambda g: g, "y": lambda g, x, y: -g * floor_divide(x, y)},
     samples=(uniform(-9, 9), uniform(1, 3)),
@@ -307,7 +310,7 @@ def _selecting(specs: Sequence[Spec]) -> tuple[Sequence[DType], DType]:
     return [BOOL, dtype, dtype], dtype
 
 
-where = Elementwise(
+where: Elementwise = Elementwise(
     "where",
     doc="x where the condition holds, and y elsewhere.",
     dtypes=_selecting,

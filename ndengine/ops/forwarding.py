@@ -17,10 +17,12 @@ from ndengine.storage import dtypes
 
 #: A graph file names the function, so only these can be reached.
 FUNCTIONS = frozenset(
-    """argpartition argwhere bincount diag_indices digitize flatnonzero frexp histogram histogram2d
-    histogram_bin_edges histogramdd i0 intersect1d isin ix_ lexsort packbits poly polydiv polyfit
-    ravel_multi_index roots setdiff1d setxor1d spacing tril_indices triu_indices union1d unique
-    unpackbits unravel_index""".split()
+    """
+    argpartition argwhere bincount delete diag_indices digitize flatnonzero frexp histogram
+    histogram2d histogram_bin_edges histogramdd i0 intersect1d isin ix_ lexsort packbits poly
+    polydiv polyfit ravel_multi_index repeat roots setdiff1d setxor1d spacing tril_indices
+    triu_indices union1d unique unpackbits unravel_index
+    """.split()
 )
 #: Stands for the next input among the arguments of a call.
 INPUT = "<input>"

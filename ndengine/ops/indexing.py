@@ -26,7 +26,7 @@ from ndengine.ops.creation import (
 )
 from ndengine.ops.elementwise import maximum, minimum, remainder, where
 from ndengine.ops.families import View, broadcast_shapes, composite, no_gradient, normal_axis
-from ndengine.ops.node import Node, placeholder
+from ndengine.ops.node import Node, placeholder, registry
 from ndengine.ops.reduction import fold_sum, sum_to
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
@@ -143,7 +143,7 @@ index: View = View(
     "index",
     doc="Basic indexing: a view chosen by integers, slices, None and an ellipsis.",
     kernel=lambda xp, x, *, key: x[thaw(key)],
-    grad={"x": lambda g, x, key: index_update(zeros_like(x), g, key)},
+    grad={"x": lambda g, x, key: registry["index_update"](zeros_like(x), g, key)},
     samples=[
         Sample(floats(3, 4), key=(1, (None, None, -2)), expect=lambda x: x[1, ::-2]),
         Sample(floats(3, 4), key=(Ellipsis, None, -1), expect=lambda x: x[..., None, -1]),
@@ -315,6 +315,12 @@ nonzero = Op(
 )
 
 
+@composite(samples=[Sample(np.array([2.0, -1]), differentiable=False, expect=lambda _: [[2, -1]])])
+def as_index(x: Node) -> Node:
+    """A mask as it is, and any other numbers as positions. Arrays are floats by default."""
+    return x.astype(x.dtype if x.dtype == dtypes.BOOL else INT64)
+
+
 def bounded(indices: Node, size: int, mode: str) -> Node:
     """Positions along an axis of some size. Those out of range "raise", "clip" or "wrap"."""
     indices = indices.astype(INT64)
@@ -337,7 +343,7 @@ def bounded(indices: Node, size: int, mode: str) -> Node:
                 axis=1,
                 mode=mode,
                 expect=functools.partial(np.take, axis=1, mode=mode),
-            )  # type: ignore[call-overload]
+            )
             for mode in ("clip", "wrap")
         ),
     ]

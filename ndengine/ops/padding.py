@@ -23,7 +23,7 @@ from ndengine.ops.witnesses import like
 from ndengine.storage import dtypes
 
 _COPYING = ("edge", "reflect", "symmetric", "wrap")
-STATISTICS = {
+STATISTICS: dict[str, Any] = {
     "maximum": max_,
     "minimum": min_,
     "mean": mean,
@@ -47,7 +47,10 @@ def _margin(x: Node, axis: int, width: int, mode: str, value: Any) -> Node:
         return filled(value or 0, shape, x.dtype)
     whole = dtypes.rank(x.dtype) < 2
     if mode == "linear_ramp":
-        edge, start = along(x, axis, 0, 1).astype(dtypes.FLOAT64), value or 0
+        edge, start = (
+            along(x, axis, 0, 1).astype(dtypes.promote(x.dtype, dtypes.FLOAT64)),
+            value or 0,
+        )
         ramp = positions_along(shape, axis) * ((edge - start) / max(width, 1)) + start
         return (floor(ramp) if whole else ramp).astype(x.dtype)
     part = along(x, axis, 0, value)

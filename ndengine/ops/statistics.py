@@ -92,7 +92,10 @@ def std(
 @composite(
     samples=[
         Sample(
-            floats(3, 4), uniform(1, 2, 3), axis=0, expect=lambda x, w: np.average(x, 0, w, True)
+            floats(3, 4),
+            uniform(1, 2, 3),
+            axis=0,
+            expect=lambda x, w: np.average(x, 0, w, returned=True),
         ),
         Sample(floats(3, 4), uniform(1, 2, 4), raises=ValueError),
     ]
