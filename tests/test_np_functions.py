@@ -74,10 +74,10 @@ def test_values_are_those_of_numpy(call):
     expected = evaluate(numpy, call, {name: x.copy() for name, x in VALUES.items()})
     results = evaluate(np, call, operands())
     assert_same(results, expected)
+    assert all(x.device is mx.cpu() for x in results if isinstance(x, np.ndarray))
     if not call.startswith("np.arange"):
-        assert [numpy.asarray(x).dtype.kind for x in results] == [
-            numpy.asarray(x).dtype.kind for x in expected
-        ]
+        kinds = [[numpy.asarray(x).dtype.kind for x in side] for side in (results, expected)]
+        assert kinds[0] == kinds[1]
     if "float64" not in call and "float_power" not in call:
         assert all(x.dtype != "float64" for x in results if isinstance(x, np.ndarray))
 
@@ -185,6 +185,7 @@ def test_default_dtypes(call, dtype):
         ("np.add(a, b, axis=1)", TypeError),
         ("np.gcd(a, b)", TypeError),
         ("np.sort(a, axis=2)", IndexError),
+        ("np.take(a, [0, 3], axis=1)", IndexError),
         ("np.full(2, 1, order='F')", NotImplementedError),
     ],
 )

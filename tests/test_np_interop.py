@@ -68,7 +68,7 @@ def test_export_waits_and_keeps_sharing():
         x += 1
         assert view[0, 0] == 201
     assert not numpy.shares_memory(numpy.from_dlpack(x, copy=True), view)
-    assert np.shares_memory(np.from_dlpack(x.to_dlpack_for_read(), copy=True), x) is False
+    assert np.shares_memory(np.from_dlpack(x.to_dlpack_for_write()), x)
 
 
 def test_a_write_by_the_owner_does_not_change_a_gradient():

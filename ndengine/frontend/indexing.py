@@ -87,6 +87,16 @@ def _check_mask(x: Any, mask: Any, axis: int) -> None:
         )
 
 
+def check_range(name: str, positions: Any, size: int) -> None:
+    """Refuse a NumPy array of positions unless all lie on an axis of some size."""
+    few = positions.size < 32  # for which a Python loop is quicker than two NumPy reductions
+    for position in (
+        positions.ravel().tolist() if few else (int(positions.min()), int(positions.max()))
+    ):
+        if not -size <= position < size:
+            raise IndexingError(f"{name}: {position} is out of range for an axis of size {size}.")
+
+
 def _chosen(x: Any, part: Any, axis: int) -> list[Any]:
     """The index arrays for one part. Positions that are known already are checked at once."""
     if _is_mask(part):
@@ -94,13 +104,8 @@ def _chosen(x: Any, part: Any, axis: int) -> list[Any]:
         return (
             invoke(indexing.nonzero, (part,)) if isinstance(part, NDArray) else list(part.nonzero())
         )
-    if isinstance(part, np.ndarray) and isinstance(x, NDArray) and part.size and axis < x.ndim:
-        few = part.size < 32  # for which a Python loop is quicker than two NumPy reductions
-        for position in part.ravel().tolist() if few else (int(part.min()), int(part.max())):
-            if not -x.shape[axis] <= position < x.shape[axis]:
-                raise IndexingError(
-                    f"{position} is out of range for axis {axis} of shape {x.shape}."
-                )
+    if isinstance(part, np.ndarray) and isinstance(x, NDArray) and axis < x.ndim:
+        check_range("index", part, x.shape[axis])
     return [part]
 
 

@@ -74,7 +74,7 @@ def call_numpy(name: str, *args: Any, **keywords: Any) -> Any:
 
     attrs = name, template(args), template(list(keywords.items()))
     try:
-        result = apply(numpy_call, operands, attrs)
+        result = apply(numpy_call, operands, (*attrs, None if operands else current_device()))
     except MXNetError as error:
         error.args = (str(error).removeprefix(f"{numpy_call.name}: "),)
         raise blame(name, error) from None

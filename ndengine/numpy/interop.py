@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -45,12 +46,21 @@ class _Capsule:
         return self.capsule
 
 
+def _from_capsule(capsule: Any) -> Any:
+    values = numpy.from_dlpack(_Capsule(capsule))
+    if "versioned" in repr(capsule):
+        return values
+    # The older format cannot say whether memory is writable, and NumPy then assumes that it is not.
+    interface = values.__array_interface__ | {"data": (values.ctypes.data, False)}
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=values))
+
+
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> ndarray:
     """An array that shares the memory of another library's. Read-only memory is copied."""
     if isinstance(x, NDArray):
         return asarray(x, device=device, copy=copy)
     try:
-        values = numpy.from_dlpack(_Capsule(x) if type(x).__name__ == "PyCapsule" else x)
+        values = _from_capsule(x) if type(x).__name__ == "PyCapsule" else numpy.from_dlpack(x)
     except (AttributeError, TypeError, ValueError) as error:
         raise blame("from_dlpack", error) from error
     return asarray(values, device=device, copy=not values.flags.writeable if copy is None else copy)

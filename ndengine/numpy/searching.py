@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
+from ndengine.conversion import arrays_within
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
 from ndengine.frontend.calls import as_shape, require_default
+from ndengine.frontend.indexing import check_range
 from ndengine.ndarray import NDArray
 from ndengine.numpy.calls import apply, as_operand, several
 from ndengine.numpy.creation import arange, asarray, zeros_like
@@ -69,6 +71,9 @@ def take(
     a: Any, indices: Any, axis: int | None = None, mode: str = "raise", out: Any = None
 ) -> ndarray:
     """The elements at some positions along an axis, or in the flattened array."""
+    known = isinstance(indices, int | list | numpy.ndarray) and not arrays_within(indices)
+    if known and mode == "raise" and isinstance(a, NDArray) and -a.ndim <= (axis or 0) < a.ndim:
+        check_range("take", numpy.asarray(indices), a.size if axis is None else a.shape[axis])
     return apply(indexing.take, (a, indices), (axis, mode), out)
 
 

@@ -14,6 +14,7 @@ from ndengine.errors import ArgumentError
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.storage import dtypes
+from ndengine.storage.device import Device
 
 #: A graph file names the function, so only these can be reached.
 FUNCTIONS = frozenset(
@@ -35,7 +36,12 @@ def _filled_in(template: Any, inputs: Iterator[Any]) -> Any:
 
 
 def _call(
-    xp: Any, *inputs: Any, name: str, args: Sequence[Any], keywords: Sequence[Any] = ()
+    xp: Any,
+    *inputs: Any,
+    name: str,
+    args: Sequence[Any],
+    keywords: Sequence[Any] = (),
+    device: Device | None = None,
 ) -> Any:
     if name not in FUNCTIONS:
         raise ArgumentError(f"{name!r} is not one of the functions that it can call.")
