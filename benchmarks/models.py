@@ -1,6 +1,6 @@
 """The arithmetic of each workload, written once for every library that has NumPy's operators.
 
-`lib` supplies the few functions whose names differ: linear, tanh, sigmoid and relu.
+`lib` supplies the functions whose names differ. It also chooses the layout of images.
 """
 
 from typing import Any
@@ -47,11 +47,42 @@ def mlp(lib: Any, x: Any, *weights: Any) -> Any:
     return lib.linear(x, *weights[-2:])
 
 
+def cnn(lib: Any, x: Any, *w: Any) -> Any:
+    x = lib.max_pool(lib.relu(lib.conv(x, w[0], w[1])))
+    x = lib.max_pool(lib.relu(lib.conv(x, w[2], w[3])))
+    return mlp(lib, lib.flatten(x), *w[4:])
+
+
+def resnet(lib: Any, x: Any, *w: Any) -> Any:
+    y = lib.relu(lib.batch_norm(lib.conv(x, w[0], None), w[1], w[2]))
+    y = lib.relu(lib.batch_norm(lib.conv(y, w[3], None), w[4], w[5]) + x)
+    return lib.linear(lib.mean_pool(y), w[6], w[7])
+
+
+def lstm_layer(
+    lib: Any, xs: Any, w_in: Any, bias: Any, w_state: Any, w_out: Any, b_out: Any
+) -> Any:
+    return lib.linear(lib.lstm(xs, w_in, bias, w_state).mean(0), w_out, b_out)
+
+
+def transformer(lib: Any, x: Any, *w: Any) -> Any:
+    batch, length, width = x.shape
+    mixed = lib.linear(lib.layer_norm(x, w[0], w[1]), w[2], w[3]).reshape(batch, length, 3, -1, 64)
+    heads = lib.causal_attention(*(mixed[:, :, k].swapaxes(1, 2) for k in range(3)))
+    x = x + lib.linear(heads.swapaxes(1, 2).reshape(batch, length, width), w[4], w[5])
+    x = x + lib.linear(
+        lib.gelu(lib.linear(lib.layer_norm(x, w[6], w[7]), w[8], w[9])), w[10], w[11]
+    )
+    return lib.linear(x.mean(1), w[12], w[13])
+
+
 def gemm_operands(kind: str, a: Any, b: Any, convert: Any) -> tuple[Any, Any]:
     """The two matrices in a library's form, stored transposed where the workload says so."""
     left = convert(a.T.copy()).T if kind == "gemm_tn" else convert(a)
     return left, convert(b.T.copy()).T if kind == "gemm_nt" else convert(b)
 
 
-NETWORKS = {"mlp": mlp, "recurrent": recurrent, "lstm": lstm}
+NETWORKS = {f.__name__: f for f in (mlp, recurrent, lstm, cnn, resnet, lstm_layer, transformer)}
+#: Their step gives losses, whose mean is compared.
+TRAINED = {*NETWORKS, "embedding", "logistic"}
 EXPRESSIONS = {"array_ops": array_ops, "scalar_ops": scalar_ops}

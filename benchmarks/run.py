@@ -88,7 +88,10 @@ def measure(
     for _ in range(rounds):
         for peer in able:
             times[peer].append(peer.ask(steps=max(3, int(0.1 / built[peer]["each"]))))
-    best = min(peers[1 : 1 + rivals], key=lambda peer: statistics.median(times[peer]))
+    best = min(
+        (p for p in peers[1 : 1 + rivals] if p in times),
+        key=lambda peer: statistics.median(times[peer]),
+    )
     ratio = statistics.median(b / a for a, b in zip(times[peers[0]], times[best], strict=True))
     cells = [
         f"{duration(statistics.median(times[p]))} ({duration(built[p]['first'])})"
@@ -100,13 +103,14 @@ def measure(
 
 
 def run(name: str, suite: Suite, options: argparse.Namespace) -> None:
-    others = [
-        x for x in suite.others if not options.rivals_only and (MXNET_PYTHON or "mxnet" not in x)
-    ]
+    rival_labels, others = (
+        [x for x in labels if MXNET_PYTHON or "mxnet" not in x]
+        for labels in (suite.rivals, () if options.rivals_only else suite.others)
+    )
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
-        labels = (suite.ours, *suite.rivals, *others)
+        labels = (suite.ours, *rival_labels, *others)
         peers = [stack.enter_context(contextlib.closing(Peer(x, cache))) for x in labels]
-        rivals = ", ".join(peer.title for peer in peers[1 : 1 + len(suite.rivals)])
+        rivals = ", ".join(peer.title for peer in peers[1 : 1 + len(rival_labels)])
         print(
             f"\n## {name}\n\nTime for a step (first step, empty cache). Lead over the best of:"
             f" {rivals}.\n"
@@ -114,8 +118,8 @@ def run(name: str, suite: Suite, options: argparse.Namespace) -> None:
         print("| Workload |", " | ".join(peer.title for peer in peers), "| Lead |")
         print("|---" * (len(peers) + 2) + "|")
         ratios = []
-        for workload in suite.workloads:
-            row, ratio = measure(workload, peers, len(suite.rivals), options.rounds)
+        for workload in (w for w in suite.workloads if options.only in w.name):
+            row, ratio = measure(workload, peers, len(rival_labels), options.rounds)
             print("|", " | ".join(row), "|", flush=True)
             ratios.append(ratio)
         print(
@@ -126,6 +130,7 @@ def run(name: str, suite: Suite, options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
+    parser.add_argument("--only", default="", help="run just the workloads with this in their name")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--rivals-only", action="store_true", help="skip peers that are only shown")
     arguments = parser.parse_args()

@@ -23,7 +23,7 @@ def main() -> None:
         start = time.perf_counter()
         for _ in range(count):
             result = step()
-        peer.fetch(result)
+        getattr(peer, "wait", peer.fetch)(result)
         return (time.perf_counter() - start) / count
 
     for line in sys.stdin:
@@ -41,9 +41,7 @@ def main() -> None:
         result = np.ravel([peer.fetch(step()) for _ in range(_CHECKED_STEPS)][-1])
         # For a network, the mean loss after a few steps witnesses the gradients and the update too.
         witness = (
-            [result.mean()]
-            if workload.kind in models.NETWORKS
-            else result[:: 1 + result.size // 99]
+            [result.mean()] if workload.kind in models.TRAINED else result[:: 1 + result.size // 99]
         )
         deadline = time.perf_counter() + 0.3
         while (each := seconds_per_step(3)) and time.perf_counter() < deadline:

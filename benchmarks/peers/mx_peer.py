@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import os
 from types import SimpleNamespace
 from typing import Any
@@ -15,10 +16,40 @@ if mx.__name__ == "mxnet":
 
 
 def _linear(x: Any, w: Any, b: Any = None) -> Any:
-    return mx.npx.fully_connected(x, w, b, num_hidden=w.shape[0], no_bias=b is None)
+    return mx.npx.fully_connected(x, w, b, num_hidden=w.shape[0], no_bias=b is None, flatten=False)
 
 
-LIB = SimpleNamespace(linear=_linear, tanh=mx.np.tanh, sigmoid=mx.npx.sigmoid, relu=mx.npx.relu)
+def _conv(x: Any, w: Any, b: Any) -> Any:
+    return mx.npx.convolution(x, w, b, kernel=(3, 3), pad=(1, 1), no_bias=b is None)
+
+
+def _batch_norm(x: Any, w: Any, b: Any) -> Any:
+    statistics = mx.np.zeros(w.shape), mx.np.ones(w.shape)
+    return mx.npx.batch_norm(x, w, b, *statistics, eps=1e-5, fix_gamma=False)
+
+
+def _lstm(xs: Any, w_in: Any, bias: Any, w_state: Any) -> Any:
+    size = w_state.shape[1]
+    state = mx.np.zeros((1, xs.shape[1], size))
+    packed = mx.np.concatenate([w_in, w_state, bias, mx.np.zeros(bias.shape)], axis=None)
+    return mx.npx.rnn(xs, packed, state, state, mode="lstm", state_size=size)
+
+
+LIB = SimpleNamespace(
+    linear=_linear,
+    tanh=mx.np.tanh,
+    sigmoid=mx.npx.sigmoid,
+    relu=mx.npx.relu,
+    gelu=lambda x: mx.npx.leaky_relu(x, act_type="gelu"),
+    conv=_conv,
+    max_pool=lambda x: mx.npx.pooling(x, kernel=(2, 2), stride=(2, 2)),
+    mean_pool=lambda x: x.mean((2, 3)),
+    flatten=lambda x: x.reshape(len(x), -1),
+    batch_norm=_batch_norm,
+    layer_norm=mx.npx.layer_norm,
+    causal_attention=lambda *parts: mx.npx.scaled_dot_product_attention(*parts, causal=True),
+    lstm=_lstm,
+)
 
 
 def _array(values: Any) -> Any:
@@ -72,16 +103,66 @@ def _training(kind: str, variant: str, x: Any, labels: Any, *weights: Any) -> An
     return step
 
 
+def _sparse_training(kind: str, data: list[Any]) -> Any:
+    nd = mx.nd
+    if mx.__name__ == "mxnet":
+        mx.npx.reset_np()  # it has no sparse arrays otherwise
+    if kind == "embedding":
+        batches, target, weight = (
+            [nd.array(x, dtype="int64") for x in data[0]],
+            *map(nd.array, data[1:]),
+        )
+        turns, sizes = (
+            itertools.cycle(batches),
+            dict(zip(("input_dim", "output_dim"), weight.shape, strict=True)),
+        )
+
+        def losses() -> Any:
+            return (
+                nd.square(nd.Embedding(next(turns), weight, sparse_grad=True, **sizes) - target)
+            ).sum(1)
+
+    else:
+        weight, target = map(nd.array, data[3:])
+        matrix = nd.sparse.csr_matrix(tuple(data[:3]), shape=(len(target), len(weight)))
+
+        def losses() -> Any:
+            scores = nd.sparse.dot(matrix[0 : len(target)], weight)  # a fresh batch, as in training
+            return nd.Activation(scores, act_type="softrelu") - scores * target
+
+    weight.attach_grad(stype="row_sparse")
+
+    def step() -> Any:
+        with mx.autograd.record():
+            loss = losses()
+        loss.backward()
+        nd.sgd_update(
+            weight, weight.grad, lr=LEARNING_RATE / len(target), lazy_update=True, out=weight
+        )
+        return loss
+
+    return step
+
+
+def _waited_for(compute: Any) -> Any:
+    def step() -> Any:
+        result = compute()
+        result.wait_to_read()
+        return result
+
+    return step
+
+
 def build(kind: str, variant: str, data: list[Any]) -> Any:
     if kind.startswith("gemm"):
         a, b = models.gemm_operands(kind, *data, _array)
-
-        def product() -> Any:
-            result = a @ b
-            result.wait_to_read()
-            return result
-
-        return product
+        return _waited_for(lambda: a @ b)
+    if kind.startswith("csr"):
+        matrix = mx.nd.sparse.csr_matrix(tuple(data[:3]), shape=(len(data[2]) - 1, int(data[4])))
+        dense = mx.nd.array(data[3])
+        return _waited_for(lambda: mx.nd.dot(matrix, dense, transpose_a=kind == "csr_t"))
+    if kind in ("embedding", "logistic"):
+        return _sparse_training(kind, data)
     arrays = [_array(x) for x in data]
     if kind in models.EXPRESSIONS:
         return functools.partial(models.EXPRESSIONS[kind], *arrays)
@@ -100,6 +181,9 @@ def build(kind: str, variant: str, data: list[Any]) -> Any:
     return step
 
 
-def fetch(result: Any) -> Any:
+def wait(result: Any) -> None:
     mx.npx.waitall()
+
+
+def fetch(result: Any) -> Any:
     return result.asnumpy()

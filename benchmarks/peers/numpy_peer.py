@@ -1,9 +1,10 @@
-"""NumPy."""
+"""NumPy, and SciPy for sparse products."""
 
 import functools
 from typing import Any
 
 import models
+from scipy import sparse
 
 
 def build(kind: str, variant: str, data: list[Any]) -> Any:
@@ -12,6 +13,14 @@ def build(kind: str, variant: str, data: list[Any]) -> Any:
     if kind.startswith("gemm"):
         a, b = models.gemm_operands(kind, *data, lambda x: x)
         return lambda: a @ b
+    if kind.startswith("csr"):
+        matrix = sparse.csr_array(tuple(data[:3]), shape=(len(data[2]) - 1, int(data[4])))
+        matrix.indices, matrix.indptr = (
+            matrix.indices.astype("int32"),
+            matrix.indptr.astype("int32"),
+        )
+        left = matrix.T if kind == "csr_t" else matrix
+        return lambda: left @ data[3]
     return None
 
 
