@@ -19,7 +19,8 @@ from ndengine.storage.sparse import Sparse, allocator
 from ndengine.storage.spec import SCALARS, Spec
 
 _engine = engine.default
-_SPARSE_WORKER_FROM = 4 << 20
+#: A sparse operand with this many bytes of values makes a call worth a worker.
+SPARSE_WORKER_FROM = 8 << 20
 
 
 def buffer_of(x: Any) -> Any:
@@ -46,7 +47,7 @@ def execute(
                 engine.wait_for_var(x._var, readers=k in plan.written)
         ready = True
     elif plan.sparse and ready:
-        ready = _entries_bytes(buffers) < _SPARSE_WORKER_FROM
+        ready = _entries_bytes(buffers) < SPARSE_WORKER_FROM
     results = None
     if plan.written:
         results = _write_inline(plan, operands, buffers) if ready and plan.inline else None
@@ -66,7 +67,7 @@ def execute(
 
 def _entries_bytes(buffers: Sequence[Any]) -> int:
     """What a sparse call costs follows from its operands' entries, which no plan can know."""
-    return sum(x.data.nbytes for x in buffers if isinstance(x, Sparse))
+    return max((x.data.nbytes for x in buffers if isinstance(x, Sparse)), default=0)
 
 
 def _separate(

@@ -14,8 +14,9 @@ from ndengine import engine, tape
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.pycode import PyCode, listed
+from ndengine.dispatch import SPARSE_WORKER_FROM
 from ndengine.errors import blame
-from ndengine.ndarray import FREE, NDArray, share, storage_of
+from ndengine.ndarray import FREE, NDArray, class_for, share, storage_of
 from ndengine.ops.registry import Op, remember
 
 #: Takes the operands, and the class for a result that has no array operand to follow.
@@ -35,6 +36,8 @@ def _checks(
         if not isinstance(x, NDArray):
             continue
         checks += [f"a{k}._spec is {code.refer(x._spec)}", f"(v{k} := a{k}._var).readable"]
+        if x.stype != "default":
+            checks.append(f"a{k}._data.data.nbytes < {SPARSE_WORKER_FROM}")
         if wanted is not None:
             checks.append(f"(a{k}._alias is None or a{k}._alias.history is a{k}._alias.root._ag)")
             live = f"(g{k} := a{k}._ag) is not None and g{k}.rule is not FREED"
@@ -116,11 +119,14 @@ def _build(
             f"try: {results} = plan.run({buffers})",
             f"except Exception: {give_up}",
         )
-    for k, spec in enumerate(map(code.refer, plan.outputs[: plan.visible])):
+    for k, output in enumerate(plan.outputs[: plan.visible]):
+        spec, kind = code.refer(output), code.refer(class_for(cls, output))
         if plan.is_view:
             code.add(f"o0 = share(cls, d0, {spec}, a0)")
         else:  # what `wrap` does
-            code.add(f"o{k} = new(cls); o{k}._data = d{k}; o{k}._spec = {spec}; o{k}._var = FREE")
+            code.add(
+                f"o{k} = new({kind}); o{k}._data = d{k}; o{k}._spec = {spec}; o{k}._var = FREE"
+            )
             code.add(f"o{k}._alias = o{k}._ag = o{k}._dc = None")
     if derivative:
         code.add(*_recording(code, derivative, operands))
@@ -135,7 +141,7 @@ def _build(
 def is_due(plan: Plan) -> bool:
     """Count a call that took the general path, and say whether to make a shortcut for it."""
     plan.calls += 1
-    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline and not plan.sparse
+    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline
 
 
 def add(

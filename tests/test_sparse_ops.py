@@ -156,7 +156,10 @@ def test_a_large_product_runs_on_several_threads():
     for width in ((), (1,), (33,)):
         b, c = (rng.random((size, *width), "float32") for size in (900, 700))
         assert_close(nd.dot(x, nd.array(b)), a @ b)
-        assert_close(well_formed(nd.dot(x, nd.array(c), transpose_a=True)), a.T @ c)
+        fresh = array(a, "csr")
+        first, again = (well_formed(nd.dot(fresh, nd.array(c), transpose_a=True)) for _ in "12")
+        assert_close(first, a.T @ c)
+        assert (first == again).all()
 
 
 SPARSE_KERNELS = {

@@ -1,5 +1,6 @@
 """The training examples learn."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -53,3 +54,9 @@ def test_text(run, tmp_path, model):
         )
     assert found["held_out"] < 1.5
     assert plot.exists()
+
+
+def test_the_sparse_text_classifier_beats_guessing(run, capsys):
+    run("train_sparse_text.py", "--epochs", 2)
+    accuracy, guessing = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert accuracy > guessing + 30

@@ -62,3 +62,40 @@ def product(dtype: DType, width: int, parallel: bool) -> Callable[..., None]:
     pointers.append(Pointer(runtime.ZERO_SLOT, strides=[1, 0, 0]))  # the tile's number
     step = Step([tiles], 1, 1, 1, 1, parallel, [Call(function, pointers, [tiles])])
     return runtime.bind([step], lambda slot: (slot, 0), 0, long_running=parallel)
+
+
+def generate_transposed(dtype: DType, single: bool, name: str, target: Target) -> list[Function]:
+    """Define the tile function for the transposed matrix. `single` means a width of one."""
+    f = Function(name, 4)
+    sizes, indptr, indices, weights, table, out, touched = (f.args[0][k] for k in range(7))
+    width, element, item = f.value(1) if single else sizes[1], memory_type(dtype), dtype.itemsize
+    lanes = 1 if single else target.vector_bytes // item
+    type_ = ir.vector(lanes, element)
+    with f.loop(0, sizes[0]) as row, f.loop(indptr[row], indptr[row + 1]) as entry:
+        weight, index = f.splat(f.load(element, weights, entry * item), lanes), indices[entry]
+        f.store(f.value(1, "i8"), touched, index)
+        with f.loop(0, width, lanes) as col:
+            mask, place = (
+                None if single else f.first_lanes(width - col, lanes),
+                (index * width + col) * item,
+            )
+            terms = (
+                f.load(type_, table, (row * width + col) * item, mask),
+                f.load(type_, out, place, mask),
+            )
+            f.store(f.call(type_, f"llvm.fma.{ir.mangle(type_)}", weight, *terms), out, place, mask)
+    return [f]
+
+
+@functools.cache
+def transposed_product(dtype: DType, single: bool) -> Callable[..., None]:
+    """`f(sizes, indptr, indices, weights, table, out, touched)`, which adds to `out`.
+
+    It sets the byte in `touched` for each row that it adds to. It adds the same terms in the same
+    order as `product` does on the transposed matrix.
+    """
+    generator = functools.partial(generate_transposed, dtype, single)
+    function = jit.address(f"transposed segments {dtype} {single}", generator)
+    pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(_OPERANDS + 1)]
+    step = Step([], 1, 1, 1, 1, False, [Call(function, pointers, [])])
+    return runtime.bind([step], lambda slot: (slot, 0), 0, long_running=True)

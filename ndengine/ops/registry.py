@@ -370,7 +370,10 @@ class Op:
 
 
 def _on_valid_inputs(kernel: Function, *buffers: Any, **options: Any) -> Any:
-    return kernel(*(x.validate() if isinstance(x, Sparse) else x for x in buffers), **options)
+    for x in buffers:
+        if isinstance(x, Sparse) and not x.trusted:
+            x.validate()
+    return kernel(*buffers, **options)
 
 
 def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:

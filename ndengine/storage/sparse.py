@@ -24,6 +24,9 @@ from ndengine.storage.spec import Shape, Spec
 _NO_INDICES = np.zeros(0, INT64)
 
 
+_contiguous = functools.partial(np.asarray, order="C")
+
+
 def _first(flags: Array) -> int | None:
     return int(flags.argmax()) if flags.any() else None
 
@@ -186,10 +189,13 @@ class CSR(Sparse):
     """A matrix whose row r has the columns and values at `indptr[r]:indptr[r + 1]`."""
 
     stype = "csr"
+    #: Its transpose has been multiplied by something before.
+    multiplied = False
 
     def __init__(self, data: Array, indices: Array, indptr: Array, shape: Shape) -> None:
         super().__init__(shape)
-        self.data, self.indices, self.indptr = data, indices, indptr
+        # Generated code reads these.
+        self.data, self.indices, self.indptr = map(_contiguous, (data, indices, indptr))
 
     @classmethod
     def from_keys(cls, keys: Array, data: Array, shape: Shape) -> Self:

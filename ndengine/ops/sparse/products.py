@@ -5,6 +5,8 @@ As in SciPy, an entry that is not stored is an exact zero here: times infinity, 
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,25 @@ from ndengine.ops.node import Node, registry
 from ndengine.ops.registry import Op
 from ndengine.ops.sparse.storage import is_sparse, with_storage
 from ndengine.storage import dtypes, pool
-from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64
+from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ndengine.storage.sparse import CSR, RowSparse, group_by
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import Shape, Spec
 
 _GENERATED_FROM, _PARALLEL_FROM = 1024, 200_000
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(rows: int, tail: Shape, dtype: DType, magnitude: int) -> tuple[Any, Any, Any]:
+    """An allocator, a generated kernel or None, and its sizes, for about 2**magnitude entries."""
+    width, mode, kernel = math.prod(tail), settings.current.kernels, None
+    entries = (1 << magnitude) // 2
+    wanted = mode == "generated" or (mode == "auto" and entries * width >= _GENERATED_FROM)
+    if entries * width and wanted and dtype in (FLOAT32, FLOAT64) and host().usable:
+        kernel = segments.product(dtype, width, entries * (width + 16) >= _PARALLEL_FROM)
+    return pool.allocator((rows, *tail), dtype), kernel, np.array([rows, width], INT64)
+
+
+settings.on_change.append(_prepared.cache_clear)
 
 
 def weighted_rows(matrix: CSR, table: Any) -> Any:
@@ -34,16 +50,11 @@ def weighted_rows(matrix: CSR, table: Any) -> Any:
                 CSR(matrix.data, places, matrix.indptr, shape), table.at_keys(rows)
             )
         table = table.data
-    out = pool.empty((matrix.shape[0], *table.shape[1:]), table.dtype)
-    width, mode = out.size // max(1, len(out)), settings.current.kernels
-    work = matrix.data.size * width
-    wanted = mode == "generated" or (mode == "auto" and work >= _GENERATED_FROM)
-    if work and wanted and table.dtype in (FLOAT32, FLOAT64) and host().usable:
-        kernel = segments.product(
-            table.dtype, width, matrix.data.size * (width + 16) >= _PARALLEL_FROM
-        )
-        arrays = matrix.indptr, matrix.indices, matrix.data, table
-        kernel(np.array([len(out), width], INT64), *map(np.ascontiguousarray, arrays), out)
+    rows, entries = matrix.shape[0], matrix.data.size
+    allocate, kernel, sizes = _prepared(rows, table.shape[1:], table.dtype, entries.bit_length())
+    out = allocate()
+    if kernel:
+        kernel(sizes, matrix.indptr, matrix.indices, matrix.data, np.ascontiguousarray(table), out)
     else:
         out[...] = 0
         weights = matrix.data.reshape(-1, *[1] * (table.ndim - 1))
@@ -52,8 +63,20 @@ def weighted_rows(matrix: CSR, table: Any) -> Any:
 
 
 def _transposed_times(xp: Any, a: CSR, b: Any) -> RowSparse:
+    shape, first_use = (a.shape[1], *b.shape[1:]), not a.multiplied
+    a.multiplied = True
+    # Transposing takes a sort. It pays if the matrix is used again, or has far more columns than
+    # entries. Otherwise, add into a row for every column.
+    if first_use and isinstance(b, np.ndarray) and a.shape[1] <= 2 * a.data.size:
+        _, generated, sizes = _prepared(a.shape[0], b.shape[1:], b.dtype, a.data.size.bit_length())
+        if generated:
+            out, touched = np.zeros(shape, b.dtype), np.zeros(shape[0], bool)
+            kernel = segments.transposed_product(b.dtype, bool(sizes[1] == 1))
+            kernel(sizes, a.indptr, a.indices, a.data, np.ascontiguousarray(b), out, touched)
+            columns = np.flatnonzero(touched)
+            return RowSparse(out if len(columns) == len(out) else out[columns], columns, shape)
     columns, transposed = a.transposed
-    return RowSparse(weighted_rows(transposed, b), columns, (a.shape[1], *b.shape[1:]))
+    return RowSparse(weighted_rows(transposed, b), columns, shape)
 
 
 def _outer(left: Node, right: Node) -> Node:
