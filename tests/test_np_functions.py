@@ -93,10 +93,14 @@ def test_a_traced_call_gives_the_same_values(call):
 FORWARD_ONLY = "i0 frexp spacing histogram unique( polydiv poly( polyfit roots vectorize".split()
 
 
-@pytest.mark.parametrize("call", CALLS)
+def floats_in(call):
+    return [name for name in "abuvsc" if name in compile(call, "", "eval").co_names]
+
+
+@pytest.mark.parametrize("call", [call for call in CALLS if floats_in(call) and "1j" not in call])
 def test_a_gradient_is_right_or_refused(call):
     """Whatever the function, recording must not lose an operand's effect on a float result."""
-    names = [name for name in "abuvsc" if name in compile(call, "", "eval").co_names]
+    names = floats_in(call)
     # Moved off the round numbers, at which functions such as floor jump.
     rng = numpy.random.default_rng(0)
     values = [VALUES[name] + rng.uniform(0.01, 0.04, VALUES[name].shape) for name in names]
@@ -107,14 +111,11 @@ def test_a_gradient_is_right_or_refused(call):
         return [*(y for y in results if y.size), *arrays]
 
     refused = any(f"np.{name}" in call for name in FORWARD_ONLY)
-    if names and "1j" not in call:
-        with (
-            pytest.raises(mx.MXNetError, match="no gradient")
-            if refused
-            else contextlib.nullcontext()
-        ):
-            with mx.settings.override(kernels="reference"):
-                check_gradient(function, values, range(len(names)))
+    outcome = (
+        pytest.raises(mx.MXNetError, match="no gradient") if refused else contextlib.nullcontext()
+    )
+    with outcome, mx.settings.override(kernels="reference"):
+        check_gradient(function, values, range(len(names)))
 
 
 @pytest.mark.parametrize(
