@@ -53,7 +53,7 @@ __all__ = [
 #: What is imported at first use: {name: module, or "module:member"}.
 _LAZY = {
     "sym": "symbol", "visualization": "viz", "AttrScope": "attribute:AttrScope",
-    "executor": "symbol.executor",
+    "executor": "symbol.executor", "alias_as_mxnet": "aliasing:alias_as_mxnet", "model": "model",
     **{name: name for name in (
         "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol",
         "viz",

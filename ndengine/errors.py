@@ -55,6 +55,22 @@ class UnsupportedError(MXNetError, NotImplementedError):
     """The request makes sense, but ndengine does not implement it."""
 
 
+class FormatError(ArgumentError):
+    """A file is damaged, or is not of the kind that was asked for."""
+
+
+class ParameterMismatch(ArgumentError, AssertionError):
+    """A file is sound, but was saved from another model. MXNet raises an `AssertionError`."""
+
+
+class FileError(MXNetError, OSError):
+    """The system could not read or write a file."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or its folder does not exist."""
+
+
 class OutOfMemoryError(MXNetError, MemoryError):
     """An allocation failed."""
 
@@ -68,6 +84,8 @@ _COUNTERPARTS: tuple[tuple[tuple[type[BaseException], ...], type[MXNetError]], .
     ((OverflowError,), RangeError),
     ((MemoryError,), OutOfMemoryError),
     ((NotImplementedError,), UnsupportedError),
+    ((FileNotFoundError,), MissingFileError),
+    ((OSError,), FileError),
 )
 
 

@@ -20,10 +20,12 @@ import numpy
 from ndengine import modes
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, DTypeError, MXNetError, NotTraceable
+from ndengine.formats.atomic import FileName
 from ndengine.gluon.legacy import LegacyBlock, ParameterDict
 from ndengine.gluon.parameter import Devices, Parameter, shape_is_known
+from ndengine.gluon.saving import SavedBlock, export, traced_symbol
 from ndengine.gluon.summary import summarize
-from ndengine.graph.cached_op import CachedOp, Recorder, invalidate_all
+from ndengine.graph.cached_op import CachedOp, Recorder, flatten, invalidate_all
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.ops.node import Graph
@@ -73,7 +75,7 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (plain and repr(old) == repr(new))
 
 
-class Block(LegacyBlock):
+class Block(SavedBlock):
     """A piece of a network. Blocks and parameters that are set as attributes belong to it.
 
     A subclass defines `forward`. `prefix` and `params` are from MXNet 1.
@@ -344,6 +346,8 @@ class _Compiled(CachedOp):
     def __init__(self, block: Block, rewrite: Callable[[Graph], Graph] | None) -> None:
         super().__init__(self._forward, type(block).__name__, rewrite)
         self.block = block
+        #: How the arguments of the last trace were nested, and their classes and specs.
+        self.example: tuple[Any, list[Any]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Compiled, (self.block, self.rewrite)
@@ -352,7 +356,8 @@ class _Compiled(CachedOp):
         return self.block.forward(*args, **kwargs)
 
     def _trace(self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        entry = super()._trace(key, args, kwargs)
+        entry, arrays = super()._trace(key, args, kwargs), list[NDArray]()
+        self.example = flatten((tuple(args), kwargs), arrays), [(type(x), x._spec) for x in arrays]
         if entry is not None:
             for _, block in self.block._walk():
                 _put(block, "_traced", True)
@@ -399,3 +404,16 @@ class HybridBlock(Block):
         """
         _put(self, "_cached_op", _Compiled(self, self._rewrite) if active else None)
         super().hybridize(active)
+
+    def export(
+        self, path: FileName | None, epoch: int = 0, remove_amp_cast: bool = True
+    ) -> tuple[Any, Any]:
+        """Write "path-symbol.json" and "path-0000.params", and return those names.
+
+        The block must have run since `hybridize`. Its inputs are called "data", or "data0", "data1"
+        and so on. If `path` is None, the symbol and the dict of arrays are returned instead.
+        """
+        return export(self, path, epoch, remove_amp_cast)
+
+    def _exported(self) -> tuple[Any, dict[str, Any]]:
+        return traced_symbol(self)

@@ -20,6 +20,9 @@ from typing import Any
 
 from ndengine import initializer
 from ndengine.errors import ArgumentError
+from ndengine.formats import arrays, checkpoints
+from ndengine.formats.arrays import File
+from ndengine.gluon import loading
 from ndengine.gluon.parameter import Constant, Devices, Parameter, shape_is_known
 from ndengine.ndarray import NDArray
 from ndengine.optimizer.base import leaves
@@ -133,6 +136,46 @@ class ParameterDict(dict[str, Parameter]):
         """Set an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
         for parameter in self.values():
             setattr(parameter, name, value)
+
+    def save(self, filename: File, strip_prefix: str = "") -> None:
+        """Write the parameters under their prefixed names, less `strip_prefix`, as MXNet 1 does."""
+        named = loading.by_full_name(self)
+        if others := [name for name in named if not name.startswith(strip_prefix)]:
+            raise ArgumentError(f"save: {others} do not start with {strip_prefix!r}.")
+        values = {name.removeprefix(strip_prefix): p._first() for name, p in named.items()}
+        arrays.save("save", filename, values, "list")
+
+    def load(
+        self,
+        filename: File,
+        ctx: Devices = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """`load_dict`, with the arrays in a file of any format."""
+        saved = arrays.load_named("load", filename, _module("nd").NDArray)
+        options = allow_missing, ignore_extra, restore_prefix, filename, cast_dtype, dtype_source
+        self.load_dict(saved, ctx, *options)
+
+    def load_dict(
+        self,
+        param_dict: Mapping[str, Any],
+        ctx: Devices = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        filename: File | None = None,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """`Block.load_dict`, after putting `restore_prefix` before each name."""
+        source = "load_dict" if filename is None else arrays.label("load", filename)
+        saved = {restore_prefix + k: x for k, x in checkpoints.untagged(source, param_dict).items()}
+        options = allow_missing, ignore_extra, cast_dtype, dtype_source
+        loading.assign(source, [self, loading.by_full_name(self)], saved, ctx, *options)
 
     reset_ctx, list_ctx = reset_device, list_device
 

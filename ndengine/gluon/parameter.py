@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ndengine import initializer, modes
@@ -73,6 +73,8 @@ class Parameter:
 
     #: Rises when something changes that a trainer may have prepared for.
     revision: ClassVar[list[int]] = [0]
+    #: For a packed recurrent parameter: `parts(input_size=n)` gives its parts' names and shapes.
+    parts: Callable[..., Iterable[tuple[str, Any]]] | None = None
     lr_mult, wd_mult = _watched("_lr_mult"), _watched("_wd_mult")
 
     def __init__(
@@ -129,9 +131,15 @@ class Parameter:
     def shape(self, shape: Any) -> None:
         new = as_shape(shape)
         old = new if self._shape is None else self._shape
-        if len(new) != len(old) or any(0 < a != b > 0 for a, b in zip(old, new, strict=True)):
+        if not self.could_have(new):
             raise ShapeError(f"Parameter: {self.name!r} has shape {self.shape}, not {new}.")
         self._shape = tuple(map(max, old, new))
+
+    def could_have(self, shape: Sequence[int]) -> bool:
+        """Whether `shape` agrees with all that is known of the parameter's shape."""
+        old = shape if self._shape is None else self._shape
+        pairs = zip(old, shape, strict=False)
+        return len(old) == len(shape) and not any(0 < a != b > 0 for a, b in pairs)
 
     @property
     def dtype(self) -> dtypes.DType:

@@ -6,9 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ndengine import nd
-from ndengine.errors import ArgumentError, ShapeError, UnsupportedError
+from ndengine.errors import ArgumentError, ShapeError
+from ndengine.formats import arrays, checkpoints
 from ndengine.gluon.block import HybridBlock
+from ndengine.gluon.loading import require_match
 from ndengine.gluon.parameter import Devices, Parameter
 from ndengine.graph.running import Replay
 from ndengine.graph.shape_inference import Shapes
@@ -90,21 +91,19 @@ class SymbolBlock(HybridBlock):
         inputs = list(map(var, [input_names] if isinstance(input_names, str) else input_names))
         if param_file is None:
             return SymbolBlock(load(symbol_file), inputs)
-        if not hasattr(nd, "load"):
-            raise UnsupportedError(
-                "imports: parameter files cannot be read. Pass `params=` arrays."
-            )
-        saved = nd.load(param_file).items()
-        params = {key.removeprefix("arg:").removeprefix("aux:"): x for key, x in saved}
-        block = SymbolBlock(load(symbol_file), inputs, params)
+        graph, source = load(symbol_file), arrays.label("imports", param_file)
+        params = checkpoints.untagged(source, arrays.load_named("imports", param_file, ndarray))
+        block = SymbolBlock(graph, inputs, params)
         missing = [] if allow_missing else sorted(block._reg_params.keys() - params.keys())
         extra = [] if ignore_extra else sorted(params.keys() - block._replay.variables.keys())
-        if missing or extra:
-            raise ArgumentError(f"imports: {param_file} lacks {missing}, and has {extra} to spare.")
+        require_match(source, missing, extra)
         if device or ctx:
             for name in block._reg_params.keys() & params.keys():
                 block._reg_params[name].reset_device(device or ctx)
         return block
+
+    def _exported(self) -> tuple[Any, dict[str, Any]]:
+        return self._symbol, {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_replay": None}
@@ -113,10 +112,10 @@ class SymbolBlock(HybridBlock):
         vars(self).update(state, _replay=Replay(state["_symbol"].entries, ndarray))
 
     def _inputs(self, args: Sequence[Any]) -> dict[str, Any]:
-        arrays = leaves(args)
-        if len(arrays) != len(self._input_names):
-            raise ArgumentError(f"SymbolBlock: got {len(arrays)} inputs, for {self._input_names}.")
-        pairs = zip(self._input_names, arrays, strict=True)
+        given = leaves(args)
+        if len(given) != len(self._input_names):
+            raise ArgumentError(f"SymbolBlock: got {len(given)} inputs, for {self._input_names}.")
+        pairs = zip(self._input_names, given, strict=True)
         return {name: x for name, x in pairs if name in self._replay.variables}
 
     def infer_shape(self, *args: Any) -> None:

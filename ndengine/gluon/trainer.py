@@ -12,7 +12,9 @@ from typing import Any
 from ndengine import modes
 from ndengine import optimizer as optimizers
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, UnsupportedError
+from ndengine.formats.arrays import File
 from ndengine.gluon.parameter import Parameter
+from ndengine.optimizer import saving
 from ndengine.optimizer.base import Group
 from ndengine.tape import Mark
 
@@ -111,6 +113,15 @@ class Trainer:
             self.step(batch_size, ignore_stale_grad)
         else:
             self._update(batch_size, ignore_stale_grad, reduce=False)
+
+    def save_states(self, fname: File) -> None:
+        """Write the optimizer's states, its counts and its settings, and those of its scheduler."""
+        saving.save(self._updater, fname)
+
+    def load_states(self, fname: File) -> None:
+        """Carry on from `save_states`, given the same kind of optimizer and the same parameters."""
+        saving.load(self._updater, fname)
+        self._revision = -1
 
     def _update(self, batch_size: float, ignore_stale_grad: bool, reduce: bool) -> None:
         if not batch_size:

@@ -231,6 +231,11 @@ def _attach_notes(vertex: Vertex, notes: Mapping[str, str]) -> None:
             vertex.notes[note_key(key, vertex.op is not None)] = text
 
 
+def could_start(start: bytes) -> bool:
+    """Whether these can be the first bytes of a graph's file, in any of JSON's encodings."""
+    return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{")
+
+
 def loads(text: str | bytes, *, exact: bool = False) -> list[Entry]:
     """The outputs of the graph that `text` describes. `exact` is for trusted text from `dumps`."""
     if len(text) > MAX_CHARACTERS:

@@ -49,6 +49,7 @@ from ndengine.nd.functions import (
     zeros,
 )
 from ndengine.nd.ndarray import NDArray
+from ndengine.nd.utils import load, load_frombuffer, save
 from ndengine.ops.classic import TABLE
 
 __getattr__, __dir__ = namespace(__name__, "", NDArray)
@@ -59,5 +60,6 @@ __all__ = [
     "minimum", "modulo", "moveaxis", "multiply", "not_equal", "np", "npx", "onehot_encode", "ones",
     "op", "power", "random", "split_v2", "subtract", "to_dlpack_for_read", "to_dlpack_for_write",
     "true_divide", "waitall", "zeros",
+    "load", "load_frombuffer", "save",
 ]  # fmt: skip
 __all__ += [name for name in TABLE if not name.startswith("_")]

@@ -5,6 +5,7 @@ from ndengine.engine import wait_for_all as waitall
 from ndengine.npx import nn as _nn
 from ndengine.npx import random
 from ndengine.npx.control_flow import cond, foreach, while_loop
+from ndengine.npx.files import save, savez
 from ndengine.npx.functions import (
     activation,
     batch_dot,
@@ -21,7 +22,7 @@ from ndengine.npx.functions import (
 )
 from ndengine.npx.functions import classic_function as _classic
 from ndengine.npx.nn import *  # noqa: F403
-from ndengine.numpy.interop import from_dlpack, from_numpy
+from ndengine.numpy.interop import from_dlpack, from_numpy, load
 from ndengine.numpy.multiarray import ndarray as _ndarray
 from ndengine.storage.random import seed
 from ndengine.util import (
@@ -86,6 +87,6 @@ __all__ = [
     "set_np_default_dtype", "shape_array", "sigmoid", "sign_ste", "slice", "slice_channel",
     "slice_like", "smooth_l1", "softmax", "softsign", "sparse_cross_entropy", "stop_gradient",
     "to_dlpack_for_read", "to_dlpack_for_write", "topk", "use_np", "use_np_array", "use_np_shape",
-    "waitall", "while_loop",
+    "waitall", "while_loop", "load", "save", "savez",
 ]  # fmt: skip
 __all__ += _nn.__all__

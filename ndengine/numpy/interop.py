@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from numpy import (
 )
 
 from ndengine.errors import UnsupportedError, blame
+from ndengine.formats import arrays as files
 from ndengine.ndarray import NDArray, overlaps
 from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
@@ -114,23 +116,25 @@ def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0
     return asarray(numpy.frombuffer(buffer, dtype, count, offset))
 
 
+def _with_suffix(file: Any, suffix: str) -> Any:
+    is_name = isinstance(file, str | os.PathLike)
+    return os.fspath(file).removesuffix(suffix) + suffix if is_name else file
+
+
 def save(file: Any, arr: Any) -> None:
-    """Write an array in NumPy's .npy format."""
-    numpy.save(file, numpy.asarray(arr), allow_pickle=False)
+    """Write an array in NumPy's .npy format. A name that lacks that ending gets it."""
+    files.save("save", _with_suffix(file, ".npy"), asarray(arr), "npy")
 
 
 def savez(file: Any, *args: Any, **kwds: Any) -> None:
-    """Write several arrays in NumPy's .npz format."""
-    in_numpy("savez", numpy.savez, (file, *args), kwds)
+    """Write several arrays in NumPy's .npz format. A name that lacks that ending gets it."""
+    named = {name: asarray(x) for name, x in files.numbered(args, kwds).items()}
+    files.save("savez", _with_suffix(file, ".npz"), named, "npz")
 
 
 def load(file: Any) -> Any:
-    """Read a .npy file as an array, or a .npz file as a dict of them. It never unpickles."""
-    loaded = numpy.load(file, allow_pickle=False)
-    if isinstance(loaded, numpy.ndarray):
-        return asarray(loaded)
-    with loaded:
-        return {name: asarray(values) for name, values in loaded.items()}
+    """The array, the list or the dict in a file of any format. It never unpickles."""
+    return files.load("load", file, ndarray)
 
 
 def in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +22,7 @@ from ndengine.ndarray import NDArray
 from ndengine.ops import creation
 from ndengine.ops.registry import Op
 from ndengine.ops.updates import update_all
+from ndengine.optimizer import saving
 from ndengine.storage.dtypes import FLOAT32, widened
 from ndengine.storage.spec import Spec
 
@@ -334,6 +336,15 @@ class Updater:
             with modes.changed(recording=False):
                 self.states[index] = self.optimizer.create_state_multi_precision(index, weight)
         return self.states[index]
+
+    def get_states(self, dump_optimizer: bool = False) -> bytes:
+        """What `Trainer.save_states` writes, which always has the optimizer's settings."""
+        saving.save(self, file := io.BytesIO())
+        return file.getvalue()
+
+    def set_states(self, states: bytes) -> None:
+        """Undo `get_states`."""
+        saving.load(self, io.BytesIO(states))
 
     def __call__(self, index: Any, grad: Any, weight: Any) -> None:
         indices, grads, weights = _as_lists(index, grad, weight)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from ndengine.errors import ArgumentError, DTypeError, IndexingError
+from ndengine.formats.atomic import replacing
 from ndengine.graph import json_format
 from ndengine.graph.attribute_text import shown_attrs
 from ndengine.graph.json_format import BARE_NOTES, note_key
@@ -281,10 +280,9 @@ class SymbolBase:
         self, fname: str | os.PathLike[str], remove_amp_cast: bool = True, **typed: Any
     ) -> None:
         """Write `tojson` to a file. An older file of that name stays whole if this fails."""
-        text, path = self.tojson(remove_amp_cast, **typed), Path(fname).resolve()
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, path.name).write_text(text)
-            Path(folder, path.name).replace(path)
+        text = self.tojson(remove_amp_cast, **typed)
+        with replacing("save", fname) as draft:
+            draft.write_text(text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (type(self), json_format.dumps(self.entries, exact=True))

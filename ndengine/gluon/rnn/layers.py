@@ -7,6 +7,7 @@ shape `(layers * directions, batch, size)`. All weights are in one vector, `rnn_
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -61,6 +62,7 @@ class _Layer(Stateful, HybridBlock):
             init=initializer.RNNFused(*self._sizes.values(), *initializers),
             allow_deferred_init=True,
         )
+        self.rnn_param.parts = functools.partial(initializer.rnn_parts, **self._sizes)
 
     def _alias(self) -> str:
         return self._mode

@@ -1,0 +1,74 @@
+"""The command line: `python -m ndengine run` and `python -m ndengine inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+
+from ndengine.aliasing import alias_as_mxnet
+from ndengine.errors import MXNetError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m ndengine", description="Tools for MXNet users.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="run a script in which `import mxnet` gives ndengine")
+    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
+    run.add_argument("script", metavar="SCRIPT", nargs=argparse.PARSER, help="and its arguments")
+    inspect = commands.add_parser("inspect", help="list a file's arrays, or summarise a graph")
+    inspect.add_argument("files", metavar="FILE", nargs="+")
+    return parser
+
+
+def _run(command: list[str], is_module: bool) -> int:
+    sys.argv = command
+    if not is_module:  # as for `python script.py`, its folder is searched and the current one not
+        sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(command[0]))]
+    alias_as_mxnet()
+    try:
+        if is_module:
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(command[0], run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def _inspect(files: Sequence[str]) -> int:
+    from ndengine.inspection import describe
+
+    status = 0
+    for file in files:
+        try:
+            report, usable = describe(file)
+        except MXNetError as error:
+            print(error, file=sys.stderr)
+            usable = False
+        else:
+            print(report)
+        status |= not usable
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Carry out a command, and return the exit status."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.command == "inspect":
+        return _inspect(options.files)
+    if not (options.module or os.path.exists(options.script[0])):
+        parser.error(f"there is no file {options.script[0]}")
+    return _run(options.script, options.module)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

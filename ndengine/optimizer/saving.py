@@ -1,0 +1,147 @@
+"""An optimizer's progress as an npz file: its arrays, and one more that holds a JSON description.
+
+What users have saved must open in every later release. docs/files.md gives the layout, and
+tests/test_resuming.py holds a file of each version.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy
+
+from ndengine import modes
+from ndengine import numpy as np
+from ndengine.errors import FormatError, ParameterMismatch, UnsupportedError
+from ndengine.formats import arrays
+from ndengine.formats.arrays import File
+from ndengine.frontend.calls import new_array
+from ndengine.graph.attribute_text import parse_json
+from ndengine.ndarray import NDArray
+
+if TYPE_CHECKING:
+    from ndengine.optimizer.base import Updater
+
+VERSION = 1
+_DESCRIPTION = "ndengine_optimizer_states"
+_PLAIN = type(None), bool, int, float, str, numpy.number, numpy.bool_
+_SEQUENCES = {"tuple": tuple, "list": list}
+#: They describe the trainer's present make-up, and not its progress.
+_NOT_SETTINGS = "lr_scheduler", "aggregate_num", "use_fused_step"
+
+
+def _is_setting(value: Any) -> bool:
+    return all(isinstance(x, _PLAIN) for x in (value if type(value) is list else [value]))
+
+
+def _described(owner: Any) -> dict[str, Any] | None:
+    """The class of an optimizer or a scheduler, and those of its attributes that are plain."""
+    if owner is None:
+        return None
+    own = getattr(owner, "__dict__", {})
+    settings = {k: x for k, x in own.items() if _is_setting(x) and k not in _NOT_SETTINGS}
+    return {"class": type(owner).__name__, "settings": settings}
+
+
+def _encoded(state: Any, found: dict[str, Any]) -> Any:
+    if isinstance(state, NDArray):
+        found[name := f"state{len(found)}"] = state
+        return {"array": name}
+    if isinstance(state, tuple | list):
+        kind = "tuple" if isinstance(state, tuple) else "list"
+        return {kind: [_encoded(x, found) for x in state]}
+    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
+        return {"dict": {key: _encoded(x, found) for key, x in state.items()}}
+    if not isinstance(state, _PLAIN):
+        raise UnsupportedError(f"save_states: a {type(state).__name__} in a state cannot be saved.")
+    return state
+
+
+def _decoded(state: Any, found: dict[str, Any], parameter: Any) -> Any:
+    if not isinstance(state, dict):
+        return state
+    ((kind, content),) = state.items()
+    if kind == "dict":
+        return {key: _decoded(x, found, parameter) for key, x in content.items()}
+    if kind != "array":
+        return _SEQUENCES[kind](_decoded(x, found, parameter) for x in content)
+    x = found[content]
+    if parameter is None or x.stype != "default":
+        return x
+    return new_array(parameter.array_class or np.ndarray, x, None, parameter.list_device()[0], None)
+
+
+def save(updater: Updater, file: File) -> None:
+    """Write the states, the counts of updates, and the settings of optimizer and scheduler."""
+    optimizer, found = updater.optimizer, dict[str, Any]()
+    weights = []
+    for index in dict.fromkeys([*updater.states, *optimizer._index_update_count]):
+        entry = {"index": index, "updates": optimizer._index_update_count.get(index)}
+        if index in updater.states:
+            entry["state"] = _encoded(updater.states[index], found)
+        if (spec := updater._made_for.get(index)) is not None:
+            entry |= {"shape": spec.shape, "dtype": spec.dtype.name}
+        weights.append(entry)
+    description = {
+        "version": VERSION,
+        "optimizer": _described(optimizer),
+        "scheduler": _described(optimizer.lr_scheduler),
+        "weights": weights,
+    }
+    text = json.dumps(description, default=lambda number: number.item())
+    found[_DESCRIPTION] = numpy.frombuffer(text.encode(), numpy.uint8)
+    arrays.save("save_states", file, found, "npz")
+
+
+def _differences(optimizer: Any, description: dict[str, Any]) -> list[str]:
+    lines = []
+    for role, owner in ("optimizer", optimizer), ("scheduler", optimizer.lr_scheduler):
+        saved, current = (x and x["class"] for x in (description[role], _described(owner)))
+        if saved != current:
+            lines.append(f"the {role} was {saved}, but is {current}")
+    for entry in description["weights"] if optimizer.param_dict else ():
+        index, parameter = entry["index"], optimizer.param_dict.get(entry["index"])
+        if parameter is None:
+            lines.append(f"there is no parameter number {index}")
+        elif "shape" in entry:
+            shape, dtype = tuple(entry["shape"]), entry["dtype"]
+            if not parameter.could_have(shape) or dtype != parameter.dtype.name:
+                lines.append(f"parameter {index} was {dtype} of shape {shape}, but is {parameter}")
+    return lines
+
+
+def load(updater: Updater, file: File) -> None:
+    """Undo `save`. If the file is for another optimizer or other weights, nothing changes."""
+    source, optimizer = arrays.label("load_states", file), updater.optimizer
+    found = arrays.load_named("load_states", file, np.ndarray)
+    if _DESCRIPTION not in found:
+        raise FormatError(f"{source}: it holds arrays, but `save_states` did not write it.")
+    try:
+        description = parse_json(found[_DESCRIPTION].asnumpy().tobytes().decode())
+        if description["version"] > VERSION:
+            raise UnsupportedError(f"{source}: it was written by a later version of ndengine.")
+        differences = _differences(optimizer, description)
+        weights = [] if differences else description["weights"]
+        counts = {x["index"]: int(x["updates"]) for x in weights if x["updates"] is not None}
+        with modes.changed(recording=False, intercept=None):
+            states = {
+                x["index"]: _decoded(x["state"], found, optimizer.param_dict.get(x["index"]))
+                for x in weights
+                if "state" in x
+            }
+        changes = [
+            (owner, key, value)
+            for role, owner in (("optimizer", optimizer), ("scheduler", optimizer.lr_scheduler))
+            if description[role] and (now := _described(owner))
+            for key, value in description[role]["settings"].items()
+            if key in now["settings"] and _is_setting(value)
+        ]
+    except (KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
+        raise FormatError(f"{source}: its description is damaged ({error!r:.200}).") from None
+    if differences:
+        heading = f"{source}: it does not match this trainer, so nothing was loaded."
+        raise ParameterMismatch("\n  ".join([heading, *differences]))
+    for owner, key, value in changes:
+        vars(owner)[key] = value
+    updater.states, updater._made_for, optimizer._index_update_count = states, {}, counts
