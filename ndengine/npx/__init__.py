@@ -22,7 +22,8 @@ from ndengine.npx.functions import (
 )
 from ndengine.npx.functions import classic_function as _classic
 from ndengine.npx.nn import *  # noqa: F403
-from ndengine.numpy.interop import from_dlpack, from_numpy, load
+from ndengine.numpy.files import load
+from ndengine.numpy.interop import from_dlpack, from_numpy
 from ndengine.numpy.multiarray import ndarray as _ndarray
 from ndengine.storage.random import seed
 from ndengine.util import (

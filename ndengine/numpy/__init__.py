@@ -13,6 +13,7 @@ from ndengine.numpy import (
     datatypes,
     elementwise,
     fft,
+    files,
     forwarded,
     index_tricks,
     interop,
@@ -28,6 +29,7 @@ from ndengine.numpy.calculus import *
 from ndengine.numpy.creation import *
 from ndengine.numpy.datatypes import *
 from ndengine.numpy.elementwise import *
+from ndengine.numpy.files import *
 from ndengine.numpy.forwarded import *
 from ndengine.numpy.index_tricks import *
 from ndengine.numpy.interop import *
@@ -42,6 +44,7 @@ __all__ += calculus.__all__
 __all__ += creation.__all__
 __all__ += datatypes.__all__
 __all__ += elementwise.__all__
+__all__ += files.__all__
 __all__ += forwarded.__all__
 __all__ += index_tricks.__all__
 __all__ += interop.__all__

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -23,7 +22,6 @@ from numpy import (
 )
 
 from ndengine.errors import UnsupportedError, blame
-from ndengine.formats import arrays as files
 from ndengine.ndarray import NDArray, overlaps
 from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
@@ -116,27 +114,6 @@ def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0
     return asarray(numpy.frombuffer(buffer, dtype, count, offset))
 
 
-def _with_suffix(file: Any, suffix: str) -> Any:
-    is_name = isinstance(file, str | os.PathLike)
-    return os.fspath(file).removesuffix(suffix) + suffix if is_name else file
-
-
-def save(file: Any, arr: Any) -> None:
-    """Write an array in NumPy's .npy format. A name that lacks that ending gets it."""
-    files.save("save", _with_suffix(file, ".npy"), asarray(arr), "npy")
-
-
-def savez(file: Any, *args: Any, **kwds: Any) -> None:
-    """Write several arrays in NumPy's .npz format. A name that lacks that ending gets it."""
-    named = {name: asarray(x) for name, x in files.numbered(args, kwds).items()}
-    files.save("savez", _with_suffix(file, ".npz"), named, "npz")
-
-
-def load(file: Any) -> Any:
-    """The array, the list or the dict in a file of any format. It never unpickles."""
-    return files.load("load", file, ndarray)
-
-
 def in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function on NumPy copies of the arrays, and write back any that it changes."""
     copies: list[tuple[Any, Any]] = []
@@ -193,6 +170,6 @@ def array_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) ->
 
 __all__ = [
     "errstate", "from_dlpack", "from_numpy", "frombuffer", "fromiter", "genfromtxt",
-    "get_printoptions", "isscalar", "iterable", "load", "loadtxt", "may_share_memory", "ndindex",
-    "printoptions", "s_", "save", "savetxt", "savez", "set_printoptions", "seterr", "shares_memory",
+    "get_printoptions", "isscalar", "iterable", "loadtxt", "may_share_memory", "ndindex",
+    "printoptions", "s_", "savetxt", "set_printoptions", "seterr", "shares_memory",
 ]  # fmt: skip
