@@ -10,6 +10,7 @@ changing an attribute of a marked block discards the traces. Other blocks never 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from ndengine.errors import ArgumentError, DTypeError, MXNetError, NotTraceable
 from ndengine.formats.atomic import FileName
 from ndengine.gluon.legacy import LegacyBlock, ParameterDict
 from ndengine.gluon.parameter import Devices, Parameter, shape_is_known
-from ndengine.gluon.saving import SavedBlock, export, traced_symbol
+from ndengine.gluon.saving import SavedBlock
 from ndengine.gluon.summary import summarize
 from ndengine.graph.cached_op import CachedOp, Recorder, flatten, invalidate_all
 from ndengine.modes import thread
@@ -367,6 +368,8 @@ class _Compiled(CachedOp):
 class HybridBlock(Block):
     """A block whose `forward` can be traced and compiled. Its children must be hybrid too."""
 
+    #: The symbol that the block runs, if it was made from one.
+    _symbol: Any = None
     #: Maps each traced graph to the one that is compiled.
     _rewrite: Callable[[Graph], Graph] | None = None
 
@@ -413,7 +416,5 @@ class HybridBlock(Block):
         The block must have run since `hybridize`. Its inputs are called "data", or "data0", "data1"
         and so on. If `path` is None, the symbol and the dict of arrays are returned instead.
         """
-        return export(self, path, epoch, remove_amp_cast)
-
-    def _exported(self) -> tuple[Any, dict[str, Any]]:
-        return traced_symbol(self)
+        exporting = importlib.import_module("ndengine.gluon.exporting")
+        return exporting.export(self, path, epoch, remove_amp_cast)

@@ -102,9 +102,6 @@ class SymbolBlock(HybridBlock):
                 block._reg_params[name].reset_device(device or ctx)
         return block
 
-    def _exported(self) -> tuple[Any, dict[str, Any]]:
-        return self._symbol, {}
-
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_replay": None}
 

@@ -1,0 +1,85 @@
+"""`HybridBlock.export`: a block as a symbol and its arrays. It is imported at first use."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+
+from ndengine import modes
+from ndengine import numpy as np
+from ndengine.errors import TraceError, blame
+from ndengine.formats import checkpoints
+from ndengine.formats.atomic import FileName
+from ndengine.gluon.saving import format_for
+from ndengine.graph.cached_op import unflatten
+from ndengine.graph.own_ops import constant
+from ndengine.graph.vertex import Vertex, rewritten
+from ndengine.ndarray import wrap
+from ndengine.symbol import Symbol, var
+from ndengine.symbol.tracing import symbol_of
+
+
+def _traced(block: Any, held: Mapping[str, Any]) -> tuple[Symbol, dict[str, Any]]:
+    """The graph of a hybridized block, for the last inputs that it traced; and their stand-ins."""
+    example = getattr(block._cached_op, "example", None)
+    if example is None:
+        raise TraceError("call `hybridize()`, and then run the block once, to show it its inputs.")
+    layout, inputs = example
+    names = ["data"] if len(inputs) == 1 else [f"data{k}" for k in range(len(inputs))]
+    if taken := sorted(held.keys() & names):
+        raise TraceError(f"the parameter {taken[0]!r} has the name that an input gets. Rename it.")
+    stand_ins = [wrap(cls, None, spec.dense()) for cls, spec in inputs]
+
+    def forward(*values: Any) -> Any:
+        args, kwargs = unflatten(layout, iter(values))
+        return block.forward(*args, **kwargs)
+
+    device = stand_ins[0].device if stand_ins else None
+    values = {name: p._arrays.get(device, p._first()) for name, p in held.items()}
+    with modes.changed(recording=False, training=False), device or contextlib.nullcontext():
+        symbol = symbol_of(forward, stand_ins, values, names)[0]
+    return symbol, dict(zip(names, stand_ins, strict=True))
+
+
+def _without_constants(symbol: Symbol, values: dict[str, Any]) -> Symbol:
+    """MXNet's graphs hold no data. So each constant joins `values`, as a frozen variable."""
+
+    def change(vertex: Vertex, original: Vertex) -> Any:
+        if vertex.op is not constant:
+            return None
+        name, given = f"_constant{len(values)}", vertex.named_attrs
+        data = numpy.frombuffer(given["data"], given["dtype"]).reshape(given["shape"])
+        if not data.size:
+            return None
+        values[name] = np.array(data, data.dtype)
+        return var(name, shape=data.shape, dtype=data.dtype, lr_mult=0, wd_mult=0).entries
+
+    return type(symbol)(rewritten(symbol.entries, change))
+
+
+def export(block: Any, path: FileName | None, epoch: int, remove_amp_cast: bool) -> tuple[Any, Any]:
+    """Write the two files and return their names; or, with no `path`, return their contents."""
+    if block._symbol is not None:
+        symbol, inputs, held = block._symbol, dict[str, Any](), block._parameters_by_path()
+    else:
+        held = {name: p for name, p in block.collect_params().items() if p._arrays}
+        try:
+            symbol, inputs = _traced(block, held)
+        except TraceError as error:
+            raise blame("export", error) from None
+    values = {name: held[name]._first() for name in symbol.list_inputs() if name in held}
+    symbol = _without_constants(symbol, values)
+    states = {name: values.pop(name) for name in symbol.list_auxiliary_states() if name in values}
+    named = checkpoints.tagged(values, states)
+    if path is None:
+        return symbol, named
+    text = symbol.tojson(
+        remove_amp_cast,
+        shapes={name: x.shape for name, x in inputs.items()},
+        dtypes={name: x.dtype for name, x in inputs.items()},
+    )
+    checkpoints.save("export", path, epoch, text, named, format_for(named), True)
+    return checkpoints.symbol_file(path), checkpoints.params_file(path, epoch)
