@@ -84,7 +84,8 @@ def main():
     commonest = (labels[test] == numpy.bincount(labels[train]).argmax()).mean()
     print(f"Trained on {len(train)} texts in {time.perf_counter() - start:.1f} s.")
     print(
-        f"Held-out accuracy: {(guesses == labels[test]).mean():.1%} (always the commonest class: {commonest:.1%})"
+        f"Held-out accuracy: {(guesses == labels[test]).mean():.1%} (always the commonest class:"
+        f" {commonest:.1%})"
     )
 
 

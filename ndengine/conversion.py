@@ -131,7 +131,8 @@ def from_components(stype: str, components: Any, shape: Shape, dtype: DType, dev
         values = np.array(data, dtype, order="C")
         if not values.size and stype == "row_sparse" and values.ndim < len(shape):
             values = values.reshape(0, *shape[1:])
-        buffer = KINDS[stype](values, *map(as_indices, indices), spec.shape)  # type: ignore[arg-type]
+        kind: Any = KINDS[stype]
+        buffer = kind(values, *map(as_indices, indices), spec.shape)
     except (ValueError, TypeError, OverflowError) as error:
         raise blame(stype, error) from error
     buffer.trusted = False

@@ -61,8 +61,8 @@ def execute(
     results = [results] if plan.returns_one else results
     return [
         wrap(class_for(cls, spec) if plan.sparse else cls, data, spec)
-        for data, spec in zip(results, plan.outputs)
-    ]  # noqa: B905
+        for data, spec in zip(results, plan.outputs, strict=True)
+    ]
 
 
 def _entries_bytes(buffers: Sequence[Any]) -> int:

@@ -18,4 +18,4 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     examples = "\n".join(EXAMPLE.findall(page.read_text()))
-    run_program(f"import os\nimport ndengine\nos.chdir({str(tmp_path)!r})\ndel np, mx, os\n{examples}")
+    run_program(f"import os\nos.chdir({str(tmp_path)!r})\ndel np, mx, os\n{examples}")

@@ -1,4 +1,4 @@
-"""Every op gives its dense result for any mix of storage types, and sparse results are well formed."""
+"""Every op gives its dense result for any mix of storage types, in well-formed arrays."""
 
 import itertools
 import warnings

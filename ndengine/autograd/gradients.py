@@ -22,7 +22,7 @@ from ndengine.writes import clear, write
 Arrays = NDArray | Sequence[NDArray]
 
 _ones: dict[Spec, Raw] = {}
-_plain_pass: Callable[[type[NDArray], bool], PlainPass] = functools.cache(PlainPass)
+_plain_pass: Callable[..., PlainPass] = functools.cache(PlainPass)
 
 
 def as_list(name: str, arrays: Any) -> list[Any]:

@@ -55,7 +55,7 @@ def _overwritten_by(value: Node) -> Node | None:
 def _estimate(node: Node) -> float:
     assert node.op is not None
     specs = [x.spec for x in node.inputs]
-    if any(map(is_sparse, (node, *specs))):
+    if any(map(is_sparse, (node, *node.inputs))):
         return 0.0  # it depends on how many entries there are; see `dispatch`
     if node.op.cost:
         return float(call_by_name(node.op.cost, node.op.scope(specs, node.attrs)))

@@ -43,7 +43,8 @@ def _warn_of_fallbacks(name: str, nodes: list[Node]) -> None:
             if (name, stypes) not in _warned:
                 _warned.add((name, stypes))
                 whose = "it" if inner == name else f"{inner}, which it uses,"
-                message = f"{name}: {whose} has no kernel for ({', '.join(stypes)}) storage, so dense copies are made."
+                lack = f"has no kernel for ({', '.join(stypes)}) storage"
+                message = f"{name}: {whose} {lack}, so dense copies are made."
                 warnings.warn(message, StorageFallbackWarning, stacklevel=1)
 
 

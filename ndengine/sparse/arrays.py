@@ -109,7 +109,7 @@ class CSRNDArray(BaseSparseNDArray):
         return self._component("indptr")
 
     def asscipy(self) -> Any:
-        """A copy as a `scipy.sparse.csr_matrix`. SciPy has no 16-bit floats, so those are widened."""
+        """A copy as a `scipy.sparse.csr_matrix`. 16-bit floats are widened, as SciPy has none."""
         from scipy import sparse
 
         x = self._buffer().validate().astype(dtypes.widened(self.dtype))

@@ -149,7 +149,8 @@ def _order_problem(
     if (k := _first(stalls)) is not None:
         return (
             k + 1,
-            f"{name} must be sorted and distinct, but indices[{k + 1}] is {indices[k + 1]} after {indices[k]}",
+            f"{name} must be sorted and distinct, but indices[{k + 1}] is {indices[k + 1]} after"
+            f" {indices[k]}",
         )
     return None
 
@@ -180,7 +181,10 @@ class RowSparse(Sparse):
     def problem(self, full: bool) -> str | None:
         expected = (self.indices.size, *self.shape[1:])
         if self.indices.ndim != 1 or self.data.shape != expected:
-            return f"indices of shape {self.indices.shape} must be a vector, with data of shape {expected}, not {self.data.shape}"
+            return (
+                f"indices of shape {self.indices.shape} must be a vector, with data of shape"
+                f" {expected}, not {self.data.shape}"
+            )
         found = _order_problem("row indices", self.indices, self.shape[0]) if full else None
         return found and found[1]
 
@@ -246,19 +250,19 @@ class CSR(Sparse):
         if indptr.shape != (self.shape[0] + 1,):
             return f"indptr must have {self.shape[0] + 1} elements, but its shape is {indptr.shape}"
         if data.ndim != 1 or indices.shape != data.shape:
-            return f"data and indices must be vectors of one length, not {data.shape} and {indices.shape}"
+            return f"data and indices must have one length, not {data.shape} and {indices.shape}"
         if indptr[0] != 0 or indptr[-1] != data.size:
             return f"indptr must run from 0 to {data.size}, not from {indptr[0]} to {indptr[-1]}"
         if not full:
             return None
         if (k := _first(indptr[1:] < indptr[:-1])) is not None:
-            return f"indptr must not decrease, but indptr[{k + 1}] is {indptr[k + 1]} after {indptr[k]}"
+            return f"indptr cannot fall, but indptr[{k + 1}] is {indptr[k + 1]} after {indptr[k]}"
         found = _order_problem("a row's column indices", indices, self.shape[1], indptr)
         return found and f"{found[1]}, in row {np.searchsorted(indptr, found[0], 'right') - 1}"
 
 
 def group_by(labels: Array, limit: int) -> tuple[Array, Array, Array]:
-    """A stable order that sorts labels below `limit`; the distinct labels; and where each starts."""
+    """A stable order that sorts labels below `limit`, the distinct labels, and their starts."""
     bits = len(labels).bit_length()
     if limit.bit_length() + bits < 63:  # sorting plain integers is several times quicker
         packed = labels << bits | np.arange(len(labels))

@@ -127,7 +127,8 @@ def _sum(xp: Any, x: Sparse, *, axes: tuple[int, ...]) -> Any:
         wide = result.astype(
             np.promote_types(x.dtype, "float64") if x.dtype.kind in "fc" else x.dtype
         )
-        np.add.at(wide, tuple(0 if k in axes else p for k, p in enumerate(x.places())), x.data)
+        places: Any = tuple(0 if k in axes else p for k, p in enumerate(x.places()))
+        np.add.at(wide, places, x.data)
         result[...] = wide
     return result
 

@@ -50,8 +50,10 @@ def weighted_rows(matrix: CSR, table: Any) -> Any:
                 CSR(matrix.data, places, matrix.indptr, shape), table.at_keys(rows)
             )
         table = table.data
-    rows, entries = matrix.shape[0], matrix.data.size
-    allocate, kernel, sizes = _prepared(rows, table.shape[1:], table.dtype, entries.bit_length())
+    entries = matrix.data.size
+    allocate, kernel, sizes = _prepared(
+        matrix.shape[0], table.shape[1:], table.dtype, entries.bit_length()
+    )
     out = allocate()
     if kernel:
         kernel(sizes, matrix.indptr, matrix.indices, matrix.data, np.ascontiguousarray(table), out)

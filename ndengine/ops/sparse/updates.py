@@ -73,7 +73,7 @@ def _lazily(rule: Op, attrs: Attrs) -> Op:
 
 
 def apply_rule(rule: Op, operands: Sequence[Any], attrs: Attrs, lazy: bool) -> list[Node]:
-    """The new weight and state. If `lazy`, rows that a row-sparse gradient lacks stay as they are."""
+    """The new weight and state. If `lazy`, rows that a row-sparse gradient lacks are kept."""
     inputs = [x if isinstance(x, Node) else constant(x) for x in operands]
     stypes = {x.spec.stype for x in inputs}
     if lazy and inputs[1].spec.stype == "row_sparse" and "csr" not in stypes:
