@@ -13,7 +13,7 @@ from typing import Any
 from ndengine import imperative, modes
 from ndengine.compiler.plan import Call, trace
 from ndengine.errors import TraceError
-from ndengine.ndarray import Alias, NDArray, Storage, class_for, detached, wrap
+from ndengine.ndarray import Alias, NDArray, Storage, class_for, detached, settle, wrap
 from ndengine.operands import Completed, complete, convert, draw_key, freeze
 from ndengine.ops import indexing
 from ndengine.ops.node import Node, placeholder
@@ -92,6 +92,7 @@ class Tracer:
 
     def operand(self, x: NDArray) -> NDArray:
         """The array to trace in place of `x`."""
+        settle(x)
         return x
 
     def new_key(self, device: Any) -> NDArray:
@@ -105,11 +106,13 @@ class Tracer:
 
     def mark(self, array: NDArray, origin: Any) -> DCInfo:
         """Have a computed array enter graphs as a placeholder that remembers `origin`."""
+        settle(array)
         array._dc = DCInfo(self, Node(None, (), (origin,), (array._spec,)))
         return array._dc
 
     def info_of(self, x: NDArray) -> DCInfo:
         """The traced value that an array holds at this moment."""
+        settle(x)
         alias = x._alias
         if isinstance(alias, DeferredAlias):
             if not alias.is_traced:

@@ -25,6 +25,7 @@ from ndengine.errors import ArgumentError, TraceError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.own_ops import constant_entry
 from ndengine.graph.vertex import Entry
+from ndengine.ndarray import settle
 from ndengine.ops.node import Node
 from ndengine.symbol.symbol import Symbol
 from ndengine.symbol.tracing import symbol_class
@@ -97,4 +98,5 @@ def clear(arrays: Arrays) -> None:
     for x in as_list("clear", arrays):
         if x._data is None:
             x.wait_to_read()
+        settle(x)
         x._dc = None

@@ -12,7 +12,17 @@ from ndengine import engine
 from ndengine.compiler.plan import Plan
 from ndengine.engine import ExecType
 from ndengine.errors import blame
-from ndengine.ndarray import FREE, NDArray, Storage, class_for, share, snapshot, storage_of, wrap
+from ndengine.ndarray import (
+    FREE,
+    NDArray,
+    Storage,
+    before_change,
+    class_for,
+    share,
+    snapshot,
+    storage_of,
+    wrap,
+)
 from ndengine.ops.registry import Attrs, Op
 from ndengine.storage import dtypes
 from ndengine.storage.sparse import Sparse, allocator
@@ -40,6 +50,8 @@ def execute(
     if plan.is_view:  # a view reads no values, so it need not wait for them
         return [share(cls, plan.run(*buffers), plan.outputs[0], operands[0])]
     if plan.written:
+        for prepare in before_change:
+            prepare([storage_of(operands[k]) for k in plan.written])
         operands, buffers = _separate(plan, operands, buffers)
     if plan.exec_type is ExecType.kLocal:
         for k, x in enumerate(operands):

@@ -13,7 +13,7 @@ from ndengine import tape
 from ndengine.compiler.plan import plan_for
 from ndengine.errors import AutogradError
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import HELD, NDArray, settle
 from ndengine.ops import indexing
 from ndengine.ops.registry import Attrs, Op
 from ndengine.storage.spec import Shape
@@ -26,7 +26,7 @@ def histories(inputs: Sequence[Any]) -> tuple[list[AGInfo], int]:
     for x in inputs:
         if isinstance(x, NDArray):
             info = x._ag
-            if x._alias is not None or (info is not None and info.rule is FREED):
+            if x._alias is not None or x._var is HELD or (info is not None and info.rule is FREED):
                 info = history_of(x)
             if info is not None:
                 parents.append(info)
@@ -37,6 +37,7 @@ def histories(inputs: Sequence[Any]) -> tuple[list[AGInfo], int]:
 
 def history_of(x: NDArray) -> AGInfo | None:
     """The tape entry of an array, brought up to date."""
+    settle(x)
     alias = x._alias
     if alias is not None and alias.history is not (written := alias.root._ag):
         if written is not None and written.rule is not None:  # a recorded write changed the root

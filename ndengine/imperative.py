@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from ndengine import dispatch, shortcuts, tape
+from ndengine import dispatch, holding, shortcuts, tape
 from ndengine.compiler.plan import Call, check_writable, make_plan
 from ndengine.errors import ArgumentError, DTypeError, NotTraceable, ShapeError
 from ndengine.history import (
@@ -19,7 +19,7 @@ from ndengine.history import (
     is_watched,
 )
 from ndengine.modes import NumpyShape, OptConstraint, thread
-from ndengine.ndarray import NDArray, wrap
+from ndengine.ndarray import HELD, NDArray, settle, wrap
 from ndengine.operands import Completed, builder_among, freeze, prepared
 from ndengine.ops import elementwise, indexing
 from ndengine.ops.registry import Attrs, Op, OpReq
@@ -53,14 +53,16 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
     if op.implicit and not isinstance(inputs, Completed):
         return _invoke_converted(op, inputs, attrs, cls)
     signature: list[Any] = [attrs]
-    buffers, ready, first = [], True, None
+    buffers, ready, held, first = [], True, False, None
     for x in inputs:
         if isinstance(x, NDArray):
             signature.append(x._spec)
             buffers.append(x._data)
             if not x._var.readable:
                 ready = False
-                if x._data is None:
+                if x._var is HELD:
+                    held = True
+                elif x._data is None:
                     return _invoke_converted(op, inputs, attrs, cls)
             if first is None and x._spec is not random.KEY:
                 first = x
@@ -79,9 +81,19 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
     except KeyError:
         plan = None
     if plan is None:
+        if op.dynamic and held:
+            return _invoke_converted(op, inputs, attrs, cls)
         if op.dynamic:
             return dispatch.run_dynamic(op, inputs, attrs, cls)
         plan = make_plan(Call(op, attrs, key[1:], len(inputs)), key)
+    if plan.holdable and holding.may_hold(inputs):
+        return holding.hold(plan, inputs, cls)
+    if held:
+        return (
+            holding.consume(plan, inputs, cls)
+            if plan.all_loops
+            else _invoke_converted(op, inputs, attrs, cls)
+        )
 
     derivative = None
     if recording:
@@ -106,6 +118,9 @@ def _invoke_converted(op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDA
     if (builder := builder_among(inputs)) is not None:
         return builder.apply(op, inputs, attrs, cls)
     return invoke(op, *prepared(op, inputs, attrs, cls), cls)
+
+
+holding.invoke = invoke
 
 
 def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
@@ -274,6 +289,8 @@ class Imperative:
                 raise NotTraceable("attach_grad: gradients cannot be attached to a traced array.")
             variable.wait_to_read()
         info = history_of(variable)
+        if gradient is not None:
+            settle(gradient)
         if req is OpReq.kNullOp or gradient is None:
             if info is not None:
                 info.mark = None

@@ -5,7 +5,7 @@ only on demand: an engine variable, an entry on the tape, and an entry in a defe
 
 Invariants:
   * The buffer's memory exists as soon as the handle does, though its values may be pending. Only
-    a deferred array has no buffer; its variable is then not `readable`.
+    a deferred or a held array has no buffer; its variable is then not `readable`.
   * All views of one storage share one variable. `FREE` stands in while there is none, which means
     that nothing is pending and that this is the storage's only handle.
   * A handle whose storage is not `shared` may be given a new buffer instead of being overwritten.
@@ -13,6 +13,7 @@ Invariants:
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -46,6 +47,11 @@ class Storage(Var):
 
 FREE = Storage()
 FREE.readable, FREE.exposed = True, False  # on the instance too, where Python finds them sooner
+#: The variable of an array whose op is held, to be fused with later ones; see `holding`.
+HELD = Storage()
+HELD.readable = False
+#: Called with the storages that are about to be written.
+before_change: list[Callable[[Sequence[Storage]], None]] = []
 
 
 class Alias:
@@ -106,9 +112,8 @@ class NDArray:
     def wait_to_read(self) -> None:
         """Wait until the values are there. If computing them failed, raise that error."""
         if not self._var.readable:
-            if self._data is None:
-                assert self._dc is not None
-                self._dc.tracer.compute(self)
+            if (self._data is None or self._var is HELD) and (pending := self._dc) is not None:
+                pending.tracer.compute(self)
             engine.wait_for_var(self._var)
 
     def asnumpy(self) -> Array:
@@ -150,8 +155,21 @@ def wrap(cls: type[Handle], data: Any, spec: Spec) -> Handle:
     return array
 
 
+def settle(array: NDArray) -> None:
+    """If the op of an array is held, run or queue it, so that the array has its buffer."""
+    if array._var is HELD and (held := array._dc) is not None:
+        held.tracer.compute(array)
+
+
+def is_deferred(array: NDArray) -> bool:
+    """Whether an array stands for a traced value that has not been computed."""
+    return array._data is None and array._var is not HELD
+
+
 def storage_of(array: NDArray) -> Storage:
     """The variable of an array, made now if it has none."""
+    if array._var is HELD:
+        settle(array)
     if array._var is FREE:
         var = Storage()
         if array._var is FREE:  # no thread can run between this test and the store
@@ -163,6 +181,8 @@ def expose(array: NDArray) -> None:
     """Finish all work on an array's memory before another library gets to use it."""
     array.wait_to_read()
     var = storage_of(array)
+    for prepare in before_change:
+        prepare([var])
     engine.wait_for_var(var, readers=True)
     var.shared = var.exposed = True
 
@@ -179,6 +199,7 @@ def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:
 
 def detached(array: Handle, cls: type[Handle] | None = None) -> Handle:
     """Another handle for the same memory, with no history and no tie to the array it came from."""
+    settle(array)
     twin = share(cls or type(array), array._data, array._spec, array)
     twin._alias = None
     return twin

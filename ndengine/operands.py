@@ -10,7 +10,7 @@ import numpy as np
 from ndengine import conversion
 from ndengine.errors import DTypeError
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray, wrap
+from ndengine.ndarray import NDArray, settle, wrap
 from ndengine.ops.registry import Attrs, Op
 from ndengine.storage import dtypes, random
 from ndengine.storage.device import current_device
@@ -85,8 +85,10 @@ def prepared(
 ) -> tuple[Completed, Attrs]:
     operands = convert(inputs, cls)
     for x in operands:
-        if isinstance(x, NDArray) and x._data is None:
-            x._dc.tracer.compute(x)  # type: ignore[union-attr]
+        if isinstance(x, NDArray):
+            settle(x)
+            if x._data is None:
+                x._dc.tracer.compute(x)  # type: ignore[union-attr]
     return complete(
         op, Completed(operands) if isinstance(inputs, Completed) else operands, attrs, draw_key
     )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import engine, tape
+from ndengine import engine, holding, tape
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.pycode import PyCode, listed
@@ -42,6 +42,7 @@ def _checks(
             checks.append(f"(a{k}._alias is None or a{k}._alias.history is a{k}._alias.root._ag)")
             live = f"(g{k} := a{k}._ag) is not None and g{k}.rule is not FREED"
             checks.append(live if k in wanted else f"a{k}._ag is None")
+    checks += ["not waiting"] * bool(plan.written)
     checks += [f"v{k} is not FREE and not v{k}.readers" for k in plan.written]
     checks += [f"(v{k} is FREE or v{k} not in {written})" for k in plan.only_read if plan.written]
     return checks
@@ -86,7 +87,8 @@ def _build(
     code = PyCode(
         plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame,
         new=object.__new__, share=share, storage_of=storage_of, entry=tape.entry,
-        attach_outputs=tape.attach_outputs, FREE=FREE, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
+        attach_outputs=tape.attach_outputs, FREE=FREE,
+        waiting=holding.waiting, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
     )  # fmt: skip
     wanted = derivative.wanted if derivative else () if recording else None
     checks = _checks(code, plan, operands, wanted)
@@ -141,7 +143,7 @@ def _build(
 def is_due(plan: Plan) -> bool:
     """Count a call that took the general path, and say whether to make a shortcut for it."""
     plan.calls += 1
-    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline
+    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline and not plan.holdable
 
 
 def add(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ndengine import dispatch, shortcuts
+from ndengine import dispatch, holding, shortcuts
 from ndengine.compiler.plan import Call, Plan, Write, make_plan
 from ndengine.history import (
     history_of,
@@ -15,7 +15,7 @@ from ndengine.history import (
     window_of,
 )
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import HELD, NDArray, settle, storage_of
 from ndengine.operands import Completed, freeze, prepared
 from ndengine.ops import creation, elementwise, indexing
 from ndengine.ops.registry import Attrs, Op
@@ -29,6 +29,8 @@ def assign(name: str, target: NDArray, value: NDArray) -> None:
     if modes.intercept is not None:
         modes.intercept.assign(name, target, value)
         return
+    settle(value)
+    settle(target)
     if target._data is None:
         target.wait_to_read()
     root = target if target._alias is None else target._alias.root
@@ -58,6 +60,8 @@ def write(
     """Run `op` straight into `outs`, with no recording."""
     if op.implicit and not isinstance(inputs, Completed):
         inputs, attrs = prepared(op, inputs, attrs, type(outs[0]))
+    if holding.waiting:
+        holding.flush([storage_of(out) for out in outs])
     operands, positions = list(inputs), []
     for out in outs:
         for position, x in enumerate(operands):  # noqa: B007
@@ -68,13 +72,13 @@ def write(
             operands.append(out)
         positions.append(position)
     signature: list[Any] = [attrs, adding, len(inputs), *positions]
-    buffers, ready = [], True
+    buffers, ready, held = [], True, False
     for x in operands:
-        if isinstance(x, NDArray) and x._data is not None:
+        if isinstance(x, NDArray) and (x._data is not None or x._var is HELD):
             signature.append(x._spec)
             buffers.append(x._data)
             if not x._var.readable:
-                ready = False
+                ready, held = False, held or x._var is HELD
         elif type(x) in SCALARS:
             signature.append(SCALARS[type(x)])
             buffers.append(x)
@@ -89,6 +93,10 @@ def write(
     if plan is None:
         writes = tuple(Write(position, adding) for position in positions)
         plan = make_plan(Call(op, attrs, key[-len(operands) :], len(inputs), writes), key)
+    if held and plan.all_loops:
+        return write(*holding.composed_with_operands(op, attrs, inputs), (), outs, adding)
+    if held:
+        return write(op, *prepared(op, inputs, attrs, type(outs[0])), outs, adding)
     if (
         ready
         and positions == [0]

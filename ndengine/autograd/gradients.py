@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import modes
+from ndengine import holding, modes
 from ndengine.autograd.replay import PlainPass, Raw, RecordedPass, between, walk
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.history import history_of
@@ -86,6 +86,8 @@ def _head(name: str, head: NDArray, seed: NDArray | None, mode: PlainPass) -> tu
     """The tape entry of a head, and its gradient."""
     if modes.thread.modes.intercept is not None:
         raise NotTraceable(f"{name}: gradients cannot be taken while a graph is being traced.")
+    if holding.waiting:
+        holding.flush()  # a held op may use history that this pass frees, or a gradient it writes
     info = head._ag
     if head._alias is not None and (info is None or info.rule is not FREED):
         info = history_of(head)
@@ -194,6 +196,7 @@ def grad(
     head_list, wanted = as_list("grad", heads), as_list("grad", variables)
     if not head_list or not wanted:
         raise ArgumentError("grad: it needs at least one head and one variable.")
+    holding.flush()
     infos = [x._ag if x._ag is not None and x._ag.rule is FREED else history_of(x) for x in wanted]
     for k, (x, info) in enumerate(zip(wanted, infos, strict=True)):
         if info is None or dtypes.rank(x.dtype) < 2:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ndengine import settings
 from ndengine.compiler.program import Program
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, MXNetError, blame
@@ -18,6 +19,8 @@ from ndengine.storage.spec import SCALARS, Spec
 
 #: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
 WORKER_FROM = 1_000_000
+#: For a result of this many elements, a pass over memory costs more than holding an op.
+HELD_FROM = 1 << 18
 
 
 class Write(NamedTuple):
@@ -116,8 +119,19 @@ class Plan(Program):
             self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
         cheap = self.nanoseconds < WORKER_FROM and self.exec_type is not ExecType.kAsync
         self.inline = cheap or self.exec_type is ExecType.kLocal
+        plain_op = op.registered and not op.mutated and self.exec_type is ExecType.kSync
+        self.all_loops &= (
+            plain_op and not self.is_view and (self.returns_one or len(call.writes) == 1)
+        )
+        fusing = settings.current.kernels != "reference" and settings.current.engine != "sync"
+        reads_arrays = any(call.specs[k].device for k in self.reads)
+        large = reads_arrays and self.output is not None and self.output.size >= HELD_FROM
+        #: It may wait, to be fused with what follows.
+        self.holdable = (
+            fusing and large and self.all_loops and self.elementwise and not self.written
+        )
         #: The common case, which dispatch handles with no further question.
-        self.plain = (
+        self.plain = not self.holdable and (
             self.inline
             and not self.sparse
             and self.returns_one

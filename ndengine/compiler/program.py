@@ -19,8 +19,10 @@ from ndengine.compiler import layout
 from ndengine.compiler.fusion import has_native_kernel, loops_over
 from ndengine.compiler.lowering import Lowering
 from ndengine.compiler.writer import Writer
+from ndengine.ops.creation import positions
+from ndengine.ops.families import Elementwise
 from ndengine.ops.node import Graph, Node, ordered
-from ndengine.ops.registry import StorageFallbackWarning, fallback
+from ndengine.ops.registry import StorageFallbackWarning, fallback, literal
 from ndengine.storage import dtypes
 
 #: A program that visits this many elements uses generated code, if that could change its bits.
@@ -79,6 +81,12 @@ class Program:
         work += sum(target.size for target, _ in graph.stores) + sum(
             x.size for x in graph.outputs if x.offset is not None and not aliases
         )
+        others = set(everything) - set(nodes)
+        #: Loops could compute all of it; and, for `elementwise`, one loop with no reduction.
+        self.all_loops = all(map(loops_over, nodes)) and all(
+            x.offset is not None or x.op in (None, literal, positions) for x in others
+        )
+        self.elementwise = self.all_loops and all(isinstance(x.op, Elementwise) for x in nodes)
         exact = all(map(_is_exact, nodes))
         mode = settings.current.kernels
         at_once = hot or mode == "generated" or work >= (_HOT if exact else GENERATED_FROM)

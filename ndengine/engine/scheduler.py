@@ -70,6 +70,8 @@ class Engine:
     """A dependency engine. The package has one, `ndengine.engine.default`."""
 
     def __init__(self) -> None:
+        #: Clients that hold work back add a function here that pushes it.
+        self.before_wait_for_all: list[Callable[[], None]] = []
         self._serials = itertools.count()
         self._thread = _PerThread()
         self._had_workers = False
@@ -340,11 +342,17 @@ class Engine:
 
     def wait_for_all(self) -> None:
         """Wait for every task pushed so far, and raise the first failure not yet raised."""
+        for push_the_rest in self.before_wait_for_all:
+            push_the_rest()
         with self.lock:
             self._wait_for_family(next(self._serials).__gt__)
             failures, self._unreported = list(self._unreported), {}
         if failures:
             raise _summary(failures)
+
+    def in_task(self) -> bool:
+        """Whether this thread is running a task."""
+        return bool(self._thread.tasks)
 
     def delete_variable(self, var: Var, on_delete: Callable[[], object] | None = None) -> None:
         """Refuse new uses of `var`, and call `on_delete` after those that are pending."""

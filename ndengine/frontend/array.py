@@ -12,7 +12,7 @@ from ndengine.errors import DTypeError, ShapeError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
 from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
-from ndengine.ndarray import NDArray, class_for, detached, expose
+from ndengine.ndarray import NDArray, class_for, detached, expose, is_deferred
 from ndengine.ops import creation, elementwise, logic, products, shape, transcendental
 from ndengine.ops import indexing as indexing_ops
 from ndengine.ops.registry import Op, OpReq
@@ -216,7 +216,7 @@ class Array(NDArray):
 
     def detach(self) -> Self:
         """The same memory without the history, so that no gradient flows back through it."""
-        if self._data is None or modes.thread.modes.intercept is not None:
+        if is_deferred(self) or modes.thread.modes.intercept is not None:
             return invoke(elementwise.stop_gradient, (self,))
         return detached(self)
 

@@ -28,7 +28,7 @@ from ndengine.gluon.saving import SavedBlock
 from ndengine.gluon.summary import summarize
 from ndengine.graph.cached_op import CachedOp, Recorder, flatten, invalidate_all
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import NDArray, is_deferred
 from ndengine.ops.node import Graph
 from ndengine.optimizer.base import leaves
 from ndengine.storage.device import cpu
@@ -113,7 +113,7 @@ class Block(SavedBlock):
             value = self._register(name, value)
         tracer = thread.modes.intercept
         if isinstance(tracer, Recorder):
-            if any(isinstance(x, NDArray) and x._data is None for x in _contents(value)):
+            if any(isinstance(x, NDArray) and is_deferred(x) for x in _contents(value)):
                 raise NotTraceable(f"it stores an array in `{name}`, which a graph cannot do.")
         elif self._traced and not _is_same(old, value):
             self._changed()

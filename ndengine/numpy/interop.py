@@ -22,7 +22,7 @@ from numpy import (
 )
 
 from ndengine.errors import UnsupportedError, blame
-from ndengine.ndarray import NDArray, overlaps
+from ndengine.ndarray import NDArray, overlaps, settle
 from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
 from ndengine.storage.device import Device
@@ -67,6 +67,9 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
 
 
 def _share(test: Callable[..., bool], a: Any, b: Any, max_work: Any) -> bool:
+    for x in (a, b):
+        if isinstance(x, NDArray):
+            settle(x)
     if isinstance(a, NDArray) and isinstance(b, NDArray) and (a._data is None or b._data is None):
         return overlaps(a, b)
     a, b = (x._data if isinstance(x, NDArray) else x for x in (a, b))
