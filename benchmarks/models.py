@@ -14,6 +14,23 @@ def scalar_ops(a: Any, b: Any) -> Any:
     return 1.5 - (a * 2.5 + 1.0) / 3.0
 
 
+def one_sum(lib: Any, a: Any, b: Any) -> Any:
+    return a + b
+
+
+def polynomial(lib: Any, a: Any, b: Any) -> Any:
+    return ((a * 2 + b) * a - b / 3) * b + 1
+
+
+def gaussian_loss(lib: Any, a: Any, b: Any) -> Any:
+    return (lib.exp(-((a - b) ** 2) / 2) * lib.tanh(a) ** 2).sum()
+
+
+def heat_step(lib: Any, a: Any, b: Any) -> Any:
+    around = a[2:, 1:-1] + a[:-2, 1:-1] + a[1:-1, 2:] + a[1:-1, :-2]
+    return a[1:-1, 1:-1] + 0.1 * (around - 4 * a[1:-1, 1:-1]) * b[1:-1, 1:-1]
+
+
 def tape(a: Any, b: Any) -> Any:
     y = a
     for _ in range(5):
@@ -86,3 +103,4 @@ NETWORKS = {f.__name__: f for f in (mlp, recurrent, lstm, cnn, resnet, lstm_laye
 #: Their step gives losses, whose mean is compared.
 TRAINED = {*NETWORKS, "embedding", "logistic"}
 EXPRESSIONS = {"array_ops": array_ops, "scalar_ops": scalar_ops}
+LARGE_EXPRESSIONS = {f.__name__: f for f in (one_sum, polynomial, gaussian_loss, heat_step)}

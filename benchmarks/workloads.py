@@ -182,6 +182,16 @@ SUITES = {
             )
         ),
     ),
+    "large": Suite(
+        "mx:eager",
+        ("numpy:eager", "torch:eager"),
+        (),
+        tuple(
+            Workload(f"{kind.replace('_', ' ')}, {rows} x {cols}", kind, (rows, cols))
+            for kind in ("one_sum", "polynomial", "gaussian_loss", "heat_step")
+            for rows, cols in ((1001, 999), (3000, 3333))
+        ),
+    ),
     "eager-odd": Suite("mx:eager", ("torch:eager",), (), _ODD),
     "hybridized-odd": Suite("mx:hybridized", _COMPILED_RIVALS, (), _ODD),
 }

@@ -114,7 +114,8 @@ class NDArray:
         if not self._var.readable:
             if (self._data is None or self._var is HELD) and (pending := self._dc) is not None:
                 pending.tracer.compute(self)
-            engine.wait_for_var(self._var)
+            if not self._var.readable:
+                engine.wait_for_var(self._var)
 
     def asnumpy(self) -> Array:
         """A copy of the values as a NumPy array."""

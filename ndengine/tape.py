@@ -12,7 +12,7 @@ from typing import Any
 
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import Plan
-from ndengine.ndarray import FREE, NDArray, Storage, snapshot, storage_of
+from ndengine.ndarray import FREE, NDArray, Storage, settle, snapshot, storage_of
 
 #: The `rule` of an entry whose history backward has freed.
 FREED = "freed"
@@ -114,4 +114,5 @@ def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[A
 def attach_outputs(hub: AGInfo, outputs: Sequence[NDArray]) -> None:
     """Give each of several outputs an entry of its own, whose parent is `hub`."""
     for number, x in enumerate(outputs):
+        settle(x)
         x._ag = entry(Part(number, len(outputs)), (hub,))

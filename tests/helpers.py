@@ -43,6 +43,13 @@ def on_workers(**settings):
         yield
 
 
+@contextlib.contextmanager
+def holding_everything():
+    """Hold and fuse elementwise ops, however small their arrays."""
+    with mock.patch.object(plan, "HELD_FROM", 1), mx.settings.override(engine="threaded"):
+        yield
+
+
 def run_program(source, timeout=60, **options):
     """Run source in a new interpreter, with `np` and `mx` imported; it must exit with status 0."""
     program = "import numpy as np\nimport ndengine as mx\n" + textwrap.dedent(source)

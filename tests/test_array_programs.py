@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import on_workers
+from helpers import holding_everything, on_workers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,6 +22,7 @@ WAYS = {
     "workers-generated": lambda: on_workers(engine="threaded", kernels="generated"),
     "inline": lambda: mx.settings.override(engine="threaded", kernels="auto"),
     "inline-generated": lambda: mx.settings.override(engine="threaded", kernels="generated"),
+    "held": holding_everything,
     "sync": lambda: on_workers(engine="sync", kernels="reference"),
 }
 

@@ -241,7 +241,7 @@ def test_an_async_op_is_pending_until_its_future_is_done(error):
         assert started.wait(20) and not y._var.readable
     if error:
         future.set_exception(error)
-        with pytest.raises(mx.MXNetError, match=r"^custom: OSError: no reply"):
+        with pytest.raises(mx.MXNetError, match=r"^custom: no reply"):
             y.item()
     else:
         outs[0][:] = 5

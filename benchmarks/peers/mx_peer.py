@@ -166,6 +166,8 @@ def build(kind: str, variant: str, data: list[Any]) -> Any:
     arrays = [_array(x) for x in data]
     if kind in models.EXPRESSIONS:
         return functools.partial(models.EXPRESSIONS[kind], *arrays)
+    if kind in models.LARGE_EXPRESSIONS:
+        return _waited_for(functools.partial(models.LARGE_EXPRESSIONS[kind], mx.np, *arrays))
     if kind in models.NETWORKS:
         return _training(kind, variant, *arrays)
     a, b = arrays

@@ -4,12 +4,15 @@ import functools
 from typing import Any
 
 import models
+import numpy as np
 from scipy import sparse
 
 
 def build(kind: str, variant: str, data: list[Any]) -> Any:
     if kind in models.EXPRESSIONS:
         return functools.partial(models.EXPRESSIONS[kind], *data)
+    if kind in models.LARGE_EXPRESSIONS:
+        return functools.partial(models.LARGE_EXPRESSIONS[kind], np, *data)
     if kind.startswith("gemm"):
         a, b = models.gemm_operands(kind, *data, lambda x: x)
         return lambda: a @ b

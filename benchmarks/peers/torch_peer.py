@@ -107,6 +107,8 @@ def build(kind: str, variant: str, data: list[Any]) -> Any:
         return (_embedding if kind == "embedding" else _logistic)(*tensors)
     if kind in models.EXPRESSIONS:
         return functools.partial(models.EXPRESSIONS[kind], *tensors)
+    if kind in models.LARGE_EXPRESSIONS:
+        return functools.partial(models.LARGE_EXPRESSIONS[kind], torch, *tensors)
     if kind in models.NETWORKS:
         return _training(models.NETWORKS[kind], variant, *tensors)
     a, b = (x.requires_grad_() for x in tensors)

@@ -20,7 +20,7 @@ from ndengine.storage.spec import SCALARS, Spec
 #: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
 WORKER_FROM = 1_000_000
 #: For a result of this many elements, a pass over memory costs more than holding an op.
-HELD_FROM = 1 << 18
+HELD_FROM = 1 << 19
 
 
 class Write(NamedTuple):

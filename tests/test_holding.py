@@ -1,0 +1,163 @@
+"""Eager ops on large arrays are held and fused, and nothing but the time shows it."""
+
+import threading
+
+import numpy as np
+import pytest
+from helpers import assert_close, holding_everything, leaf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ndengine as mx
+from ndengine import autograd, holding
+from ndengine.codegen import jit
+from ndengine.compiler.plan import HELD_FROM
+from ndengine.storage import pool
+
+SHAPE = (3, 4)
+OPS = [
+    lambda a, b: a + b,
+    lambda a, b: a * b,
+    lambda a, b: mx.np.tanh(a) - 0.5,
+    lambda a, b: mx.np.where(a > b, a, 2 * b),
+    lambda a, b: a - b.mean(axis=0),
+    lambda a, b: mx.npx.softmax(a * b),
+    lambda a, b: a[::-1] * b[0],
+    lambda a, b: a.detach() * b,
+    lambda a, b: a @ (b.T @ a) / 9,
+    lambda a, b: mx.npx.dropout(a),
+]
+ACTIONS = ["new", "new", "new", "paused", "drop", "read", "add to", "write a row", "wait"]
+number = st.integers(0, 99)
+programs = st.lists(st.tuples(st.sampled_from(ACTIONS), number, number, number), max_size=25)
+
+
+def run(program, recording):
+    """The values that a program leaves, and the gradients of its inputs and of one intermediate."""
+    mx.random.seed(0)
+    inputs = [leaf(mx.np.random.normal(size=SHAPE), "float64") for _ in range(2)]
+    with autograd.record() if recording else autograd.pause(train_mode=True):
+        arrays = [x * 1.5 for x in inputs]
+        for action, i, j, k in program:
+            a, b = arrays[i % len(arrays)], arrays[j % len(arrays)]
+            if action == "new":
+                arrays.append(OPS[k % len(OPS)](a, b))
+            elif action == "paused":
+                with autograd.pause():
+                    arrays.append(a * b)
+            elif action == "drop" and len(arrays) > 2:
+                del arrays[2 + k % (len(arrays) - 2)]
+            elif action == "read":
+                a.wait_to_read()
+            elif action == "add to":
+                a += b * 0.25
+            elif action == "write a row":
+                a[k % 3] = b[0] + 1
+            elif action == "wait":
+                mx.npx.waitall()
+            del a, b
+        loss = sum((x * x).sum() for x in arrays[-2:]) + (inputs[0] * inputs[1] * arrays[1]).sum()
+    values = [x.asnumpy() for x in (loss, *arrays)]
+    if not recording:
+        return values
+    middle = autograd.grad(loss, arrays[1], retain_graph=True)
+    loss.backward()
+    return [*values, middle.asnumpy(), *(x.grad.asnumpy() for x in inputs)]
+
+
+@settings(max_examples=60)
+@given(programs, st.booleans())
+def test_random_programs_give_the_same_results(program, recording):
+    with mx.settings.override(kernels="reference"):
+        try:
+            expected = run(program, recording)
+        except mx.errors.AutogradError:  # it overwrites something that the tape saved
+            return
+    with holding_everything():
+        for got, want in zip(run(program, recording), expected, strict=True):
+            assert_close(got, want, 1e-9)
+
+
+@pytest.fixture
+def large():
+    x = mx.np.arange(HELD_FROM) / HELD_FROM
+    mx.npx.waitall()
+    return x
+
+
+def peak_in_arrays(compute, x):
+    """How many arrays like x are stored at once while `compute` runs."""
+    pool.reset_peak()
+    before = pool.usage()["live"]
+    compute().wait_to_read()
+    return round((pool.usage()["peak"] - before) / (4 * x.size))
+
+
+def test_intermediates_are_never_stored(large):
+    x = large
+    assert peak_in_arrays(lambda: mx.np.exp(x * 2 - 1) * (x + 3), x) == 1
+    assert peak_in_arrays(lambda: (mx.np.exp(x * 2 - 1) * (x + 3)).sum(), x) == 0
+    y = x.copy()
+    y.wait_to_read()
+    assert peak_in_arrays(lambda: y.__iadd__(0.5 * (x * x)), x) == 0
+    assert_close(y, x.asnumpy() + 0.5 * x.asnumpy() ** 2)
+
+
+def test_a_later_write_does_not_change_a_held_result(large):
+    values = large.asnumpy()
+    view, results = large[::2], []
+    for write in (
+        lambda: view.__imul__(0),
+        lambda: large.__setitem__(5, 9),
+        lambda: np.from_dlpack(large).fill(7),
+        lambda: np.from_dlpack(large).fill(8),
+    ):
+        results.append((large * 2 + 1, 2 * values + 1))
+        write()
+        values = large.asnumpy()
+    for held, expected in results:
+        assert_close(held, expected)
+
+
+def test_new_scalars_and_sizes_compile_nothing():
+    def compute(size, scale):
+        return (mx.np.tanh(mx.np.ones(size) * scale) + scale).sum().item()
+
+    compute(HELD_FROM + 5, 0.5)
+    before, size = jit.counts.total(), HELD_FROM + 77
+    assert compute(size, 0.25) == pytest.approx(size * (np.tanh(0.25) + 0.25))
+    assert jit.counts.total() == before
+
+
+def test_held_work_is_bounded(large):
+    x, kept = large, [large + k for k in range(100)]
+    assert len(holding.waiting) <= 32
+    for _ in range(500):
+        x = x + 1
+    assert len(x._dc.below) <= 48
+    assert_close(x, large.asnumpy() + 500)
+    assert_close(kept[50], large.asnumpy() + 50)
+
+
+def test_running_out_of_memory_spoils_only_that_array():
+    line = mx.np.ones(1 << 24)
+    table = line[:, None] * line
+    line += 1
+    for _ in range(2):
+        with pytest.raises(MemoryError, match=r"^multiply: "):
+            table.wait_to_read()
+    mx.npx.waitall()
+    assert line.min().item() == 2
+
+
+def test_threads_share_a_held_array(large):
+    shared, sums = large * 2, []
+    threads = [
+        threading.Thread(target=lambda k=k: sums.append((shared + k).mean().item()))
+        for k in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_close(sorted(sums), [1, 2, 3, 4], 1e-4)
