@@ -28,6 +28,8 @@ def _run(command: list[str], is_module: bool) -> int:
     sys.argv = command
     if not is_module:  # as for `python script.py`, its folder is searched and the current one not
         sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(command[0]))]
+    if (home := os.path.dirname(os.path.dirname(__file__))) not in sys.path:
+        sys.path.append(home)  # a checkout that is not installed, for the script's workers
     alias_as_mxnet()
     try:
         if is_module:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from guard_pages import guarded, guarded_pool
 from helpers import assert_close, check_gradient, leaf
 
 import ndengine as mx
@@ -112,3 +113,14 @@ def test_inference_folds_batch_norm_into_the_convolution(monkeypatch):
     monkeypatch.setattr(correlate, "native", spy)
     Program(traced(lambda x, w, v: npx.relu(normalised(conv(x, w), v))), hot=True)
     assert epilogues == [4]  # the sum, the scale, the shift and the result
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("planes", [2, 3, 4])
+@pytest.mark.parametrize("sizes", [(1, 5), (4, 8), (7, 9), (130, 131)])
+def test_a_few_planes_become_pixels(planes, sizes, at_end):
+    values = guarded((2, planes, *sizes), "float32", at_end)
+    values[...] = np.arange(values.size).reshape(values.shape)
+    with guarded_pool(at_end):
+        pixels = mx.imperative.invoke(reorder, (mx.npx.from_numpy(values),), ((0, 2, 3, 1),))
+        np.testing.assert_array_equal(pixels.asnumpy(), values.transpose(0, 2, 3, 1))

@@ -79,6 +79,8 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
     if sum(member.compress_size for member in members) > size:
         raise FormatError(f"it is damaged: it declares more than its own {size:,} bytes.")
     for member in members:
+        if not 0 <= member.header_offset < size:
+            raise FormatError(f"it is damaged: {member.filename!r:.80} lies outside it.")
         if member.compress_type not in _EXPANSION or member.flag_bits & 1:
             raise FormatError("it is encrypted, or compressed by a method other than deflate.")
         if member.file_size > member.compress_size * _EXPANSION[member.compress_type]:

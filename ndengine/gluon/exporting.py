@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy
@@ -16,10 +17,13 @@ from ndengine.formats.atomic import FileName
 from ndengine.gluon.saving import format_for
 from ndengine.graph.cached_op import unflatten
 from ndengine.graph.own_ops import constant
-from ndengine.graph.vertex import Vertex, rewritten
+from ndengine.graph.spelling import mxnet_calls
+from ndengine.graph.vertex import Entry, Vertex, rewritten
 from ndengine.ndarray import wrap
-from ndengine.symbol import Symbol, var
+from ndengine.symbol import NumpySymbol, Symbol, var
 from ndengine.symbol.tracing import symbol_of
+
+_ZEROS, _STATES = (["_zeros"], ["_npi_zeros"]), ("state", "state_cell")
 
 
 def _traced(block: Any, held: Mapping[str, Any]) -> tuple[Symbol, dict[str, Any]]:
@@ -41,6 +45,7 @@ def _traced(block: Any, held: Mapping[str, Any]) -> tuple[Symbol, dict[str, Any]
     values = {name: p._arrays.get(device, p._first()) for name, p in held.items()}
     with modes.changed(recording=False, training=False), device or contextlib.nullcontext():
         symbol = symbol_of(forward, stand_ins, values, names)[0]
+    symbol = type(symbol)(rewritten(symbol.entries, _for_any_batch))
     return symbol, dict(zip(names, stand_ins, strict=True))
 
 
@@ -60,6 +65,23 @@ def _without_constants(symbol: Symbol, values: dict[str, Any]) -> Symbol:
     return type(symbol)(rewritten(symbol.entries, change))
 
 
+def _for_any_batch(vertex: Vertex, original: Vertex) -> Vertex | None:
+    """Leave the batch size of a recurrent layer's first state, if that is zeros, to be inferred."""
+    if vertex.kind not in ("rnn", "RNN"):
+        return None
+
+    def opened(x: Any) -> Any:
+        calls = mxnet_calls(x.vertex) if type(x) is Entry and x.vertex.op else []
+        if [call.kind for call in calls] not in _ZEROS:
+            return x
+        (zeros,) = calls
+        count, _, width = zeros.named_attrs["shape"]
+        return Entry(zeros.with_attrs(shape=(count, -1, width)))
+
+    inputs = zip(vertex.slots, vertex.inputs, strict=False)
+    return replace(vertex, inputs=tuple(opened(x) if k in _STATES else x for k, x in inputs))
+
+
 def export(block: Any, path: FileName | None, epoch: int, remove_amp_cast: bool) -> tuple[Any, Any]:
     """Write the two files and return their names; or, with no `path`, return their contents."""
     if block._symbol is not None:
@@ -76,7 +98,8 @@ def export(block: Any, path: FileName | None, epoch: int, remove_amp_cast: bool)
     named = checkpoints.tagged(values, states)
     if path is None:
         return symbol, named
-    text = symbol.tojson(
+    # MXNet 2 starts with NumPy's shape rules, and then takes only -1 for a size that is unknown.
+    text = (NumpySymbol(symbol.entries) if inputs else symbol).tojson(
         remove_amp_cast,
         shapes={name: x.shape for name, x in inputs.items()},
         dtypes={name: x.dtype for name, x in inputs.items()},

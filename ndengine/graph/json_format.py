@@ -98,10 +98,12 @@ def _needs_numpy_shapes(vertex: Vertex) -> bool:
     return vertex.kind.startswith("_np") or with_open_shape(vertex) is not vertex
 
 
-def dumps(outputs: Sequence[Entry], *, exact: bool = False) -> str:
+def dumps(outputs: Sequence[Entry], *, exact: bool = False, numpy_shapes: bool = False) -> str:
     """The text of a graph. If `exact`, nothing is put in MXNet's spelling, so nothing is lost."""
     order = walk(outputs)
-    numpy_shapes = any(map(_needs_numpy_shapes, order))
+    numpy_shapes = (numpy_shapes and any(map(has_open_shape, order))) or any(
+        map(_needs_numpy_shapes, order)
+    )
     place = {vertex: k for k, vertex in enumerate(order)}
     nodes = []
     for vertex in order:

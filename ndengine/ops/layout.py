@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import tiling
+from ndengine.codegen import interleave
 from ndengine.codegen.runtime import Step
 from ndengine.codegen.tiling import Operand
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
@@ -37,7 +37,7 @@ def last_order(ndim: int) -> Shape:
 
 
 def _reorder_steps(x: Operand, out: Operand, axes: Shape) -> list[Step]:
-    return tiling.copy(x.window(out.shape, tuple(x.strides[k] for k in axes)), out)
+    return interleave.copy(x.window(out.shape, tuple(x.strides[k] for k in axes)), out)
 
 
 reorder: Op = Op(
@@ -48,7 +48,10 @@ reorder: Op = Op(
     grad={"x": lambda g, axes: reorder(g, tuple(map(axes.index, range(g.ndim))))},
     native=_reorder_steps,
     exact=True,
-    samples=[Sample(floats(2, 19, 35), axes=(0, 2, 1), expect=lambda x: x.swapaxes(1, 2))],
+    samples=[
+        Sample(floats(2, planes, 35), axes=(0, 2, 1), expect=lambda x: x.swapaxes(1, 2))
+        for planes in (3, 19)
+    ],
 )
 
 

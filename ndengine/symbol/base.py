@@ -274,7 +274,7 @@ class SymbolBase:
         specs = (
             whole_specs(walk(entries), self.given_shapes(shapes), dtypes or {}) if shapes else {}
         )
-        return json_format.dumps(in_mxnet_ops(entries, specs))
+        return json_format.dumps(in_mxnet_ops(entries, specs), numpy_shapes=self.numpy_shapes)
 
     def save(
         self, fname: str | os.PathLike[str], remove_amp_cast: bool = True, **typed: Any
