@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_digits.py
 
-test: $(VENV)/dev.installed $(VENV)/examples.installed
+test: $(VENV)/dev.installed $(VENV)/examples.installed $(VENV)/mpi.installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/dev.installed

@@ -17,6 +17,7 @@ from ndengine import (
     engine,
     gluon,
     initializer,
+    kvstore,
     lr_scheduler,
     nd,
     npx,
@@ -36,7 +37,7 @@ from ndengine.util import is_np_array, is_np_shape, np_array, np_shape, set_np_s
 from ndengine.version import VERSION
 
 __version__ = VERSION
-init = initializer
+init, kv = initializer, kvstore
 vars(nd)["sparse"] = sys.modules["ndengine.nd.sparse"] = sparse
 metric = gluon.metric  # where MXNet 1 has it
 ndarray = nd  # `from ndengine.ndarray import ...` still reaches the module of the handle
@@ -47,7 +48,7 @@ __all__ = [
     "current_device", "engine", "gluon", "gpu", "init", "initializer", "lr_scheduler", "optimizer",
     "np", "npx", "nd", "num_gpus", "random", "settings", "sparse",
     "base", "context", "cpu_pinned", "device", "is_np_array", "is_np_shape", "ndarray", "np_array",
-    "np_shape", "set_np_shape", "test_utils", "use_np", "util",
+    "np_shape", "set_np_shape", "test_utils", "use_np", "util", "kv", "kvstore",
 ]  # fmt: skip
 
 #: What is imported at first use: {name: module, or "module:member"}.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import holding, modes
-from ndengine.autograd.replay import PlainPass, Raw, RecordedPass, between, walk
+from ndengine.autograd.replay import Flows, PlainPass, Raw, RecordedPass, between, walk
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.history import history_of
 from ndengine.imperative import Imperative, invoke
@@ -16,10 +16,13 @@ from ndengine.ops import creation, elementwise, shape
 from ndengine.ops.registry import OpReq, remember
 from ndengine.storage import dtypes, pool
 from ndengine.storage.spec import Spec
-from ndengine.tape import FREED, AGInfo, Mark
+from ndengine.tape import FREED, AGInfo, Mark, entry
 from ndengine.writes import clear, write
 
 Arrays = NDArray | Sequence[NDArray]
+
+#: `backward` delivers the gradient of such a mark as soon as it is final, and then makes the call.
+watchers: dict[Mark, Callable[[], None]] = {}
 
 _ones: dict[Spec, Raw] = {}
 _plain_pass: Callable[..., PlainPass] = functools.cache(PlainPass)
@@ -148,6 +151,41 @@ def _deliver_zero(mark: Mark) -> None:
         clear(grad)
 
 
+class _Delivery:
+    """The rule of an extra entry, which hands over the gradient of a watched leaf."""
+
+    def __init__(self, leaf: AGInfo, found: dict[AGInfo, Any]) -> None:
+        self.leaf, self.found = leaf, found
+
+    def through(self, *_: Any) -> Flows:
+        if self.leaf in self.found:
+            _deliver({self.leaf: self.found.pop(self.leaf)})
+            if self.leaf.mark is not None and (watcher := watchers.get(self.leaf.mark)):
+                watcher()
+        return ()
+
+
+def _deliveries(heads: list[AGInfo], found: dict[AGInfo, Any]) -> list[tuple[AGInfo, Any]]:
+    """Flows that make the walk deliver each watched leaf right after the oldest use of it."""
+    oldest: dict[AGInfo, int] = {}
+    stack, seen = list(heads), set(heads)
+    while stack:
+        info = stack.pop()
+        for parent in info.parents:
+            if parent.rule is None:
+                if parent.mark in watchers:
+                    oldest[parent] = max(info.order, oldest.get(parent, info.order))
+            elif parent not in seen:
+                seen.add(parent)
+                stack.append(parent)
+    flows = []
+    for k, (leaf, order) in enumerate(oldest.items(), 1):
+        extra = entry(_Delivery(leaf, found))
+        extra.order = order + k / (len(oldest) + 1)  # type: ignore[assignment]
+        flows.append((extra, True))
+    return flows
+
+
 def backward(
     heads: Arrays, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True
 ) -> None:
@@ -156,7 +194,7 @@ def backward(
     `head_grads` weight the heads, and default to ones. The graph is freed unless `retain_graph` is
     set. `train_mode` is the mode in which the `backward` methods of custom functions run.
     """
-    if head_grads is None and isinstance(heads, NDArray):
+    if head_grads is None and isinstance(heads, NDArray) and not watchers:
         mode = _plain_pass(type(heads), train_mode)
         _deliver(walk((_head("backward", heads, None, mode),), mode, retain_graph))
         return
@@ -169,7 +207,10 @@ def backward(
         with modes.changed(recording=False):
             given = as_list("backward", head_grads)
             head_grads = [x if x is None else invoke(elementwise.copy, (x,)) for x in given]
-    _deliver(walk(_start("backward", heads, head_grads, mode), mode, retain_graph))
+    flows, found = _start("backward", heads, head_grads, mode), dict[AGInfo, Any]()
+    if watchers:
+        flows += _deliveries([info for info, _ in flows], found)
+    _deliver(walk(flows, mode, retain_graph, found=found))
 
 
 def grad(

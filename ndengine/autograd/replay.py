@@ -170,14 +170,16 @@ def walk(
     retain: bool,
     targets: Container[AGInfo] | None = None,
     needed: Container[AGInfo] | None = None,
+    found: dict[AGInfo, Any] | None = None,
 ) -> dict[AGInfo, Any]:
     """Start from some gradients, and find those of the leaves and the `targets` that they reach.
 
     By default the targets are the marked entries, and a gradient may be left in its mark's buffer.
-    If `needed` is given, only those entries are visited.
+    If `needed` is given, only those entries are visited. The results gather in `found`.
     """
     pending: dict[AGInfo, Any] = {}
-    found: dict[AGInfo, Any] = {}
+    if found is None:
+        found = {}
     heap: list[tuple[int, AGInfo]] = []
     which = None
     while True:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -73,6 +74,10 @@ class Parameter:
 
     #: Rises when something changes that a trainer may have prepared for.
     revision: ClassVar[list[int]] = [0]
+    #: What to call when a parameter gets its first values, or is initialised again.
+    on_initialized: ClassVar[weakref.WeakKeyDictionary[Parameter, Callable[[Parameter], None]]] = (
+        weakref.WeakKeyDictionary()
+    )
     #: For a packed recurrent parameter: `parts(input_size=n)` gives its parts' names and shapes.
     parts: Callable[..., Iterable[tuple[str, Any]]] | None = None
     lr_mult, wd_mult = _watched("_lr_mult"), _watched("_wd_mult")
@@ -209,6 +214,7 @@ class Parameter:
     def _replace(self, values: Any, devices: Sequence[Device]) -> None:
         """Hold new arrays, which are copies of `values`."""
         cls = self.array_class or np.ndarray
+        initializing = self._pending is not None or not self._arrays
         with modes.changed(recording=False, intercept=None):
             self._arrays = {d: new_array(cls, values, self._dtype, d, None) for d in devices}
             if self._stype != "default":
@@ -219,6 +225,8 @@ class Parameter:
         if self._traced:
             self._traced = False
             invalidate_all()
+        if initializing and self in self.on_initialized:
+            self.on_initialized[self](self)
 
     def _use_class(self, cls: type[NDArray]) -> None:
         """Have the arrays belong to another front end."""

@@ -2,21 +2,27 @@
 
 The first step gathers the operands of the fused update, and later steps reuse them for as long as
 nothing changes. With several devices, the first one's copy is updated and then sent to the others.
+With several ranks, each makes the same update.
 """
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ndengine import kvstore as stores
 from ndengine import modes
 from ndengine import optimizer as optimizers
-from ndengine.errors import ArgumentError, AutogradError, DTypeError, UnsupportedError
+from ndengine.errors import ArgumentError, AutogradError, DTypeError
 from ndengine.formats.arrays import File
 from ndengine.gluon.parameter import Parameter
+from ndengine.kvstore.replicas import Replicas
 from ndengine.optimizer import saving
 from ndengine.optimizer.base import Group
 from ndengine.tape import Mark
+from ndengine.writes import clear
 
 _revision = Parameter.revision
 
@@ -28,8 +34,10 @@ class StaleGradientError(AutogradError, UserWarning):
 class Trainer:
     """Updates `params`, a dict or list of parameters, from their gradients in one fused call.
 
-    `optimizer` is an `Optimizer`, or its name with `optimizer_params` as its arguments. Gradients
-    on several devices are summed in this process, so `kvstore` is "device", "local" or None.
+    `optimizer` is an `Optimizer`, or its name with `optimizer_params` as its arguments. `kvstore`, a
+    store or its name, sums the gradients of several devices; "mpi" also sums those of all ranks,
+    and gives every rank the initial weights of rank 0. The trainer always makes the update itself,
+    which has the same result as `update_on_kvstore`.
     """
 
     def __init__(
@@ -37,15 +45,14 @@ class Trainer:
         params: Mapping[str, Parameter] | Iterable[Parameter],
         optimizer: Any,
         optimizer_params: dict[str, Any] | None = None,
-        kvstore: str | None = "device",
+        kvstore: str | stores.KVStore | None = "device",
         compression_params: dict[str, Any] | None = None,
         update_on_kvstore: bool | None = None,
     ) -> None:
-        if kvstore not in ("device", "local", None) or compression_params:
-            raise UnsupportedError(
-                f"Trainer: kvstore={kvstore!r} with compression_params={compression_params} is not"
-                " supported. Gradients can only be summed as they are, within this process."
-            )
+        if not isinstance(kvstore, stores.KVStore):
+            kvstore = stores.create(kvstore or "local")
+        if compression_params:
+            kvstore.set_gradient_compression(compression_params)
         if not isinstance(params, Iterable):
             raise DTypeError(f"Trainer: expected a dict or list of parameters, got {params!r}.")
         self._names: dict[Parameter, str] = {}
@@ -64,6 +71,14 @@ class Trainer:
         self._marks: list[Mark] = []
         self._revision = -1
         self._structure: Any = None
+        self._kvstore, self._replicas = kvstore, kvstore.replicas()
+        if self._replicas is not None:
+            weakref.finalize(self, self._replicas.stop_watching)
+            for index, parameter in enumerate(self._params):
+                share = functools.partial(_share, kvstore, self._replicas, self._key(index))
+                Parameter.on_initialized[parameter] = share
+                if parameter._arrays:
+                    share(parameter)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_groups": [], "_marks": [], "_revision": -1}
@@ -85,6 +100,7 @@ class Trainer:
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Update the parameters, with their gradients summed and divided by `batch_size`.
 
+        With several devices or ranks, that is the size of all their batches together.
         A parameter that backward has not reached since the last step is an error, and then nothing
         is updated; or, with `ignore_stale_grad`, it is left as it is.
         """
@@ -103,9 +119,10 @@ class Trainer:
 
     def allreduce_grads(self) -> None:
         """Give every device the sum of all devices' gradients, to be worked on before `update`."""
-        for parameter in self._params:
-            if parameter.grad_req != "null" and len(parameter._arrays) > 1:
-                _reduce(parameter)
+        if self._replicas is None:
+            self._sum_over_devices()
+        else:
+            self._sum_over_ranks(self._replicas, ignore_stale_grad=True)
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """The second half of `step`, which follows `allreduce_grads`."""
@@ -127,10 +144,12 @@ class Trainer:
         if not batch_size:
             raise ArgumentError("step: batch_size cannot be 0.")
         optimizer, self._revision = self._optimizer, -1
+        if reduce and self._replicas is not None:
+            self._sum_over_ranks(self._replicas, ignore_stale_grad)  # this says which are due
         due, complete = self._due(ignore_stale_grad)
         replicated = [p for p in due.values() if len(p._arrays) > 1]
-        for parameter in replicated if reduce else ():
-            _reduce(parameter)
+        if reduce and replicated and self._replicas is None:
+            self._sum_over_devices()
         indices, weights = list(due), [p._first() for p in due.values()]
         grads = [weight.grad for weight in weights]
         optimizer.rescale_grad = self._scale / batch_size
@@ -139,15 +158,51 @@ class Trainer:
             states = list(map(self._updater.state_for, indices, weights))
             self._groups = optimizer.prepare(indices, weights, grads, states)
             optimizer.run(self._groups)
-            if complete and not replicated:
+            if complete and not replicated and self._replicas is None:
                 self._marks, self._revision = marks, _revision[0]
                 self._structure = optimizer.structure()
         elif due:
             self._updater(indices, grads, weights)
         for parameter in replicated:
-            _broadcast(parameter.list_data())
+            self._kvstore.spread(parameter._first(), parameter.list_data())
         for mark in marks:
             mark.fresh = False
+
+    def _key(self, index: int) -> str:
+        """A name for a parameter that is unique, and the same on every rank."""
+        return f"parameter {index}, {self._names[self._params[index]]!r}"
+
+    def _sum_over_devices(self) -> None:
+        for parameter in self._params:
+            marks = _marks_of(parameter)
+            if len(marks) > 1 and (fresh := [mark.grad for mark in marks if mark.fresh]):
+                self._kvstore.sum_into(fresh, parameter.list_grad())
+
+    def _sum_over_ranks(self, replicas: Replicas, ignore_stale_grad: bool) -> None:
+        """Gather this rank's terms on its first device, sum over ranks, and spread the result."""
+        keys = {self._key(index): parameter for index, parameter in enumerate(self._params)}
+        trained = {key: marks for key, p in keys.items() if (marks := _marks_of(p))}
+        for first, *others in trained.values():
+            if any(mark.fresh for mark in others):
+                terms = [mark.grad for mark in (first, *others) if mark.fresh]
+                self._kvstore.sum_into(terms, [first.grad])
+                first.fresh = True
+                for mark in others:  # so that a step that is tried again does not add them twice
+                    mark.fresh = False
+                    if mark.adding:
+                        clear(mark.grad)
+
+        def check(reached: set[str]) -> None:
+            wanted = [k for k, p in keys.items() if k in trained or _lacks_values(p)]
+            if not ignore_stale_grad:
+                self._refuse_stale([keys[key] for key in wanted if key not in reached])
+
+        replicas.sum_gradients({key: marks[0] for key, marks in trained.items()}, check)
+        for first, *others in trained.values():
+            if others and first.fresh:
+                self._kvstore.spread(first.grad, [mark.grad for mark in others])
+                for mark in others:
+                    mark.fresh = True
 
     def _due(self, ignore_stale_grad: bool) -> tuple[dict[int, Parameter], bool]:
         """The parameters to update, by index, and whether those are all that are trained."""
@@ -162,33 +217,30 @@ class Trainer:
                 due[index] = parameter
             if not (fresh and all(fresh)):
                 stale.append(parameter)
-        if stale and not ignore_stale_grad:
+        if not ignore_stale_grad:
+            self._refuse_stale(stale)
+        return due, not stale
+
+    def _refuse_stale(self, stale: list[Parameter]) -> None:
+        if stale:
             stale[0].list_device()  # not being initialised is the more likely cause
             raise StaleGradientError(
                 f"step: backward has not reached {[self._names[p] for p in stale]} on every device"
                 " since the last step. If the model is meant to use only some of its parameters,"
                 " pass ignore_stale_grad=True."
             )
-        return due, not stale
 
 
 def _marks_of(parameter: Parameter) -> list[Mark]:
     return [x._ag.mark for x in parameter._arrays.values() if x.grad is not None]
 
 
-def _reduce(parameter: Parameter) -> None:
-    """Sum the gradients that are fresh, and give every device that sum."""
-    grads = parameter.list_grad()
-    fresh = [mark.grad for mark in _marks_of(parameter) if mark.fresh]
-    if fresh:
-        total: Any = fresh[0]
-        with modes.changed(recording=False):
-            for grad in fresh[1:]:
-                total += grad.to_device(total.device)  # type: ignore[attr-defined]
-        _broadcast([total, *(grad for grad in grads if grad is not total)])
+def _lacks_values(parameter: Parameter) -> bool:
+    return parameter.grad_req != "null" and not parameter._arrays
 
 
-def _broadcast(arrays: list[Any]) -> None:
-    with modes.changed(recording=False):
-        for target in arrays[1:]:
-            arrays[0].copyto(target)
+def _share(store: stores.KVStore, replicas: Replicas, key: str, parameter: Parameter) -> None:
+    """Give a parameter the values that it has on rank 0."""
+    with modes.changed(intercept=None):  # a deferred one may get its shape during a trace
+        replicas.broadcast(key, parameter._first())
+        store.spread(parameter._first(), parameter.list_data())

@@ -1,0 +1,143 @@
+"""Sum and broadcast arrays over ranks. MPI only ever sees private copies of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndengine import engine
+from ndengine.engine import ExecType
+from ndengine.kvstore.channel import Channel, library
+from ndengine.ndarray import NDArray, storage_of
+from ndengine.storage import dtypes
+from ndengine.storage.sparse import KINDS
+
+#: Dense arrays share a bucket until it holds this much.
+BUCKET_BYTES = 4 << 20
+
+
+def describe(arrays: Mapping[str, NDArray]) -> str:
+    """All that the ranks have to agree on about some arrays."""
+    return ", ".join(f"{name} ({x.stype} {x.dtype} {x.shape})" for name, x in arrays.items())
+
+
+def _buffer(x: NDArray) -> Any:
+    x.wait_to_read()
+    return x._data
+
+
+def _overwrite(x: NDArray, values: Any) -> None:
+    def write() -> None:
+        with np.errstate(over="ignore"):  # a sum may be too large for 16 bits
+            x._data[...] = values
+
+    engine.push(write, writes=[storage_of(x)], exec_type=ExecType.kLocal, name="kvstore")
+
+
+class Bucket:
+    """Room for the sums of some named arrays, which travel together."""
+
+    def __init__(self, arrays: Mapping[str, NDArray]) -> None:
+        self.names, self._what = list(arrays), f"the sum of {describe(arrays)}"
+        self._sums: list[Any] = []
+
+    def start_sum(self, channel: Channel, arrays: Sequence[NDArray | None]) -> None:
+        """Copy this rank's terms, where None is zero, and start to sum them over ranks."""
+        self._load([None if x is None else _buffer(x) for x in arrays])
+        channel.start(self._what, lambda: self._exchange(channel.comm))
+
+    def unload(self, arrays: Sequence[NDArray | None]) -> None:
+        """Once the channel has finished, put the sums in those of `arrays` that are not None."""
+        for x, total in zip(arrays, self._sums, strict=True):
+            if x is not None:
+                _overwrite(x, total)
+
+    def _load(self, buffers: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def _exchange(self, comm: Any) -> None:
+        raise NotImplementedError
+
+
+class _DenseBucket(Bucket):
+    """Arrays of one dtype, end to end. MPI has no 16-bit floats, so those are summed in float32."""
+
+    def __init__(self, arrays: Mapping[str, NDArray]) -> None:
+        super().__init__(arrays)
+        members = list(arrays.values())
+        ends = np.cumsum([x.size for x in members])
+        self._flat = np.empty(ends[-1], dtypes.widened(members[0].dtype))
+        parts = np.split(self._flat, ends[:-1])
+        self._sums = [part.reshape(x.shape) for part, x in zip(parts, members, strict=True)]
+
+    def _load(self, buffers: Sequence[Any]) -> None:
+        for part, values in zip(self._sums, buffers, strict=True):
+            part[...] = 0 if values is None else values
+
+    def _exchange(self, comm: Any) -> None:
+        comm.Allreduce(library().IN_PLACE, self._flat)
+
+
+class _SparseBucket(Bucket):
+    """One sparse array. Each rank gathers the entries of all, and adds them in order of rank."""
+
+    def __init__(self, arrays: Mapping[str, NDArray]) -> None:
+        super().__init__(arrays)
+        (x,) = arrays.values()
+        self._zero = KINDS[x.stype].zeros(x.shape, x.dtype)
+
+    def _load(self, buffers: Sequence[Any]) -> None:
+        mine = self._zero if buffers[0] is None else buffers[0].validate()
+        self._keys = np.array(mine.keys(), np.int64)
+        self._entries = np.array(mine.data, dtypes.widened(mine.dtype), order="C")
+
+    def _exchange(self, comm: Any) -> None:
+        zero, entry = self._zero, self._entries.shape[1:]
+        counts = np.empty(comm.size, np.int64)
+        comm.Allgather(np.array([len(self._keys)], np.int64), counts)
+        keys = np.empty(counts.sum(), np.int64)
+        entries = np.empty((len(keys), *entry), self._entries.dtype)
+        comm.Allgatherv(self._keys, (keys, counts))
+        comm.Allgatherv(self._entries, (entries, counts * np.prod(entry, dtype=np.int64)))
+        distinct, places = np.unique(keys, return_inverse=True)
+        total = np.zeros((len(distinct), *entry), entries.dtype)
+        with np.errstate(all="ignore"):
+            for end, count in zip(np.cumsum(counts), counts, strict=True):
+                total[places[end - count : end]] += entries[end - count : end]
+            self._sums = [zero.from_keys(distinct, total.astype(zero.dtype), zero.shape)]
+
+
+def bucket_for(arrays: Mapping[str, NDArray]) -> Bucket:
+    """A bucket for one sparse array, or for dense ones of the same dtype."""
+    dense = next(iter(arrays.values())).stype == "default"
+    return _DenseBucket(arrays) if dense else _SparseBucket(arrays)
+
+
+def fill_buckets(arrays: Mapping[str, NDArray]) -> list[Bucket]:
+    """Share arrays among buckets, which are in the order of their last members."""
+    groups: list[dict[str, NDArray]] = []
+    unfilled: dict[Any, tuple[dict[str, NDArray], int]] = {}
+    for name, x in arrays.items():
+        kind = x.dtype if x.stype == "default" else (name,)
+        group, size = unfilled.pop(kind, ({}, 0))
+        group[name] = x
+        groups = [*(other for other in groups if other is not group), group]
+        if (size := size + x._spec.nbytes) < BUCKET_BYTES:
+            unfilled[kind] = group, size
+    return list(map(bucket_for, groups))
+
+
+def broadcast(channel: Channel, name: str, x: NDArray) -> None:
+    """Give `x` the values that it has on rank 0."""
+    if x.stype == "default":
+        values = np.array(_buffer(x), order="C")
+        raw = values.reshape(-1).view(np.uint8)
+        channel.run(f"the broadcast of {describe({name: x})}", lambda: channel.comm.Bcast(raw))
+        _overwrite(x, values)
+    else:
+        bucket = bucket_for({name: x})
+        bucket.start_sum(channel, [None if channel.comm.rank else x])
+        channel.finish()
+        bucket.unload([x])

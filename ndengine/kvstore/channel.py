@@ -1,0 +1,167 @@
+"""Run MPI collectives in order, in the background, and end the job when a rank fails.
+
+Invariants:
+  * A channel's collectives all write one engine variable, so they run in the order of the calls.
+  * Before each one, the ranks compare a checksum of its description. So ranks that disagree, or
+    one that has exited, give an error on every rank, and never a hang or a sum of unlike things.
+  * The first error closes the channel: later collectives are dropped, and `finish` raises it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from ndengine import engine
+from ndengine.errors import MXNetError, UnsupportedError, blame
+
+#: Stands in for the checksum of a rank that is exiting.
+_EXITING = -1
+_LONGEST_NAP = 0.005
+#: The launcher drops output that it has not yet read when a rank aborts.
+_SECONDS_TO_FLUSH = 0.2
+
+_channels: list[Channel] = []
+
+
+@functools.cache
+def library() -> Any:
+    """mpi4py's `MPI`. Importing it starts MPI."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"kvstore: 'mpi' needs mpi4py and an MPI library: pip install 'ndengine[mpi]'. {error}"
+        ) from error
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise UnsupportedError("kvstore: 'mpi' needs MPI to be started with MPI_THREAD_MULTIPLE.")
+    return MPI
+
+
+@functools.cache
+def world() -> Channel:
+    """The channel of all ranks. From now on, an uncaught exception ends the whole job."""
+    comm, report, pid = library().COMM_WORLD, sys.excepthook, os.getpid()
+
+    def abort(*exception: Any) -> None:
+        try:
+            print(f"ndengine: rank {comm.rank} failed, so the job ends.", file=sys.stderr)
+            report(*exception)
+            sys.stderr.flush()
+            sys.stdout.flush()
+            time.sleep(_SECONDS_TO_FLUSH)
+        finally:
+            if os.getpid() == pid:
+                comm.Abort(1)
+
+    if comm.size > 1:
+        sys.excepthook = abort
+    atexit.register(_leave, pid)
+    return Channel(comm.Dup())
+
+
+def _wait_until(done: Callable[[], bool]) -> None:
+    """MPI's own waits spin, which would take a core from the rank that is being waited for."""
+    began = time.perf_counter()
+    while not done():
+        time.sleep(min((time.perf_counter() - began) / 16, _LONGEST_NAP))
+
+
+def _leave(pid: int) -> None:
+    """Tell the other ranks, on each channel as soon as it is idle, that nothing more will come."""
+    if os.getpid() != pid or library().Is_finalized():
+        return
+    requests: dict[Channel, Any] = {}
+
+    def done() -> bool:
+        for channel in _channels:
+            if channel not in requests and channel.turn.readable:
+                closed = channel.error is not None
+                requests[channel] = library().REQUEST_NULL if closed else channel.announce(_EXITING)
+        return all([request.Test() for request in requests.values()]) and (
+            len(requests) == len(_channels)
+        )
+
+    _wait_until(done)
+
+
+class Channel:
+    """A communicator of its own, and a thread that makes its calls."""
+
+    def __init__(self, comm: Any) -> None:
+        self.comm, self.turn = comm, engine.new_variable()
+        self.error: BaseException | None = None
+        self._checksums = np.zeros(comm.size, np.int64)
+        self._queue: SimpleQueue[tuple[str, Callable[[], object], Callable[[], None]]]
+        self._queue = SimpleQueue()
+        threading.Thread(target=self._serve, name="ndengine-mpi", daemon=True).start()
+        _channels.append(self)
+
+    def start(self, what: str, collective: Callable[[], object]) -> None:
+        """Queue `collective` as a kAsync op. `what` must be the same on every rank."""
+        engine.push_async(
+            lambda on_complete: self._queue.put((what, collective, on_complete)),
+            writes=[self.turn],
+            device="mpi",
+            name="kvstore",
+        )
+
+    def run(self, what: str, collective: Callable[[], object]) -> None:
+        """Do `collective` in this thread, after those that are queued."""
+        self.finish()
+        self._attempt(what, collective)
+        self.finish()
+
+    def finish(self) -> None:
+        """Wait for the queued collectives, and raise if one has failed."""
+        engine.wait_for_var(self.turn)
+        if self.error is not None:
+            raise blame("kvstore", self.error)
+
+    def duplicate(self) -> Channel:
+        """A new channel, whose collectives may interleave with these in any way."""
+        made: list[Any] = []
+        self.run("the making of a trainer", lambda: made.append(self.comm.Dup()))
+        return Channel(made[0])
+
+    def announce(self, checksum: int) -> Any:
+        """Start to exchange checksums, and return MPI's request."""
+        self._checksums[self.comm.rank] = checksum
+        return self.comm.Iallgather(library().IN_PLACE, self._checksums)
+
+    def _serve(self) -> None:
+        while True:
+            what, collective, on_complete = self._queue.get()
+            self._attempt(what, collective)
+            del collective  # and its buffers
+            on_complete()
+
+    def _attempt(self, what: str, collective: Callable[[], object]) -> None:
+        if self.error is None:
+            try:
+                self._agree(what)
+                collective()
+            except Exception as error:
+                self.error = error
+
+    def _agree(self, what: str) -> None:
+        mine = zlib.crc32(what.encode(errors="replace"))
+        _wait_until(self.announce(mine).Test)
+        for rank, theirs in enumerate(self._checksums.tolist()):
+            if theirs != mine:
+                state = "has exited" if theirs == _EXITING else "is doing something else"
+                raise MXNetError(
+                    f"rank {self.comm.rank} is at {what}, but rank {rank} {state}. All ranks must"
+                    " initialize the same parameters in the same order, and take the same number"
+                    " of steps."
+                )
