@@ -62,7 +62,9 @@ def compare(counts, steps, batch_size):
     env, first = os.environ | {"NDENGINE_THREADS": "1"}, None
     print("ranks  samples/s  speed-up  last loss")
     for count in counts:
-        result = json.loads(subprocess.check_output([launcher, "-n", str(count), *program], env=env))
+        result = json.loads(
+            subprocess.check_output([launcher, "-n", str(count), *program], env=env)
+        )
         speed = result["samples_per_second"]
         first = first or speed
         print(f"{count:5}  {speed:9,}  {speed / first:8.2f}  {result['loss']:9.5f}")

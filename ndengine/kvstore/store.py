@@ -92,7 +92,7 @@ class KVStore:
                     self._values[one] = self._from_first_rank(one, x.copy())
 
     def push(self, key: Keys, value: Any, priority: int = 0) -> None:
-        """Sum the arrays of each key. The sum replaces the value, or is the optimizer's gradient."""
+        """Sum the arrays of each key. That replaces the value, or is the optimizer's gradient."""
         groups: dict[Key, list[Any]] = {}
         for one, x in self._checked("push", key, value):
             groups.setdefault(one, []).append(x)
