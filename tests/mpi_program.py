@@ -146,7 +146,19 @@ def overlap():
     assert versions == [0, 1, 1], versions
 
 
+def earlier_reads():
+    """An op on a large array may be put off, but must still see this rank's own gradient."""
+    weight = gluon.Parameter(shape=(1 << 20,))
+    weight.initialize()
+    trainer = gluon.Trainer([weight], "sgd", kvstore=store)
+    weight.data().backward()
+    doubled = weight.grad() * 2
+    trainer.allreduce_grads()
+    assert (doubled.max().item(), weight.grad().max().item()) == (2, 2)
+
+
 def succeed():
+    earlier_reads()
     training()
     keys()
     overlap()

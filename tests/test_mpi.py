@@ -1,5 +1,6 @@
 """Two MPI ranks on this machine."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -35,6 +36,12 @@ def test_two_ranks_train_to_the_weights_of_one_process(launch):
     job = launch(PROGRAM, "succeed")
     assert job.returncode == 0, job.stderr
     assert job.stdout.count("agrees") == 2
+
+
+def test_example(launch):
+    job = launch(ROOT / "examples" / "train_mpi.py", "--steps=10", "--batch-size=16")
+    assert job.returncode == 0, job.stderr
+    assert json.loads(job.stdout)["loss"] < 1  # guessing gives 2.3
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,8 @@ class StaleGradientError(AutogradError, UserWarning):
 class Trainer:
     """Updates `params`, a dict or list of parameters, from their gradients in one fused call.
 
-    `optimizer` is an `Optimizer`, or its name with `optimizer_params` as its arguments. `kvstore`, a
-    store or its name, sums the gradients of several devices; "mpi" also sums those of all
+    `optimizer` is an `Optimizer`, or its name with `optimizer_params` as its arguments. `kvstore`,
+    a store or its name, sums the gradients of several devices; "mpi" also sums those of all
     ranks, and gives every rank the initial weights of rank 0. The trainer always makes the update
     itself, which has the same result as `update_on_kvstore`.
     """

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import engine
+from ndengine import engine, holding
 from ndengine.engine import ExecType
 from ndengine.kvstore.channel import Channel, library
 from ndengine.ndarray import NDArray, storage_of
@@ -33,6 +33,7 @@ def _overwrite(x: NDArray, values: Any) -> None:
         with np.errstate(over="ignore"):  # a sum may be too large for 16 bits
             x._data[...] = values
 
+    holding.flush([storage_of(x)])
     engine.push(write, writes=[storage_of(x)], exec_type=ExecType.kLocal, name="kvstore")
 
 
