@@ -91,6 +91,12 @@ def _batch_norm_with_relu(*inputs: Node, **attrs: Any) -> Any:
     return relu(y), *rest
 
 
+def _batch_norm_on_one_device(*inputs: Node, ndev: int, **attrs: Any) -> Any:
+    if ndev > 1 and attrs["train"] and not attrs["use_global_stats"]:
+        raise UnsupportedError(f"training cannot share statistics among ndev={ndev} devices.")
+    return normalization.batch_norm.body(*inputs, **attrs)
+
+
 def _pooling(data: Node, *, cudnn_off: bool, output_size: Shape | None, **attrs: Any) -> Node:
     if output_size:
         raise UnsupportedError("output_size is not supported; use contrib.AdaptiveAvgPooling2D.")
@@ -136,7 +142,7 @@ _restated(
 )
 _restated(
     normalization.batch_norm,
-    *("BatchNorm", "BatchNorm_v1", "_npx_batch_norm"),
+    *("BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_npx_batch_norm"),
     outputs=_with_statistics,
     ignores=("min_calib_range", "max_calib_range"),
 )
@@ -146,6 +152,14 @@ _restated(
     body=_batch_norm_with_relu,
     outputs=_with_statistics,
     ignores=("min_calib_range", "max_calib_range"),
+)
+_restated(
+    normalization.batch_norm,
+    "_contrib_SyncBatchNorm",
+    body=_batch_norm_on_one_device,
+    extra={"ndev": 1},
+    outputs=_with_statistics,
+    ignores=("key",),
 )
 _restated(normalization.layer_norm, "LayerNorm", "_npx_layer_norm", outputs=_with_statistics)
 _restated(normalization.group_norm, "GroupNorm", "_npx_group_norm", outputs=_with_statistics)
