@@ -13,8 +13,12 @@ import numpy
 
 from ndengine.catalog import Catalog
 from ndengine.errors import ArgumentError, ShapeError
+from ndengine.formats.arrays import load_named
+from ndengine.formats.atomic import FileName
+from ndengine.formats.checkpoints import untagged
 from ndengine.frontend.array import Array
 from ndengine.ndarray import NDArray
+from ndengine.numpy import ndarray
 from ndengine.storage import dtypes, random
 from ndengine.storage.spec import Shape
 
@@ -363,15 +367,17 @@ class Mixed(Initializer):
 
 
 class Load(Initializer):
-    """Takes values from a dictionary of arrays by name, and uses `default_init` for the rest."""
+    """Takes values by name from a dict or a file, and uses `default_init` for the rest."""
 
     def __init__(
-        self, param: Mapping[str, NDArray], default_init: Any = None, verbose: bool = False
+        self,
+        param: Mapping[str, NDArray] | FileName,
+        default_init: Any = None,
+        verbose: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(param, Mapping):
-            raise ArgumentError(f"Load: expected a dictionary of arrays, got {param!r}.")
-        self.param = {re.sub("^(arg|aux):", "", name): x for name, x in param.items()}
+        named = param if isinstance(param, Mapping) else load_named("Load", param, ndarray)
+        self.param = untagged("Load", named)
         self.default_init, self.verbose = default_init, verbose
 
     def __call__(self, desc: str, arr: Any) -> None:

@@ -103,6 +103,8 @@ def test_the_names_of_mxnet_1(tmp_path):
     ):
         load(other := Old())
         assert_close(other(inputs["data"]), y.asnumpy())
+    (other := Old()).initialize(mx.init.Load(tmp_path / "old-0003.params"))
+    assert other.gain.data().tolist() == net.gain.data().tolist()
 
 
 @pytest.mark.parametrize(
@@ -218,3 +220,26 @@ def test_checkpoints(tmp_path):
     small().save_parameters(f"{prefix}-0000.params")
     with pytest.raises(ValueError, match="use `load_parameters`"):
         mx.model.load_params(prefix, 0)
+
+
+def test_synchronised_batch_norm_of_a_saved_graph():
+    arrays = [X[..., None], *(nd.full(3, value) for value in (2, 1, 3, 4))]
+    options = {"key": "bn", "ndev": 4, "eps": 0, "fix_gamma": False}
+    assert_close(nd.contrib.SyncBatchNorm(*arrays, **options), X.asnumpy()[..., None] - 2)
+    with mx.autograd.train_mode(), pytest.raises(NotImplementedError, match="ndev=4"):
+        nd.contrib.SyncBatchNorm(*arrays, **options)
+
+
+def test_a_checkpoint_with_a_loss_output_can_be_fine_tuned(tmp_path):
+    graph = sym.SoftmaxOutput(
+        sym.FullyConnected(sym.var("data"), num_hidden=2, name="fc"), name="p"
+    )
+    args = {"fc_weight": nd.zeros((2, 3)), "fc_bias": nd.zeros(2)}
+    mx.model.save_checkpoint(tmp_path / "net", 0, graph, args, {})
+    files = tmp_path / "net-symbol.json", ["data", "p_label"], tmp_path / "net-0000.params"
+    block = SymbolBlock.imports(*files)
+    with mx.autograd.record():
+        y = block(X, nd.ones(2))
+    y.backward()
+    gluon.Trainer(block.collect_params(), "sgd", {"learning_rate": 1}).step(2)
+    assert values_of(block)["fc_bias"] == [-0.5, 0.5]

@@ -64,7 +64,9 @@ def _read_safetensors(reader: Reader, file: File) -> dict[str, Buffer]:
     except (AttributeError, KeyError) as error:
         raise DTypeError(f"it has a dtype that cannot be read: {error}") from None
     return {
-        name: np.require(x != 0 if x.dtype == bool else x, dtypes.as_dtype(x.dtype), "CAWE")
+        name: np.require(
+            x != 0 if x.dtype == bool else x, dtypes.as_dtype(x.dtype), ["C", "A", "W"]
+        )
         for name, x in found.items()
     }
 

@@ -81,7 +81,7 @@ def read(reader: Reader) -> list[Buffer] | dict[str, Buffer]:
     (named,) = reader.numbers("Q", "the count of names")
     if named not in (0, count):
         raise FormatError(f"it is damaged: it has {count} arrays and {named} names.")
-    names = [reader.take(*reader.numbers("Q", "a name"), "a name").decode() for _ in range(named)]
+    names = [reader.take(reader.numbers("Q", "a name")[0], "a name").decode() for _ in range(named)]
     reader.finish()
     if len(set(names)) < named:
         raise FormatError("it is damaged: two arrays have the same name.")

@@ -160,7 +160,7 @@ def write_npz(stream: IO[bytes], arrays: Mapping[str, Buffer]) -> None:
         raise ArgumentError("a name has a NUL in it, or is also that of a part of a sparse array.")
     with zipfile.ZipFile(stream, "w") as archive:
         for name, values in members:
-            member = zipfile.ZipInfo(f"{name}.npy")
-            member.file_size = values.nbytes  # from which it decides whether to use Zip64
-            with archive.open(member, "w") as inner:
+            entry = zipfile.ZipInfo(f"{name}.npy")
+            entry.file_size = values.nbytes  # from which it decides whether to use Zip64
+            with archive.open(entry, "w") as inner:
                 write_npy(inner, values)

@@ -11,7 +11,7 @@ import numpy
 
 from ndengine import modes
 from ndengine import numpy as np
-from ndengine.errors import TraceError, blame
+from ndengine.errors import TraceError, UnsupportedError, blame
 from ndengine.formats import checkpoints
 from ndengine.formats.atomic import FileName
 from ndengine.gluon.saving import format_for
@@ -84,6 +84,11 @@ def _for_any_batch(vertex: Vertex, original: Vertex) -> Vertex | None:
 
 def export(block: Any, path: FileName | None, epoch: int, remove_amp_cast: bool) -> tuple[Any, Any]:
     """Write the two files and return their names; or, with no `path`, return their contents."""
+    if block._rewrite is not None and not remove_amp_cast:
+        raise UnsupportedError(
+            "export: a converted block is written in float32. To keep the casts, export the"
+            " symbol and pass it to `amp.convert_symbol`."
+        )
     if block._symbol is not None:
         symbol, inputs, held = block._symbol, dict[str, Any](), block._parameters_by_path()
     else:

@@ -37,7 +37,7 @@ class _Match:
 
     def __init__(self, naming: Naming, saved: Mapping[str, Any]) -> None:
         self.values: dict[Parameter, tuple[str, Any]] = {}
-        self.extra, self.wrong = dict(saved), []
+        self.extra, self.wrong = dict(saved), list[str]()
         for name, parameter in naming.items():
             if name in saved:
                 self.values[parameter] = name, self.extra.pop(name)

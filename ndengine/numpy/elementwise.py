@@ -243,7 +243,7 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
     """Whether `isclose` holds everywhere."""
-    return bool(isclose(a, b, rtol, atol, equal_nan).all())
+    return bool(isclose(a, b, rtol, atol, equal_nan).asnumpy().all())
 
 
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:

@@ -22,7 +22,7 @@ def save(file: Any, arr: Any) -> None:
     arrays.save("save", _with_suffix(file, ".npy"), asarray(arr), "npy")
 
 
-def savez(file: Any, *args: Any, **kwds: Any) -> None:
+def savez(file: Any, *args: Any, allow_pickle: bool = False, **kwds: Any) -> None:
     """Write several arrays in NumPy's .npz format. A name that lacks that ending gets it."""
     named = {name: asarray(x) for name, x in arrays.numbered(args, kwds).items()}
     arrays.save("savez", _with_suffix(file, ".npz"), named, "npz")
