@@ -145,7 +145,7 @@ def test_create_graph_reaches_any_order():
     with autograd.record():
         y = mx.np.sin(2 * x)
         for _ in range(3):
-            y = autograd.grad(y, x, create_graph=True)
+            y = autograd.grad(y, x, create_graph=True)[0]
     y.backward()
     assert_close(x.grad, 16 * np.sin([1, 4]))
 
@@ -189,7 +189,7 @@ def test_there_is_no_recursion_limit():
             for _ in range(steps):
                 y = y + x
         if differentiate:
-            assert autograd.grad(y, x, retain_graph=True).item() == steps + 1
+            assert autograd.grad(y, x, retain_graph=True)[0].item() == steps + 1
             y.backward()
         del y  # freeing a long tape must not recurse either
     assert x.grad.item() == steps + 1
@@ -213,7 +213,7 @@ def test_a_head_gradient_may_be_changed_after_the_call():
     with autograd.record():
         y = x + 1
     with on_workers(engine="threaded"), mx.engine.bulk(100):
-        g = autograd.grad(y, x, head)
+        g = autograd.grad(y, x, head)[0]
         head[np.array([0])] = 7
     assert g.tolist() == [1, 1]
 
@@ -490,7 +490,7 @@ def test_an_abandoned_tape_is_freed(no_collector, differentiate):
     with autograd.record():
         y = mx.np.exp(x)
         z = SumAndProduct()(y[::-1], y)[1] * y
-        z = autograd.grad(z, x, create_graph=True) if differentiate else z
+        z = autograd.grad(z, x, create_graph=True)[0] if differentiate else z
     saved = weakref.ref(y._data)
     del y, z
     assert saved() is None

@@ -140,7 +140,7 @@ def test_two_forwards_before_one_backward_and_outputs_are_kept():
 def test_second_order():
     net, x = Traced(lambda _, x: mx.np.sin(x) * x), leaf(DATA)
     with autograd.record():
-        slope = autograd.grad(net(x), x, create_graph=True)
+        slope = autograd.grad(net(x), x, create_graph=True)[0]
     slope.backward()
     assert_close(x.grad, 2 * np.cos(DATA) - DATA * np.sin(DATA))
 
@@ -152,7 +152,7 @@ def test_calls_from_several_threads():
         x = leaf(DATA * k)
         with autograd.record():
             y = net(x) ** 2
-        return autograd.grad(y, x).asnumpy()
+        return autograd.grad(y, x)[0].asnumpy()
 
     with ThreadPoolExecutor(4) as pool:
         for k, result in enumerate(pool.map(slope, range(40))):

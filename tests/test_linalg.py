@@ -177,7 +177,7 @@ def test_gradient_at_tied_values(function):
 def test_norm_has_gradient_zero_at_zero(order):
     x = leaf([[0, 0], [0, -4]])
     with autograd.record():
-        slope = autograd.grad(la.norm(x, order, axis=1), x, create_graph=True)
+        slope = autograd.grad(la.norm(x, order, axis=1), x, create_graph=True)[0]
     slope.backward()
     assert_close(slope, [[0, 0], [0, -1]])
     assert onp.isfinite(x.grad.asnumpy()).all()

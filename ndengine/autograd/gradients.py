@@ -220,19 +220,19 @@ def grad(
     retain_graph: bool | None = None,
     create_graph: bool = False,
     train_mode: bool = True,
-) -> Any:
+) -> list[Any]:
     """Return the gradients of `heads` for `variables`, and leave every `grad` as it is.
 
-    The result is a list, unless `variables` is one array. With `create_graph`, the gradients are
+    The result is a list, even if `variables` is one array. With `create_graph`, the gradients are
     recorded, so they can be differentiated in turn; `retain_graph` then defaults to true.
 
     >>> import ndengine as mx
     >>> x = mx.np.array([1.0, 2.0])
     >>> x.attach_grad()
     >>> with mx.autograd.record():
-    ...     slope = mx.autograd.grad(x**3, x, create_graph=True)
+    ...     slope = mx.autograd.grad(x**3, x, create_graph=True)[0]
     >>> mx.autograd.grad(slope, x)
-    array([ 6., 12.])
+    [array([ 6., 12.])]
     """
     head_list, wanted = as_list("grad", heads), as_list("grad", variables)
     if not head_list or not wanted:
@@ -259,4 +259,4 @@ def grad(
             value = 0 if g is None else g if create_graph else wrap(NDArray, g[0], g[1])
             results.append(invoke(creation.full_like, (x, value), (None, None)))
             results[-1].wait_to_read()
-    return results[0] if isinstance(variables, NDArray) else results
+    return results

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from ndengine import autograd, conversion, modes
 from ndengine.autograd.gradients import request
-from ndengine.errors import DTypeError, ShapeError, UnsupportedError
+from ndengine.errors import DTypeError, ShapeError, TraceError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
 from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
@@ -31,6 +31,18 @@ def power_call(x: Any, exponent: Any) -> tuple[Op, tuple[Any, ...], tuple[Any, .
     if type(exponent) in (int, float) and exponent in transcendental.SMALL_POWERS:
         return transcendental.small_power, (x,), (exponent, type(exponent) is float)
     return transcendental.power, (x, exponent), ()
+
+
+def shown(text: Callable[[Any], str]) -> Callable[[Any], str]:
+    """Wrap `__repr__` or `__str__`, so that a `print` in a hybridized block is no error."""
+
+    def method(self: Any) -> str:
+        try:
+            return text(self)
+        except TraceError:
+            return f"<traced {self._spec}>"
+
+    return method
 
 
 class Array(NDArray):
@@ -111,6 +123,12 @@ class Array(NDArray):
             raise DTypeError(f"an array of {self._spec} cannot be used as one integer.")
         return operator.index(self.item())
 
+    def asscalar(self) -> Any:
+        """The only element, as a NumPy scalar."""
+        if self.size != 1:
+            raise ShapeError(f"asscalar: an array of shape {self.shape} is not a single number.")
+        return self.asnumpy().reshape(())[()]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return conversion.from_data, (type(self), self.asnumpy(), None, self.device)
 
@@ -158,7 +176,11 @@ class Array(NDArray):
             raise UnsupportedError(f"to_device: a CPU has no streams, got {stream!r}.")
         return self if device is self.device else self.copyto(device)
 
-    as_in_context = as_in_ctx = to_device
+    def as_in_context(self, context: Any = None, *, ctx: Any = None) -> Self:
+        """`to_device`, under its older names."""
+        return self.to_device(context or ctx)
+
+    as_in_ctx = as_in_context
 
     def copyto(self, other: Any) -> Any:
         """Copy into an array of the same shape, or to a new array on a device. Returns the copy."""

@@ -42,6 +42,11 @@ def _apply_weighting(*args: Any, **kwargs: Any) -> Any:
     return weighted(*args[isinstance(args[0], ModuleType) :], **kwargs)
 
 
+def _reshape_like(F: Any, x: Any, y: Any) -> Any:
+    """x in the shape of y, for losses written for MXNet 1."""
+    return F.reshape_like(x, y)
+
+
 class Loss(HybridBlock):
     """The base of the losses."""
 

@@ -246,9 +246,9 @@ class Parameter:
                 array._ag.mark.adding = self._grad_req == "add"
             Parameter.revision[0] += 1
 
-    def reset_device(self, device: Devices) -> None:
+    def reset_device(self, device: Devices = None, *, ctx: Devices = None) -> None:
         """Move the parameter to one device or several."""
-        devices = as_devices(device)
+        devices = as_devices(device, ctx)
         if self._arrays:
             self._replace(self._first(), devices)
         elif self._pending is not None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ndengine.errors import ShapeError
-from ndengine.frontend.array import Array
+from ndengine.frontend.array import Array, shown
 from ndengine.frontend.calls import as_shape
 from ndengine.frontend.indexing import get_item
 from ndengine.imperative import binary_operator, invoke, invoke_into
@@ -53,18 +52,13 @@ class NDArray(Array):
     def __bool__(self) -> bool:
         return self.size > 0 and super().__bool__()
 
+    @shown
     def __repr__(self) -> str:
         sizes = "x".join(map(str, self.shape))
         return f"\n{self.asnumpy()}\n<NDArray {sizes} @{self.device}>"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and self.size == 1 else format(str(self), spec)
-
-    def asscalar(self) -> Any:
-        """The only element, as a NumPy scalar."""
-        if self.size != 1:
-            raise ShapeError(f"asscalar: an array of shape {self.shape} is not a single number.")
-        return self.asnumpy().reshape(())[()]
 
     @property
     def T(self) -> NDArray:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy
+
 from ndengine.errors import DTypeError
 from ndengine.frontend.array import power_call
 from ndengine.frontend.calls import require_default
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
 from ndengine.numpy import multiarray
-from ndengine.numpy.calls import apply, named
+from ndengine.numpy.calls import NUMBERS, apply, named
 from ndengine.ops import (
     arithmetic,
     elementwise,
@@ -35,6 +37,12 @@ class _Binary(Protocol):
     def __call__(self, x1: Any, x2: Any, out: Any = None, **kwargs: Any) -> ndarray: ...
 
 
+def _numbers(*inputs: Any) -> bool:
+    """Whether there is no array. Then the result is NumPy's number, as in MXNet: a 0-d array
+    would round `sqrt(2)` to float32, tie it to a device, and be unreadable while tracing."""
+    return NUMBERS.issuperset(map(type, inputs))
+
+
 def _ufunc(
     op: Op, inputs: tuple[Any, ...], out: Any, where: Any = True, dtype: Any = None, **rest: Any
 ) -> Any:
@@ -43,6 +51,8 @@ def _ufunc(
     if unknown := rest.keys() - defaults:
         raise DTypeError(f"{op.name}: it has no argument called {min(unknown)!r}.")
     require_default(op.name, **{name: (rest[name], defaults[name]) for name in rest})
+    if out is dtype is None and where is True and _numbers(*inputs) and hasattr(numpy, op.name):
+        return getattr(numpy, op.name)(*inputs)
     if dtype is not None:
         inputs = tuple(
             apply(elementwise.cast, (x,), (dtypes.as_dtype(dtype), False)) for x in inputs
@@ -157,7 +167,7 @@ lcm = _binary(logic.lcm)
 
 def power(x1: Any, x2: Any, out: Any = None, **kwargs: Any) -> ndarray:
     """x1 to the power x2."""
-    if kwargs:
+    if kwargs or _numbers(x1, x2):
         return _ufunc(transcendental.power, (x1, x2), out, **kwargs)
     return apply(*power_call(x1, x2), out)
 
@@ -188,6 +198,8 @@ def round(x: Any, decimals: int = 0, out: Any = None) -> ndarray:
     """Round to some decimal places; ties go to even."""
     if not decimals:
         return rint(x, out)
+    if out is None and _numbers(x):
+        return numpy.round(x, decimals)
     return apply(arithmetic.round_, (x,), (decimals,), out)
 
 
@@ -217,6 +229,8 @@ def clip(
 ) -> ndarray:
     """`a` held between two bounds, of which either may be None."""
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if out is None and _numbers(a, *(x for x in (low, high) if x is not None)):
+        return numpy.clip(a, low, high)
     if low is not None and high is not None:
         return apply(elementwise.clip, (a, low, high), (), out)
     if low is None and high is None:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from ndengine.errors import ArgumentError, blame
+from ndengine.errors import ArgumentError, MXNetError, blame
 from ndengine.frontend.calls import as_shape, require_default
 from ndengine.ndarray import NDArray
+from ndengine.numpy import multiarray
 from ndengine.numpy.calls import apply, as_operand, call_numpy, is_operand, plain, several
 from ndengine.ops import arrangement, creation, diagonals, elementwise, families, indexing, padding
 from ndengine.ops import shape as shapes
@@ -189,14 +190,24 @@ def block(arrays: Any) -> ndarray:
     return assemble(arrays, depth(arrays))
 
 
+def _split(x: Any, sections: Any, axis: int | None, even: bool) -> list[ndarray]:
+    if not isinstance(x, multiarray.ndarray):
+        return apply(arrangement.split, (x,), (_whole(sections), axis, even))
+    try:
+        axis, bounds = arrangement.pieces(x.shape, _whole(sections), axis, even)
+    except MXNetError as error:
+        raise blame("split", error) from None
+    return [x[(*[slice(None)] * axis, slice(*ends))] for ends in bounds]
+
+
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
-    """Copies of the pieces of an axis: some number of equal ones, or cut at some positions."""
-    return apply(arrangement.split, (ary,), (_whole(indices_or_sections), axis, True))
+    """Views of the pieces of an axis: some number of equal ones, or cut at some positions."""
+    return _split(ary, indices_or_sections, axis, True)
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
     """`split`, but the first pieces may be one longer than the rest."""
-    return apply(arrangement.split, (ary,), (_whole(indices_or_sections), axis, False))
+    return _split(ary, indices_or_sections, axis, False)
 
 
 def vsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
@@ -206,7 +217,7 @@ def vsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
 
 def hsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
     """`split` along the second axis, or the only one."""
-    return apply(arrangement.split, (ary,), (_whole(indices_or_sections), None, True))
+    return _split(ary, indices_or_sections, None, True)
 
 
 def dsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:

@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy
 
 from ndengine.errors import ArgumentError, DTypeError
-from ndengine.frontend.array import Array
-from ndengine.imperative import binary_operator
+from ndengine.frontend.array import Array, shown
+from ndengine.frontend.indexing import get_item
+from ndengine.imperative import binary_operator, invoke
 from ndengine.numpy import creation, interop, standard
 from ndengine.numpy.methods import NumpyMethods
 from ndengine.ops import elementwise
@@ -39,6 +40,13 @@ class ndarray(NumpyMethods, Array):
     __lt__, __le__ = binary_operator(elementwise.less), binary_operator(elementwise.less_equal)
     __gt__ = binary_operator(elementwise.greater)
     __ge__ = binary_operator(elementwise.greater_equal)
+
+    def __getitem__(self, key: Any) -> Any:
+        """One element is a copy, as NumPy's scalars are; so `a[0], a[1] = a[1], a[0]` swaps."""
+        part = get_item(self, key)
+        if part._spec.ndim or key is ... or (type(key) is tuple and any(k is ... for k in key)):
+            return part
+        return invoke(elementwise.copy, (part,))
 
     def __contains__(self, value: Any) -> bool:
         return (found := self == value) is not False and bool(found.any())
@@ -108,9 +116,11 @@ class ndarray(NumpyMethods, Array):
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return interop.array_function(func, types, args, kwargs)
 
+    @shown
     def __str__(self) -> str:
         return str(self.asnumpy()) + ("" if self.device is cpu() else f" @{self.device}")
 
+    @shown
     def __repr__(self) -> str:
         text = numpy.array2string(self.asnumpy(), separator=", ", prefix="array(")
         if not self.size and self.shape != (0,):

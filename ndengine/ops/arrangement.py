@@ -146,14 +146,22 @@ def split(x: Node, *, sections: Ints, axis: int | None = 0, even: bool = True) -
     Unless `even`, the first pieces may be one longer than the rest. An axis of None means the
     second axis, or the only one.
     """
-    axis = normal_axis(int(x.ndim > 1) if axis is None else axis, x.ndim)
-    size = x.shape[axis]
+    axis, bounds = pieces(x.shape, sections, axis, even)
+    return [along(x, axis, *ends) for ends in bounds]
+
+
+def pieces(
+    shape: Sequence[int], sections: Ints, axis: int | None, even: bool
+) -> tuple[int, list[tuple[int, int]]]:
+    """The axis that `split` cuts, and where each piece starts and stops."""
+    axis = normal_axis(int(len(shape) > 1) if axis is None else axis, len(shape))
+    size = shape[axis]
     if not isinstance(sections, Sequence):
         if sections < 1 or (even and size % sections):
-            raise ShapeError(f"cannot cut axis {axis} of {x.shape} into {sections} equal pieces.")
+            raise ShapeError(f"cannot cut axis {axis} of {shape} into {sections} equal pieces.")
         length, longer = divmod(size, sections)
         sections = [k * length + min(k, longer) for k in range(1, sections)]
-    return [along(x, axis, *ends) for ends in itertools.pairwise((0, *sections, size))]
+    return axis, list(itertools.pairwise((0, *sections, size)))
 
 
 @composite(samples=[Sample(floats(2, 3), axis=1, expect=lambda x: list(x.T))])

@@ -13,7 +13,7 @@ import numpy
 from ndengine import conversion
 from ndengine import numpy as np
 from ndengine.errors import ShapeError
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import NDArray, class_for
 from ndengine.optimizer.base import leaves
 from ndengine.storage.device import cpu
 
@@ -26,7 +26,8 @@ def from_host(values: Any, cls: type[NDArray], dtype: Any = None) -> Any:
 
 
 def _class_of(sample: Any) -> type[NDArray]:
-    return next((type(x) for x in leaves(sample) if isinstance(x, NDArray)), np.ndarray)
+    arrays = (x for x in leaves(sample) if isinstance(x, NDArray))
+    return next((class_for(type(x), x._spec.dense()) for x in arrays), np.ndarray)
 
 
 def _on_host(sample: Any) -> Any:

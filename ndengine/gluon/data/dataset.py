@@ -106,6 +106,8 @@ class ArrayDataset(Dataset):
         columns = self._columns()
         if not all(isinstance(x, NDArray | numpy.ndarray) and x.dtype != object for x in columns):
             return None
+        if any(getattr(x, "stype", "default") != "default" for x in columns):
+            return None
         cls = next((type(x) for x in columns if isinstance(x, NDArray)), np.ndarray)
 
         def gather(indices: Sequence[int]) -> Any:
