@@ -53,6 +53,11 @@ __all__ = [
 
 #: What is imported at first use: {name: module, or "module:member"}.
 _LAZY = {
+    "io": "io", "runtime": "runtime", "error": "errors", "rnd": "random", "numpy_extension": "npx",
+    **{name: f"util:{name}" for name in (
+        "is_np_default_dtype", "np_default_dtype", "use_np_array", "use_np_default_dtype",
+        "use_np_shape",
+    )},
     "sym": "symbol", "visualization": "viz", "AttrScope": "attribute:AttrScope",
     "executor": "symbol.executor", "alias_as_mxnet": "aliasing:alias_as_mxnet", "model": "model",
     **{name: name for name in (

@@ -11,6 +11,7 @@ from ndengine.nd.functions import array
 from ndengine.nd.ndarray import NDArray
 from ndengine.storage.device import Device, current_device, num_gpus
 from ndengine.storage.spec import Shape
+from ndengine.util import use_np as use_np
 
 #: The default relative and absolute tolerance of each float.
 _TOLERANCES = {
@@ -133,3 +134,66 @@ def rand_ndarray(
         kept = np.random.random(shape if stype == "csr" else shape[:1])
         values[kept >= (np.random.random() if density is None else density)] = 0
     return array(values, ctx, dtype).tostype(stype)
+
+
+def _by_name(names: list[str], values: Any) -> dict[str, Any]:
+    return dict(values if isinstance(values, dict) else zip(names, values, strict=True))
+
+
+def _bound(sym: Any, location: Any, aux_states: Any, ctx: Any, dtype: Any, req: Any) -> Any:
+    """An executor on copies of some values. Its gradients start as zeros."""
+    args, states = (
+        {name: array(x, ctx, dtype) for name, x in _by_name(names, values).items()}
+        for names, values in (
+            (sym.list_arguments(), location),
+            (sym.list_auxiliary_states(), aux_states or {}),
+        )
+    )
+    grads = {name: x.zeros_like() for name, x in args.items()}
+    return sym.bind(ctx or current_device(), args, grads, req, states)
+
+
+def check_symbolic_forward(
+    sym: Any,
+    location: Any,
+    expected: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    aux_states: Any = None,
+    ctx: Device | None = None,
+    equal_nan: bool = False,
+    dtype: Any = np.float32,
+) -> list[Any]:
+    """Assert that a symbol has the `expected` outputs at `location`. Each is a list or a dict."""
+    names = sym.list_outputs()
+    outputs = _bound(sym, location, aux_states, ctx, dtype, "null").forward()
+    wanted = [expected[name] for name in names] if isinstance(expected, dict) else expected
+    for name, found, value in zip(names, outputs, wanted, strict=True):
+        assert_almost_equal(found, value, rtol, atol, (name, "expected"), equal_nan)
+    return outputs
+
+
+def check_symbolic_backward(
+    sym: Any,
+    location: Any,
+    out_grads: Any,
+    expected: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    aux_states: Any = None,
+    grad_req: Any = "write",
+    ctx: Device | None = None,
+    *,
+    equal_nan: bool = False,
+    dtype: Any = np.float32,
+) -> dict[str, Any]:
+    """Assert that the arguments of a symbol get the `expected` gradients, and return those."""
+    executor = _bound(sym, location, aux_states, ctx, dtype, grad_req)
+    executor.forward(is_train=True)
+    seeds = {} if out_grads is None else _by_name(sym.list_outputs(), out_grads)
+    executor.backward({name: array(x, ctx, dtype) for name, x in seeds.items()} or None)
+    grads = {name: x for name, x in executor.grad_dict.items() if x is not None}
+    for name, value in _by_name(sym.list_arguments(), expected).items():
+        if executor.grad_dict[name] is not None:
+            assert_almost_equal(grads[name], value, rtol, atol, (name, "expected"), equal_nan)
+    return grads

@@ -22,7 +22,6 @@ _MERGED = frozenset(
         "gluon.rnn.rnn_layer", "optimizer.optimizer", "optimizer.updater",
     )
 )  # fmt: skip
-_RENAMED = {"mxnet.numpy_extension": "npx", "mxnet.rnd": "random"}
 
 
 def _counterpart(name: str) -> Any:
@@ -32,7 +31,7 @@ def _counterpart(name: str) -> Any:
     if name in _MERGED:
         return parent
     # The attribute comes first: `mxnet.ndarray` is `nd`, and not the module of the handle.
-    member = getattr(parent, _RENAMED.get(name, last), None)
+    member = getattr(parent, last, None)
     if isinstance(member, type(sys)):
         return member
     own = f"{parent.__name__}.{last}"

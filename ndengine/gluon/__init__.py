@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from ndengine.gluon import data, loss, metric, nn, rnn, utils
+from ndengine.gluon import contrib, data, loss, metric, nn, rnn, utils
 from ndengine.gluon.block import Block, HybridBlock
 from ndengine.gluon.legacy import ParameterDict
 from ndengine.gluon.parameter import Constant, DeferredInitializationError, Parameter
@@ -11,7 +11,7 @@ from ndengine.gluon.trainer import Trainer
 
 __all__ = [
     "Block", "Constant", "DeferredInitializationError", "HybridBlock", "Parameter",
-    "ParameterDict", "Trainer", "data", "loss", "metric", "nn", "rnn", "utils",
+    "ParameterDict", "Trainer", "contrib", "data", "loss", "metric", "nn", "rnn", "utils",
 ]  # fmt: skip
 
 

@@ -32,6 +32,7 @@ from ndengine.ndarray import NDArray, is_deferred
 from ndengine.ops.node import Graph
 from ndengine.optimizer.base import leaves
 from ndengine.storage.device import cpu
+from ndengine.util import is_np_array
 
 _put = object.__setattr__
 _ABSENT = object()
@@ -326,10 +327,10 @@ class Block(SavedBlock):
     def _complete_parameters(self, args: Sequence[Any], first: NDArray | None) -> None:
         if self._lacks_shapes():
             self.infer_shape(*args)
-            if first is not None and not isinstance(first, np.ndarray):
-                for parameter in self._reg_params.values():  # `nd` arrays in, `nd` arrays out
-                    parameter._use_class(type(first))
+        classic = first is not None and not isinstance(first, np.ndarray) and not is_np_array()
         for parameter in self._reg_params.values():
+            if classic:  # `nd` arrays in, `nd` arrays out
+                parameter._use_class(np.ndarray.classic)
             parameter._finish_deferred_init()
 
     def _has_other_devices(self) -> bool:

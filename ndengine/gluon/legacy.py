@@ -25,7 +25,9 @@ from ndengine.formats.arrays import File
 from ndengine.gluon import loading
 from ndengine.gluon.parameter import Constant, Devices, Parameter, shape_is_known
 from ndengine.ndarray import NDArray
+from ndengine.numpy import ndarray
 from ndengine.optimizer.base import leaves
+from ndengine.util import is_np_array
 
 
 @functools.cache
@@ -297,6 +299,12 @@ class LegacyBlock:
         return parameter
 
     def _call_hybrid_forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        # Under `use_np`, the method is wrapped. Otherwise it counts on reshape codes and the like.
+        if type(x) is ndarray and not (
+            is_np_array() or hasattr(self.hybrid_forward, "__wrapped__")
+        ):
+            x, *rest = (y.as_nd_ndarray() if type(y) is ndarray else y for y in (x, *args))
+            args = tuple(rest)
         first = x[0] if isinstance(x, list | tuple) and x else x
         values = {name: p.beside(first) for name, p in self._reg_params.items()}
         return self.hybrid_forward(functions_for(first), x, *args, **kwargs, **values)

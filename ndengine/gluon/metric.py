@@ -435,6 +435,13 @@ class CrossEntropy(EvalMetric):
         return -numpy.log(pred[numpy.arange(len(label)), label] + self.eps)
 
 
+@alias("nll_loss", "nll-loss")
+class NegativeLogLikelihood(CrossEntropy):
+    """MXNet 1's other name for `CrossEntropy`."""
+
+    _default_name = "nll-loss"
+
+
 @register
 class Perplexity(CrossEntropy):
     """The exponential of the cross-entropy."""

@@ -9,6 +9,7 @@ from ndengine.frontend.calls import as_shape
 from ndengine.frontend.indexing import get_item
 from ndengine.imperative import binary_operator, invoke, invoke_into
 from ndengine.nd.calls import operator_function
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import shape as shape_ops
 from ndengine.ops.classic import METHODS, TABLE
 from ndengine.ops.classic.shapes import reshaped_view
@@ -107,3 +108,6 @@ Array.classic = NDArray
 for _name in METHODS:
     if _name not in vars(NDArray):
         setattr(NDArray, _name, operator_function(_name, NDArray))
+    # Loaders and parameters may hand `np` arrays to a program that was written for `nd` ones.
+    if not hasattr(ndarray, _name):
+        setattr(ndarray, _name, getattr(NDArray, _name))

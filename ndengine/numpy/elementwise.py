@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy
@@ -13,6 +14,7 @@ from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
 from ndengine.numpy import multiarray
 from ndengine.numpy.calls import NUMBERS, apply, named
+from ndengine.numpy.interop import ufunc_method
 from ndengine.ops import (
     arithmetic,
     elementwise,
@@ -78,6 +80,8 @@ def _binary(op: Op) -> _Binary:
             return invoke(op, (x1, x2))
         return _ufunc(op, (x1, x2), out, **kwargs)
 
+    for method in ("accumulate", "at", "outer", "reduce", "reduceat"):
+        setattr(function, method, functools.partial(ufunc_method, op.name, method))
     return named(function, op.name, op.doc)
 
 

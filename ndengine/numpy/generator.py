@@ -29,17 +29,15 @@ class Generator:
     part of a graph, and `np.random.seed` does not affect it.
     """
 
-    def __init__(self, source: numpy.random.Generator) -> None:
+    def __init__(self, source: Any) -> None:
         self._source = source
 
     def __dir__(self) -> list[str]:
-        others = ("bit_generator", "bytes", "spawn")
-        return [
-            name for name in dir(numpy.random.Generator) if name[0] != "_" and name not in others
-        ]
+        others = ("bit_generator", "bytes", "spawn", "get_state", "set_state")
+        return [name for name in dir(self._source) if name[0] != "_" and name not in others]
 
     def __getattr__(self, name: str) -> Callable[..., ndarray]:
-        if name not in dir(self):
+        if name[0] == "_" or name not in dir(self):
             raise AttributeError(f"a Generator has no method called {name!r}.")
         return functools.update_wrapper(
             functools.partial(self._draw, name), getattr(self._source, name)
@@ -68,6 +66,24 @@ class Generator:
             x[...] = self._draw("permutation", x, axis)  # type: ignore[index]
         else:
             self._source.shuffle(x, axis)
+
+
+class RandomState(Generator):
+    """A `Generator` with the methods and the numbers of `numpy.random.RandomState(seed)`."""
+
+    def __init__(self, seed: Any = None) -> None:
+        super().__init__(numpy.random.RandomState(_plain(seed)))
+
+    def seed(self, seed: Any = None) -> None:
+        """Start again from a seed."""
+        self._source.seed(_plain(seed))
+
+    def shuffle(self, x: Any) -> None:  # type: ignore[override]
+        """Put the rows of an array, or the items of a list, in random order, in place."""
+        if isinstance(x, NDArray):
+            x[...] = self._draw("permutation", x)  # type: ignore[index]
+        else:
+            self._source.shuffle(x)
 
 
 def default_rng(seed: Any = None) -> Generator:

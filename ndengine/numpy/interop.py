@@ -130,11 +130,19 @@ def in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[st
     result = function(*unwrapped(args), **{key: unwrapped(x) for key, x in kwargs.items()})
     results = result if isinstance(result, list | tuple) else [result]
     numbers = [x for x in results if isinstance(x, numpy.ndarray | numpy.generic | float)]
-    check_no_gradient(name, [x for x, _ in copies], numbers)
-    for x, values in copies:
-        if values.tobytes() != x._data.tobytes():
-            x[...] = values
+    changed = [(x, values) for x, values in copies if values.tobytes() != x._data.tobytes()]
+    check_no_gradient(name, [x for x, _ in copies], numbers + [values for _, values in changed])
+    for x, values in changed:
+        x[...] = values
     return result
+
+
+def ufunc_method(name: str, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Have NumPy compute a call such as `add.at` or `maximum.accumulate`. It has no gradient."""
+    result = in_numpy(f"{name}.{method}", getattr(getattr(numpy, name), method), args, kwargs)
+    if result is None or kwargs.get("out") is not None:
+        return kwargs.get("out")
+    return array(result, result.dtype, args[0].device if isinstance(args[0], NDArray) else None)
 
 
 def _counterpart(function: Any) -> Any:

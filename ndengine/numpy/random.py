@@ -16,7 +16,7 @@ from ndengine.errors import ArgumentError, DTypeError, blame
 from ndengine.frontend.calls import as_shape, call, optional_dtype
 from ndengine.imperative import invoke, invoke_into
 from ndengine.ndarray import NDArray
-from ndengine.numpy.generator import Generator, default_rng
+from ndengine.numpy.generator import Generator, RandomState, default_rng
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import choices, decompositions
 from ndengine.ops import distributions as laws
@@ -28,7 +28,8 @@ from ndengine.storage.random import seed
 from ndengine.storage.spec import Shape
 
 __all__ = [
-    "Generator", "beta", "binomial", "chisquare", "choice", "default_rng", "dirichlet",
+    "Generator", "RandomState",
+    "beta", "binomial", "chisquare", "choice", "default_rng", "dirichlet",
     "exponential", "f", "gamma", "geometric", "gumbel", "laplace", "logistic", "lognormal",
     "multinomial", "multivariate_normal", "negative_binomial", "normal", "pareto", "permutation",
     "poisson", "power", "rand", "randint", "randn", "random", "random_sample", "rayleigh", "seed",

@@ -268,6 +268,56 @@ def lamb_update(
             size = keep(size, bound)
     trust = where((size == 0) | (length == 0), 1, size / length)
     return weight - lr * trust * direction, mean, var
+
+
+@_rule("mom", (0.9, 0.5, 0.0),
+       lambda w, g, m: (w + (m := 0.9 * m - 0.05 * g * np.sqrt(w @ w / (g @ g))), m))
+def lars_update(
+    weight: Node, grad: Node, mom: Node, lr: Node, wd: Node, rescale_grad: Node, momentum: Node,
+    eta: Node, epsilon: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node]:
+    """LARS (You and others, 2017): momentum, with lr times eta |w| / (|grad| + wd |w|)."""
+    size, length = sqrt(sum_(weight * weight)), absolute(rescale_grad) * sqrt(sum_(grad * grad))
+    trust = where((size == 0) | (length == 0), 1, eta * size / (length + wd * size + epsilon))
+    step = lr * trust * prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    mom = momentum * mom - step
+    return weight + mom, mom
+
+
+def _belief_witness(w: Any, g: Any, mean: Any, var: Any) -> tuple[Any, Any, Any]:
+    var = (var + (g - mean) ** 2 / 4) / 2 + 0.1
+    return w - 0.05 * (mean + g) / (np.sqrt(var) + 0.1), (mean + g) / 2, var
+
+
+@_rule("mean var", (0.5, 0.5, 0.1), _belief_witness)
+def adabelief_update(
+    weight: Node, grad: Node, mean: Node, var: Node, lr: Node, wd: Node, rescale_grad: Node,
+    beta1: Node, beta2: Node, epsilon: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node, Node]:
+    """AdaBelief (Zhuang and others, 2020): Adam with the variance about the moving mean."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    mean = _moved(mean, grad, beta1)
+    var = _moved(var, (grad - mean) * (grad - mean), beta2) + epsilon
+    return weight - lr * mean / (sqrt(var) + epsilon), mean, var
+
+
+def _ftml_witness(w: Any, g: Any, d: Any, v: Any, z: Any) -> tuple[Any, ...]:
+    new = 10 * np.sqrt(v + g * g)
+    z = (z + g + d * w) / 2 - new * w
+    return -z / new, new, (v + g * g) / 2, z
+
+
+@_rule("d v z", (0.5, 0.5, 0.0, 2.0), _ftml_witness)
+def ftml_update(
+    weight: Node, grad: Node, d: Node, v: Node, z: Node, lr: Node, wd: Node, rescale_grad: Node,
+    beta1: Node, beta2: Node, epsilon: Node, var_scale: Node, *, clip_gradient: Limit = None,
+) -> tuple[Node, Node, Node, Node]:
+    """Follow the moving leader (Zheng and Kwok, 2017). lr and var_scale hold the corrections."""
+    grad = prepared_gradient(weight, grad, wd, rescale_grad, clip_gradient)
+    v = _moved(v, grad * grad, beta2)
+    new = (sqrt(var_scale * v) + epsilon) / lr
+    z = _moved(z, grad, beta1) - (new - beta1 * d) * weight
+    return -z / new, new, v, z
 # fmt: on
 
 

@@ -2,9 +2,13 @@
 
 from ndengine.optimizer.base import Optimizer, Updater, create, get_updater, register
 from ndengine.optimizer.rules import (
+    FTML,
     LAMB,
+    LARS,
     NAG,
     SGD,
+    SGLD,
+    AdaBelief,
     AdaDelta,
     AdaGrad,
     Adam,
@@ -17,6 +21,7 @@ from ndengine.optimizer.rules import (
 )
 
 __all__ = [
-    "LAMB", "NAG", "SGD", "AdaDelta", "AdaGrad", "Adam", "AdamW", "Adamax", "Ftrl", "Nadam",
-    "Optimizer", "RMSProp", "Signum", "Updater", "create", "get_updater", "register",
+    "FTML", "LAMB", "LARS", "NAG", "SGD", "SGLD", "AdaBelief", "AdaDelta", "AdaGrad", "Adam",
+    "AdamW", "Adamax", "Ftrl", "Nadam", "Optimizer", "RMSProp", "Signum", "Updater", "create",
+    "get_updater", "register",
 ]  # fmt: skip

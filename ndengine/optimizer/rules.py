@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ndengine.numpy.random import normal
 from ndengine.ops import updates
 from ndengine.ops.registry import Op
-from ndengine.optimizer.base import Optimizer, register
+from ndengine.optimizer.base import Optimizer, Several, register
 
 Rule = tuple[Op, dict[str, Any]]
 Scalars = tuple[float, ...]
@@ -217,6 +218,88 @@ class LAMB(Adam):
         betas = self.beta1, self.beta2
         scales = [1 / (1 - beta**count) if self.bias_correction else 1.0 for beta in betas]
         return lr, wd, self.rescale_grad, *betas, self.epsilon, *scales
+
+
+@register
+class LARS(Optimizer):
+    """Momentum with a rate for each weight, from the ratio of its norm to its gradient's."""
+
+    _default_lr = 0.1
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        momentum: float = 0.0,
+        eta: float = 0.001,
+        epsilon: float = 1e-8,
+        **kwargs: Any,
+    ) -> None:
+        self.momentum, self.eta, self.epsilon = momentum, eta, kwargs.pop("eps", epsilon)
+        super().__init__(learning_rate=learning_rate, **kwargs)
+
+    def rule(self) -> Rule:
+        return updates.lars_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        return lr, wd, self.rescale_grad, self.momentum, self.eta, self.epsilon
+
+
+@register
+class AdaBelief(AdamW):
+    """Adam with the gradient's variance about its moving mean. Weight decay is as in `Adam`."""
+
+    def rule(self) -> Rule:
+        return updates.adabelief_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        _, *shared, rate = super().hyperparameters(lr, wd, count)
+        return rate, *shared
+
+
+@register
+class FTML(Adam):
+    """Follow the moving leader (Zheng and Kwok, 2017). The default rate is 0.0025."""
+
+    _default_lr = 0.0025
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        beta1: float = 0.6,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
+
+    def rule(self) -> Rule:
+        return updates.ftml_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        betas = self.beta1, self.beta2
+        first, second = (1 / (1 - beta**count) for beta in betas)
+        return lr * first, wd, self.rescale_grad, *betas, self.epsilon, second
+
+
+@register
+class SGLD(Optimizer):
+    """Langevin dynamics: half a step of SGD, plus noise whose variance is the rate, default 0.1."""
+
+    _default_lr = 0.1
+
+    def __init__(self, learning_rate: float | None = None, **kwargs: Any) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+
+    def rule(self) -> Rule:
+        return updates.sgd_update, {}
+
+    def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
+        return lr / 2, wd, self.rescale_grad
+
+    def step(self, indices: Several, weights: Several, grads: Several, states: Several) -> None:
+        super().step(indices, weights, grads, states)
+        for weight, lr in zip(weights, self._get_lrs(indices), strict=True):
+            weight += normal(0, math.sqrt(lr), weight.shape, weight.dtype, weight.device)
 
 
 @register

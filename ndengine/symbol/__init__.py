@@ -39,7 +39,7 @@ from ndengine.symbol.symbol import NumpySymbol, Symbol
 Variable, fromjson, pow = var, load_json, power
 np = numpy = Mirror(_np)
 npx = numpy_extension = Mirror(_npx)
-op, _internal = Operators("op"), Operators("_internal")
+op, sparse, _internal = Operators("op"), Operators("sparse"), Operators("_internal")
 contrib, linalg = Operators("contrib", "_contrib_"), Operators("linalg", "_linalg_")
 image, random = Operators("image", "_image_"), Mirror(_nd.random, Symbol)
 vars(np)["_Symbol"] = NumpySymbol
@@ -47,8 +47,8 @@ vars(np)["_Symbol"] = NumpySymbol
 __all__ = [
     "Executor", "Group", "NumpySymbol", "Symbol", "Variable", "arange", "contrib", "eye",
     "fromjson", "full", "hypot", "image", "linalg", "linspace", "load", "load_json", "maximum",
-    "minimum", "np", "npx", "ones", "op", "pow", "power", "random", "split_v2", "tracing",
-    "var", "zeros",
+    "minimum", "np", "npx", "ones", "op", "pow", "power", "random", "sparse", "split_v2",
+    "tracing", "var", "zeros",
 ]  # fmt: skip
 
 

@@ -1,0 +1,232 @@
+"""MXNet's data iterators. Unlike a `gluon.data.DataLoader`, one needs a `reset` after each epoch.
+
+>>> import ndengine as mx
+>>> [batch.pad for batch in mx.io.NDArrayIter(mx.nd.ones((5, 2)), batch_size=2)]
+[0, 0, 1]
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy
+
+from ndengine import nd
+from ndengine import numpy as np
+from ndengine.errors import ArgumentError, ShapeError, blame
+from ndengine.ndarray import NDArray
+
+__all__ = ["CSVIter", "DataBatch", "DataDesc", "DataIter", "NDArrayIter", "ResizeIter"]
+
+
+class DataDesc(collections.namedtuple("DataDesc", "name shape")):
+    """The pair `(name, shape)` of an input, which also knows its `dtype` and `layout`."""
+
+    dtype: Any
+    layout: str
+
+    def __new__(
+        cls, name: str, shape: Sequence[int], dtype: Any = numpy.float32, layout: str = "NCHW"
+    ) -> Self:
+        desc = super().__new__(cls, name, shape)
+        desc.dtype, desc.layout = dtype, layout
+        return desc
+
+    @staticmethod
+    def get_batch_axis(layout: str | None) -> int:
+        """Where "N" is in a layout, or -1."""
+        return 0 if layout is None else layout.find("N")
+
+
+@dataclass(eq=False)
+class DataBatch:
+    """Lists of `data` and `label` arrays, whose last `pad` samples only fill the batch."""
+
+    data: Any
+    label: Any = None
+    pad: int | None = None
+    index: Any = None
+    bucket_key: Any = None
+    provide_data: Any = None
+    provide_label: Any = None
+
+
+class DataIter:
+    """The base of the iterators. A subclass defines `next`, or `iter_next` and the getters."""
+
+    def __init__(self, batch_size: int = 0) -> None:
+        self.batch_size = batch_size
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> DataBatch:
+        return self.next()
+
+    def next(self) -> DataBatch:
+        """The next batch. At the end of the epoch, this raises `StopIteration`."""
+        if not self.iter_next():
+            raise StopIteration
+        return DataBatch(self.getdata(), self.getlabel(), self.getpad(), self.getindex())
+
+    def reset(self) -> None:
+        """Start a new epoch."""
+
+    def iter_next(self) -> bool:
+        """Move to the next batch, and say whether there is one."""
+        raise NotImplementedError(f"{type(self).__name__} must define `next` or `iter_next`.")
+
+    def getdata(self) -> Any:
+        """The current batch's `data`."""
+
+    def getlabel(self) -> Any:
+        """The current batch's `label`."""
+
+    def getpad(self) -> Any:
+        """The current batch's `pad`."""
+
+    def getindex(self) -> Any:
+        """The current batch's `index`."""
+
+
+def _named(arrays: Any, name: str) -> list[tuple[str, Any]]:
+    """None, an array, or a list or dict of arrays, as pairs of a name and an array."""
+    if not isinstance(arrays, Mapping):
+        given = [] if arrays is None else arrays if isinstance(arrays, list) else [arrays]
+        pairs = [(name if len(given) == 1 else f"_{k}_{name}", x) for k, x in enumerate(given)]
+    elif isinstance(arrays, collections.OrderedDict):
+        pairs = list(arrays.items())
+    else:
+        pairs = sorted(arrays.items())
+    return [(key, x if isinstance(x, NDArray) else nd.array(x)) for key, x in pairs]
+
+
+class NDArrayIter(DataIter):
+    """Batches from an array, or a list or dict of them. NumPy data gives `nd` arrays.
+
+    `last_batch_handle` deals with samples that are left over: "pad" fills their batch from the
+    start, "discard" drops them, and "roll_over" puts them first in the next epoch.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        last_batch_handle: str = "pad",
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+        layout: str = "NCHW",
+    ) -> None:
+        super().__init__(batch_size)
+        self.data, self.label = _named(data, data_name), _named(label, label_name)
+        lengths = [len(x) for _, x in self.data + self.label]
+        if len(set(lengths)) != 1:
+            raise ShapeError(f"NDArrayIter: expected arrays of one length, got lengths {lengths}.")
+        if batch_size < 1 or last_batch_handle not in ("pad", "discard", "roll_over"):
+            raise ArgumentError(
+                "NDArrayIter: it needs a positive batch_size and 'pad', 'discard' or 'roll_over';"
+                f" got {batch_size} and {last_batch_handle!r}."
+            )
+        self.num_data, self.shuffle, self.last_batch_handle = lengths[0], shuffle, last_batch_handle
+        self.provide_data, self.provide_label = (
+            [DataDesc(name, (batch_size, *x.shape[1:]), x.dtype.type, layout) for name, x in named]
+            for named in (self.data, self.label)
+        )
+        self.hard_reset()
+
+    def hard_reset(self) -> None:
+        """Start a new epoch, without any samples that would have rolled over."""
+        self._order, self._end = numpy.arange(0), 0
+        self.reset()
+
+    def reset(self) -> None:
+        left = self._order[self._end :]
+        rolls = self.last_batch_handle == "roll_over" and len(left) < self.batch_size
+        count = self.num_data
+        order = np.random.permutation(count).asnumpy() if self.shuffle else numpy.arange(count)
+        self._order, self._end = numpy.concatenate([left, order]) if rolls else order, 0
+
+    def iter_next(self) -> bool:
+        needed = 1 if self.last_batch_handle == "pad" else self.batch_size
+        if self._end + needed > len(self._order):
+            return False
+        self._end += self.batch_size
+        return True
+
+    def _batch(self, named: list[tuple[str, Any]]) -> list[Any]:
+        rows = self._order.take(range(self._end - self.batch_size, self._end), mode="wrap")
+        return [
+            x[rows] if x.stype == "default" else nd.take(x, nd.array(rows, x.device, "int64"))
+            for _, x in named
+        ]
+
+    def getdata(self) -> list[Any]:
+        return self._batch(self.data)
+
+    def getlabel(self) -> list[Any]:
+        return self._batch(self.label)
+
+    def getpad(self) -> int:
+        return max(0, self._end - len(self._order))
+
+
+class CSVIter(NDArrayIter):
+    """Batches from files of numbers, with a sample on each line. They are read whole, at once.
+
+    Without `label_csv`, the labels are zeros. The last batch is padded from the start.
+    """
+
+    def __init__(
+        self,
+        data_csv: Any,
+        data_shape: Sequence[int],
+        batch_size: int,
+        label_csv: Any = None,
+        label_shape: Sequence[int] = (1,),
+        dtype: Any = "float32",
+        **names: str,
+    ) -> None:
+        def read(file: Any, shape: Sequence[int]) -> Any:
+            try:
+                rows = numpy.loadtxt(file, dtype, delimiter=",", ndmin=2)
+            except (OSError, ValueError) as error:
+                raise blame("CSVIter", error) from None
+            if rows.shape[1] != math.prod(shape):
+                raise ShapeError(f"CSVIter: {file} has {rows.shape[1]} columns, for shape {shape}.")
+            return nd.array(rows.reshape(-1, *shape), dtype=dtype)
+
+        data = read(data_csv, data_shape)
+        label = nd.zeros((len(data), 1)) if label_csv is None else read(label_csv, label_shape)
+        label = label.reshape(-1) if label.shape[1:] == (1,) else label
+        super().__init__(data, label, batch_size, False, "pad", **names)
+
+
+class ResizeIter(DataIter):
+    """Epochs of `size` batches from another iterator, which is reset whenever it runs out."""
+
+    def __init__(self, data_iter: Any, size: int, reset_internal: bool = True) -> None:
+        super().__init__(data_iter.batch_size)
+        self.data_iter, self.size, self.reset_internal = data_iter, size, reset_internal
+        self.provide_data, self.provide_label = data_iter.provide_data, data_iter.provide_label
+        self._given = 0
+
+    def reset(self) -> None:
+        self._given = 0
+        if self.reset_internal:
+            self.data_iter.reset()
+
+    def next(self) -> DataBatch:
+        if self._given == self.size:
+            raise StopIteration
+        self._given += 1
+        try:
+            return self.data_iter.next()
+        except StopIteration:
+            self.data_iter.reset()
+            return self.data_iter.next()
