@@ -106,10 +106,16 @@ def _write_inline(plan: Plan, operands: Sequence[Any], buffers: Sequence[Any]) -
                 return None
         for k in plan.written:
             storage_of(operands[k]).version += 1
-        try:
-            return plan.run(*buffers)
-        except Exception as error:  # the stores come last, so the operands are as they were
-            raise blame(plan.call.op.name, error) from error
+        if plan.exec_type is not ExecType.kLocal:
+            return _run_writing(plan, buffers)
+    return _run_writing(plan, buffers)  # its kernels may wait for other threads
+
+
+def _run_writing(plan: Plan, buffers: Sequence[Any]) -> Any:
+    try:
+        return plan.run(*buffers)
+    except Exception as error:  # the stores come last, so the operands are as they were
+        raise blame(plan.call.op.name, error) from error
 
 
 def _allocate(plan: Plan, cls: type[NDArray]) -> list[NDArray]:

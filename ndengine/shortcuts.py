@@ -143,6 +143,8 @@ def _build(
 def is_due(plan: Plan) -> bool:
     """Count a call that took the general path, and say whether to make a shortcut for it."""
     plan.calls += 1
+    if plan.written and plan.exec_type is engine.ExecType.kLocal:
+        return False  # a shortcut would run it under the engine's lock
     return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline and not plan.holdable
 
 

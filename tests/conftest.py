@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ndengine as mx
+from ndengine.extension.registration import declarations
+from ndengine.symbol import backends
 
 settings.register_profile(
     "seeded",
@@ -22,3 +24,17 @@ def settled_engine():
     yield
     with contextlib.suppress(mx.MXNetError):
         mx.engine.wait_for_all()
+
+
+@pytest.fixture
+def extensions():
+    """Remove the operators and backends that a test registers."""
+    tables = backends.partitioners, backends.graph_passes, mx.passes.registry
+    before = [dict(table) for table in tables]
+    kept = {*declarations, "Custom"}
+    yield
+    for name in declarations.keys() - kept:
+        mx.extension.unregister(name)
+    for table, contents in zip(tables, before, strict=True):
+        table.clear()
+        table.update(contents)

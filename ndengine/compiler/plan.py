@@ -114,7 +114,9 @@ class Plan(Program):
         ]
         self.output = self.outputs[0] if self.outputs else None
         self.sparse = any(spec.stype != "default" for spec in (*call.specs, *self.outputs))
-        self.exec_type = op.exec_type
+        # A write that runs inline holds the engine's lock, under which a kernel could not wait.
+        local = (x.exec_type is ExecType.kLocal or (x.foreign and self.written) for x in self.ops)
+        self.exec_type = ExecType.kLocal if any(local) else op.exec_type
         if self.exec_type is ExecType.kAsync and (self.written or self.generated_kernels):
             self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
         cheap = self.nanoseconds < WORKER_FROM and self.exec_type is not ExecType.kAsync

@@ -73,6 +73,7 @@ class Program:
         graph = layout.primitives(graph)
         everything = ordered(graph.results)
         used = set(everything)
+        self.ops = {node.op for node in everything if node.op is not None}
         _warn_of_fallbacks(name, everything)
         #: The positions of the inputs whose values matter, and not just their shapes.
         self.reads = {k for k, x in enumerate(graph.inputs) if x in used}

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -373,6 +374,8 @@ class HybridBlock(Block):
     _symbol: Any = None
     #: Maps each traced graph to the one that is compiled.
     _rewrite: Callable[[Graph], Graph] | None = None
+    #: The arguments for `optimize_for` that `hybridize` has left for the next call.
+    _before_call: dict[str, Any] | None = None
 
     class OptConstraint:
         """`with` blocks that keep an optimisation away from part of a `forward`."""
@@ -400,14 +403,49 @@ class HybridBlock(Block):
         inline_limit: int = 2,
         forward_bulk_size: int | None = None,
         backward_bulk_size: int | None = None,
+        *,
+        backend: str | None = None,
+        backend_opts: Mapping[str, Any] | None = None,
+        clear: bool = True,
     ) -> None:
         """Run as one compiled op from now on; or, if not `active`, op by op again.
 
         The other flags tune MXNet's executor and change no result. They have no effect here, where
-        every graph has fixed shapes and planned memory.
+        every graph has fixed shapes and planned memory. As in MXNet 1, a `backend` has the next
+        call start with `optimize_for`.
         """
+        pending = {"backend": backend, "backend_opts": backend_opts, "clear": clear}
+        _put(self, "_before_call", pending if active and backend else None)
+        _put(self, "_special", True)
         _put(self, "_cached_op", _Compiled(self, self._rewrite) if active else None)
         super().hybridize(active)
+
+    def _call_specially(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._before_call and thread.modes.intercept is None:
+            self.optimize_for(*args, **self._before_call)
+        return super()._call_specially(args, kwargs)
+
+    def optimize_for(
+        self, x: Any, *args: Any, backend: str | None = None, clear: bool = False, **options: Any
+    ) -> None:
+        """Hybridize, and from now on run what an extension's `backend` makes of the graph.
+
+        The graph is traced for these inputs, but not run. Optimisations add up, unless `clear`
+        undoes the earlier ones. The options are those of `hybridize`, and the backend's own.
+        """
+        optimizing = importlib.import_module("ndengine.gluon.optimizing")
+        options |= options.pop("backend_opts", None) or {}
+        tuning = inspect.signature(HybridBlock.hybridize).parameters
+        flags = {key: options.pop(key) for key in list(options) if key in tuning}
+        self._before_call = None
+        if clear:
+            optimizing.clear(self)
+        if backend is not None:
+            optimizing.optimize(self, (x, *args), backend, options)
+        self.hybridize(**flags)
+        self._changed()
+        if self._symbol is None:  # show `export` the inputs
+            self(x, *args)
 
     def export(
         self, path: FileName | None, epoch: int = 0, remove_amp_cast: bool = True

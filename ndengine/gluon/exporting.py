@@ -90,7 +90,8 @@ def export(block: Any, path: FileName | None, epoch: int, remove_amp_cast: bool)
             " symbol and pass it to `amp.convert_symbol`."
         )
     if block._symbol is not None:
-        symbol, inputs, held = block._symbol, dict[str, Any](), block._parameters_by_path()
+        symbol, inputs = block._symbol, dict[str, Any]()
+        held = {**block.collect_params(), **block._parameters_by_path()}
     else:
         held = {name: p for name, p in block.collect_params().items() if p._arrays}
         try:

@@ -17,7 +17,8 @@ import numpy as np
 from ndengine.errors import ArgumentError, UnsupportedError
 from ndengine.graph.own_ops import OWN_OPS
 from ndengine.graph.vertex import Vertex
-from ndengine.ops.classic import Classic
+from ndengine.ops.classic import Bound, Classic
+from ndengine.ops.classic.table import BODY
 from ndengine.ops.node import registry
 from ndengine.ops.registry import Op
 from ndengine.storage import dtypes
@@ -91,6 +92,8 @@ def shown_attrs(vertex: Vertex) -> dict[str, str]:
     op = vertex.op
     if op is None:
         return {}
+    if isinstance(op, Bound):
+        return {key: text for key, text in op.texts.items() if key != BODY}
     hidden = ("train", "device") if isinstance(op, Classic) else ()
     return {
         key: f"<{len(value)} bytes>" if isinstance(value, bytes) else str(value)

@@ -15,7 +15,9 @@ from ndengine.graph.probing import REFUSALS
 from ndengine.graph.shape_inference import has_open_shape
 from ndengine.graph.spelling import is_mxnets
 from ndengine.graph.vertex import Entry, Vertex, walk
-from ndengine.ops.classic import TABLE, Classic, is_annotation, output_count, parse_attrs
+from ndengine.ops.classic import TABLE, Bound, Classic, is_annotation, output_count, parse_attrs
+from ndengine.ops.classic.attributes import attribute_texts
+from ndengine.ops.classic.table import BODY
 from ndengine.ops.families import Reduction
 from ndengine.ops.indexing import window_update
 from ndengine.ops.registry import Op
@@ -73,6 +75,8 @@ def _op_and_attrs(vertex: Vertex, exact: bool, numpy_shapes: bool) -> tuple[str,
     op = vertex.op
     if op is None:
         return "null", {}
+    if isinstance(op, Bound):
+        return op.name, {k: x for k, x in shown_attrs(vertex).items() if k not in vertex.notes}
     if is_mxnets(vertex) and not exact:
         insisted = _INSISTED | ({"axis"} if vertex.kind == "_npi_flip" else set())
         attrs = {key: str(x) for key, x in vertex.named_attrs.items() if key in insisted}
@@ -94,7 +98,7 @@ def _op_and_attrs(vertex: Vertex, exact: bool, numpy_shapes: bool) -> tuple[str,
 
 def _needs_numpy_shapes(vertex: Vertex) -> bool:
     if not isinstance(vertex.op, Classic):
-        return vertex.op is not None
+        return vertex.op is not None and not isinstance(vertex.op, Bound)
     return vertex.kind.startswith("_np") or with_open_shape(vertex) is not vertex
 
 
@@ -117,6 +121,8 @@ def dumps(outputs: Sequence[Entry], *, exact: bool = False, numpy_shapes: bool =
         node["inputs"] = [[place[x.vertex], x.number, 0] for x in vertex.entries]
         if vertex.after:
             node["control_deps"] = [place[x] for x in vertex.after]
+        if isinstance(vertex.op, Bound) and BODY in vertex.op.texts:
+            node["subgraphs"] = [parse_json(vertex.op.texts[BODY])]
         nodes.append(json.dumps(node))
     versions = {"mxnet_version": 20000, "ndengine_format": FORMAT, "is_np_shape": int(numpy_shapes)}
     rest = {
@@ -177,6 +183,11 @@ class _Reader:
             vertex = Vertex(None, name)
         elif node["op"].startswith(_OWN):
             vertex = _own_call(op, name, inputs, texts, notes)
+        elif isinstance(op, Classic) and op.bind is not None:
+            for body in _expect(node.get("subgraphs", []), list, "its subgraphs")[:1]:
+                # Written afresh, so that its variables come in the order of the node's inputs.
+                texts[BODY] = dumps(loads(json.dumps(body)))
+            vertex = bound_call(op.bind(attribute_texts(texts | notes)), name, inputs)
         else:
             vertex = self._mxnet_call(TABLE[node["op"]], name, inputs, texts)
         if not self.exact:
@@ -205,6 +216,13 @@ class _Reader:
             raise ArgumentError(f"its inputs are {list(vertex.slots)}, but it has {len(inputs)}.")
         vertex.inputs = tuple(inputs)
         return vertex if self.versions.get("is_np_shape") else with_open_shape(vertex)
+
+
+def bound_call(op: Bound, name: str, inputs: Sequence[Entry]) -> Vertex:
+    """A vertex for an extension's operator."""
+    if len(inputs) != len(op.slots):
+        raise ArgumentError(f"its inputs are {list(op.slots)}, but it has {len(inputs)}.")
+    return Vertex(op, name, tuple(inputs), op.pack(), op.count)
 
 
 def _own_call(

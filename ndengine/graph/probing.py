@@ -17,7 +17,7 @@ import numpy as np
 from ndengine import settings
 from ndengine.errors import MXNetError, TraceError
 from ndengine.graph.vertex import Entry, Vertex
-from ndengine.ops.classic import Classic, output_count
+from ndengine.ops.classic import Bound, Classic, output_count
 from ndengine.ops.families import Composite, Elementwise, Reduction, View
 from ndengine.ops.registry import CACHE_LIMIT, Attrs, Op, call_by_name
 from ndengine.storage import dtypes, random
@@ -172,7 +172,7 @@ def declared_result(op: Op | None) -> str:
 def count_outputs(vertex: Vertex) -> int:
     """How many outputs the op of a vertex has."""
     op = vertex.op
-    if isinstance(op, Classic):
+    if isinstance(op, Classic | Bound):
         return output_count(op, vertex.attrs)
     if isinstance(op, Elementwise | View | Reduction):
         return 1

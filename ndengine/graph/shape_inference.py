@@ -16,6 +16,7 @@ from ndengine.errors import ShapeError
 from ndengine.graph.probing import REFUSALS, Form, keeps_shape
 from ndengine.graph.propagation import Propagation
 from ndengine.graph.vertex import Entry, Vertex
+from ndengine.ops.classic import Bound
 from ndengine.ops.classic.attributes import literal
 from ndengine.ops.registry import CACHE_LIMIT
 
@@ -185,7 +186,12 @@ class Shapes(Propagation):
             shape = partial_shape(vertex.named_attrs["shape"], zero_is_unknown=False)
             return self._merge(outputs[0], shape)
         shapes = [self[x] for x in inputs]
-        if all(map(is_whole, shapes)):
+        if isinstance(form.op, Bound):
+            wholes = [shape if is_whole(shape) else None for shape in shapes]
+            results = form.op.infer_shapes(wholes)
+            for entry, shape in zip((*inputs, *outputs), (*wholes, *results), strict=False):
+                self._merge(entry, shape)
+        elif all(map(is_whole, shapes)):
             for entry, whole in zip(outputs, form.infer_shapes(shapes), strict=False):
                 self._merge(entry, whole)
         elif keeps_shape(form):

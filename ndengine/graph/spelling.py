@@ -14,7 +14,7 @@ from ndengine.errors import MXNetError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.probing import Form
 from ndengine.graph.vertex import Entry, Vertex, rewritten, walk
-from ndengine.ops.classic import TABLE, Classic, output_count, parse_attrs
+from ndengine.ops.classic import TABLE, Bound, Classic, output_count, parse_attrs
 from ndengine.ops.families import Composite, Elementwise
 from ndengine.ops.node import Graph, Node, placeholder
 from ndengine.ops.registry import Function, call_by_name, constant
@@ -27,7 +27,7 @@ class Unspellable(Exception):
 
 def is_mxnets(vertex: Vertex) -> bool:
     """Whether MXNet could have written this call as it is."""
-    return isinstance(vertex.op, Classic) and len(vertex.entries) == len(vertex.inputs)
+    return isinstance(vertex.op, Classic | Bound) and len(vertex.entries) == len(vertex.inputs)
 
 
 def _require(condition: Any) -> None:
@@ -54,7 +54,7 @@ class Speller:
     def all(self, name: str, /, *inputs: Any, **attrs: Any) -> list[Entry]:
         """The outputs of one of MXNet's operators. Inputs that are None are left out."""
         inputs = tuple(x for x in inputs if x is not None)
-        _require(name in TABLE and all(type(x) is Entry for x in inputs))
+        _require(name in TABLE and not TABLE[name].bind and all(type(x) is Entry for x in inputs))
         op, original = TABLE[name], self.original
         try:
             packed = parse_attrs(op, attrs)

@@ -12,7 +12,7 @@ from ndengine.graph.probing import Form, example
 from ndengine.graph.propagation import Propagation
 from ndengine.graph.shape_inference import Shapes, has_open_shape, is_whole
 from ndengine.graph.vertex import Entry, Vertex, all_entries
-from ndengine.ops.classic import TYPE_CODES
+from ndengine.ops.classic import TYPE_CODES, Bound
 from ndengine.ops.families import Elementwise
 from ndengine.ops.registry import DispatchMode
 from ndengine.storage import dtypes
@@ -58,6 +58,8 @@ class Types(Propagation):
 
     def _results(self, vertex: Vertex, types: Sequence[DType]) -> Sequence[DType]:
         form = Form.of(vertex)
+        if isinstance(form.op, Bound):
+            return form.op.infer_types(list(types))
         shapes = [None if self.shapes is None else self.shapes[x] for x in vertex.entries]
         if isinstance(form.op, Elementwise):
             specs: list[Spec] | None = [Spec((), dtype) for dtype in types]
@@ -99,6 +101,11 @@ class Types(Propagation):
             for entry, dtype in zip(vertex.outputs, self._results(vertex, types), strict=False):
                 self[entry] = dtype
             return
+        if isinstance(vertex.op, Bound):
+            vertex.op.infer_types(types)
+            for entry, dtype in zip(inputs, types, strict=True):
+                if dtype is not None:
+                    self[entry] = dtype
         if (stated := vertex.named_attrs.get("dtype")) is not None:
             self[Entry(vertex)] = dtypes.as_dtype(stated)
         if (guess := self._guess(vertex, types)) is not None:

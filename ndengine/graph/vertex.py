@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ndengine.errors import MXNetError, blame
-from ndengine.ops.classic import Classic, input_names, mxnet_name
+from ndengine.ops.classic import Bound, Classic, input_names, mxnet_name
 from ndengine.ops.registry import Attrs, Op
 
 #: A note on a random vertex: it repeats the draw of the first vertex that it comes `after`.
@@ -74,7 +74,7 @@ class Vertex:
     def slots(self) -> Sequence[str]:
         """The op's names for the inputs. If it is variadic, the last stands for many."""
         op = self.op
-        if isinstance(op, Classic):
+        if isinstance(op, Classic | Bound):
             return input_names(op, self.attrs)
         return () if op is None else op.inputs[op.random :]
 

@@ -152,6 +152,7 @@ class Op:
         cost: Estimates nanoseconds on one core. By default, it follows the bytes moved.
         exact: The generated code gives the same bits as the reference kernel.
         hot: Use generated code from the first call, whatever the size.
+        foreign: The kernel is outside code, which may call array ops and wait for them.
         samples: What the op is tested on; see `ndengine.ops.samples`.
     """
 
@@ -177,6 +178,7 @@ class Op:
     cost: Function | None = None
     exact: bool = False
     hot: bool = False
+    foreign: bool = False
     samples: Any = ()
     registered: bool = True
     plans: dict[Any, Any] = field(default_factory=dict, init=False)

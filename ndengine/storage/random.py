@@ -31,6 +31,8 @@ KEY = Spec((), UINT64)
 
 _streams: dict[Device, Iterator[int]] = {}
 _seed = int.from_bytes(os.urandom(8))
+#: The latest seed, in a list that each call of `seed` replaces. Other generators can follow it.
+latest = [_seed]
 
 
 class _Private(threading.local):
@@ -57,7 +59,7 @@ def seed(seed_state: int, device: Device | str = "all", ctx: Device | str | None
     With "all", each device gets a different stream. With one device, its stream depends on the
     seed alone, so two devices seeded alike draw the same numbers.
     """
-    global _seed
+    global _seed, latest
     value, device = operator.index(seed_state) & _MASK, ctx or device
     if isinstance(device, Device):
         _streams[device] = _stream(value, None)
@@ -66,6 +68,7 @@ def seed(seed_state: int, device: Device | str = "all", ctx: Device | str | None
         _streams.clear()
     else:
         raise ArgumentError(f"seed: expected a device or 'all', got {device!r}.")
+    latest = [value]
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ndengine.ops.classic import METHODS, TABLE, make_function
 from ndengine.ops.node import registry
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, current_device
+from ndengine.symbol.backends import Request, optimize
 from ndengine.symbol.base import SymbolBase
 from ndengine.symbol.building import Builder, call_classic, is_number, symbolic
 from ndengine.symbol.executor import Executor, allocate_and_bind
@@ -124,6 +125,39 @@ class Symbol(SymbolBase):
     def as_nd_ndarray(self) -> Symbol:
         """The same graph, with the classic operators and methods."""
         return Symbol(self.entries)
+
+    def optimize_for(
+        self,
+        backend: str,
+        args: dict[str, Any] | None = None,
+        aux: dict[str, Any] | None = None,
+        ctx: Device | None = None,
+        shape_dict: Mapping[str, Any] | None = None,
+        type_dict: Mapping[str, Any] | None = None,
+        stype_dict: Mapping[str, Any] | None = None,
+        skip_infer: bool = False,
+        **options: Any,
+    ) -> Self:
+        """What an extension's partitioner or graph pass makes of this graph.
+
+        It is told the shapes and dtypes that follow from the arrays and the three dicts. Arrays
+        that it makes are added to `args` and `aux`, and those that it stops using are removed.
+        """
+        if not all(isinstance(x, dict | None) for x in (args, aux)):
+            raise DTypeError("optimize_for: `args` and `aux` must be dicts of arrays, by name.")
+        texts = {key: str(value) for key, value in options.items()}
+        given: list[Any] = [{} if x is None else x for x in (args, aux)]
+        request = Request(self, given[0], given[1], texts, ctx or current_device())
+        known = self.given_shapes(shape_dict or {}), type_dict or {}, stype_dict or {}
+        infers = not skip_infer and any((*given, *known))
+        result = optimize(backend, request, known if infers else None)
+        for key, arrays, made in zip(("args", "aux"), (args, aux), given, strict=True):
+            if arrays is None and made:
+                raise ArgumentError(
+                    f"optimize_for: {backend!r} made the arrays {list(made)}. Pass a dict as"
+                    f" `{key}`, to receive them."
+                )
+        return result
 
     # Running
 

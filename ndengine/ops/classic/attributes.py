@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ndengine.errors import ArgumentError, DTypeError
-from ndengine.ops.classic.table import Classic, mxnet_name
+from ndengine.ops.classic.table import Classic, Texts, mxnet_name
 from ndengine.ops.registry import REQUIRED, Attrs, call_by_name
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
@@ -35,6 +35,15 @@ _WORDS = {"None": None, "True": True, "true": True, "False": False, "false": Fal
 def is_annotation(key: str) -> bool:
     """Whether a key is a note on a node, such as `__shape__` or `weight_lr_mult`."""
     return key.endswith(_ANNOTATIONS) or (key.startswith("__") and key.endswith("__"))
+
+
+def attribute_texts(given: Mapping[str, Any]) -> Texts:
+    """The attributes that an extension's operator gets, as text. Other annotations are left out."""
+    return tuple(
+        (key, dtypes.as_dtype(value).name if isinstance(value, type) else str(value))
+        for key, value in sorted(given.items())
+        if key.startswith("__ext_") or not is_annotation(key)
+    )
 
 
 def _atom(text: str) -> Any:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ndengine.errors import DTypeError
-from ndengine.ops.classic.attributes import parse_attrs
+from ndengine.ops.classic.attributes import attribute_texts, parse_attrs
 from ndengine.ops.classic.table import Classic, input_names, mxnet_name
 from ndengine.ops.registry import Attrs, Function, remember
 
 #: `(op, inputs, attrs, keywords)`. `inputs` follow `input_names`, with None for each one left out.
 #: `keywords` are the other arguments as they were given, `out` and `name` included.
-Apply = Callable[[Classic, list[Any], Attrs, dict[str, Any]], Any]
+Apply = Callable[[Any, list[Any], Attrs, dict[str, Any]], Any]
 
 #: The operators that arrays and symbols also have as methods.
 METHODS = (
@@ -50,9 +50,40 @@ def _signature(op: Classic) -> inspect.Signature:
     return inspect.Signature([*inputs[op.random :], *attrs, *options])
 
 
+def _binding_function(op: Classic, apply: Apply, title: str) -> Function:
+    """For an extension's operator: keywords that are arrays are inputs, and the rest attributes."""
+    bind = op.bind
+    assert bind is not None
+
+    def function(*args: Any, **keywords: Any) -> Any:
+        texts: Any = ()
+        named = {}
+        if keywords:
+            given = {key: x for key, x in keywords.items() if key not in _OPTIONS}
+            named = {k: given.pop(k) for k, x in list(given.items()) if _is_operand(x)}
+            texts = attribute_texts(given)
+        bound, inputs = bind(texts), list(args)
+        if named or len(inputs) != len(bound.slots):
+            inputs += [named.pop(key, None) for key in bound.slots[len(inputs) :]]
+            if named or len(inputs) > len(bound.slots):
+                got = f"{len(args)} by position" + f", and {list(named)}" * bool(named)
+                raise DTypeError(f"{title}: its inputs are {list(bound.slots)}, but it got {got}.")
+        return apply(bound, inputs, (None,) * len(bound.attrs), keywords)
+
+    function.__name__ = function.__qualname__ = title
+    function.__doc__ = op.doc
+    return function
+
+
+def _is_operand(x: Any) -> bool:
+    return hasattr(type(x), "_spec") or hasattr(type(x), "builder")
+
+
 def make_function(op: Classic, apply: Apply, name: str | None = None) -> Function:
     """A function that takes inputs, then attributes, by position or keyword, and calls `apply`."""
     title = name or mxnet_name(op)
+    if op.bind is not None:
+        return _binding_function(op, apply, title)
     slots = op.inputs[op.random : len(op.inputs) - op.variadic]
     attributes = [key for key in op.attrs if key != "train"]
     calls: dict[Any, tuple[Attrs, tuple[str, ...]]] = {}

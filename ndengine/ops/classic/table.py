@@ -21,6 +21,32 @@ from ndengine.ops.registry import Attrs, Function, Op, call_by_name
 #: Every operator, under each of its names.
 TABLE: dict[str, Classic] = {}
 _PREFIX = "nd."
+#: The attribute that holds the JSON of a subgraph op's body.
+BODY = "subgraph_sym_json"
+
+Texts = tuple[tuple[str, str], ...]
+
+
+@dataclass(eq=False, repr=False)
+class Bound(Op):
+    """An extension's operator with its attributes settled, and so its inputs and outputs too.
+
+    Attributes:
+        texts: The attributes, as they go into a file.
+        slots: The names of the inputs.
+        count: How many outputs the caller gets.
+        infer_shapes: Takes a list of the inputs' shapes, with None for an unknown one. It fills in
+            those that it can, and gives the outputs' shapes, or none if it cannot tell yet.
+        infer_types: Likewise, for dtypes.
+    """
+
+    _: KW_ONLY
+    texts: Mapping[str, str]
+    slots: tuple[str, ...]
+    count: int
+    infer_shapes: Callable[[list[Any]], Sequence[Any]]
+    infer_types: Callable[[list[Any]], Sequence[Any]]
+    numbers: Sequence[str] = ()
 
 
 @dataclass(eq=False, repr=False)
@@ -34,6 +60,8 @@ class Classic(Composite):
         ignores: Attributes that are accepted and dropped, because they cannot change the result.
         numbers: Attributes that change from call to call. The body must accept nodes for them.
         renames: {another spelling: attribute}, for those that MXNet renamed between versions.
+        bind: Set for an extension's operator, whose attributes can be any. It takes the texts of
+            those, as (key, text) pairs, and gives the op that serves the call.
     """
 
     _: KW_ONLY
@@ -43,6 +71,7 @@ class Classic(Composite):
     ignores: Sequence[str] = ()
     numbers: Sequence[str] = ()
     renames: Mapping[str, str] | None = None
+    bind: Callable[[Texts], Bound] | None = None
 
     @functools.cached_property
     def annotations(self) -> dict[str, str]:
@@ -106,15 +135,19 @@ def mxnet_name(op: Op) -> str:
     return op.name.removeprefix(_PREFIX)
 
 
-def input_names(op: Classic, attrs: Attrs) -> tuple[str, ...]:
+def input_names(op: Classic | Bound, attrs: Attrs) -> tuple[str, ...]:
     """The inputs of a call, without the random key. If variadic, the last stands for many."""
+    if isinstance(op, Bound):
+        return op.slots
     if op.uses is None:
         return op.inputs[op.random :]
     return tuple(call_by_name(op.uses, op.unpack(attrs)))
 
 
-def output_count(op: Classic, attrs: Attrs) -> int:
+def output_count(op: Classic | Bound, attrs: Attrs) -> int:
     """How many outputs the caller gets."""
+    if isinstance(op, Bound):
+        return op.count
     return 1 if op.outputs is None else call_by_name(op.outputs, op.unpack(attrs))
 
 
