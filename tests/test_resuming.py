@@ -130,3 +130,25 @@ def test_an_updater_gives_its_states_as_bytes():
     updaters[1].set_states(updaters[0].get_states())
     updaters[1]("w", mx.nd.zeros(1), weight := mx.nd.zeros(1))
     assert weight.item() == pytest.approx(-0.05)
+
+
+def test_resuming_with_sparse_gradients(tmp_path):
+    def begin():
+        net = nn.Embedding(5, 2, sparse_grad=True)
+        net.initialize()
+        return net, gluon.Trainer(net.collect_params(), "adam", {"lazy_update": True})
+
+    def step(net, trainer, rows):
+        with mx.autograd.record():
+            loss = net(mx.np.array(rows)) ** 2
+        loss.backward()
+        trainer.step(1)
+        return net.weight.data().tolist()
+
+    first, second = begin(), begin()
+    step(*first, [0, 3])
+    first[0].save_parameters(tmp_path / "params")
+    first[1].save_states(tmp_path / "states")
+    second[0].load_parameters(tmp_path / "params")
+    second[1].load_states(tmp_path / "states")
+    assert step(*second, [3, 4]) == step(*first, [3, 4])

@@ -243,3 +243,14 @@ def test_a_checkpoint_with_a_loss_output_can_be_fine_tuned(tmp_path):
     y.backward()
     gluon.Trainer(block.collect_params(), "sgd", {"learning_rate": 1}).step(2)
     assert values_of(block)["fc_bias"] == [-0.5, 0.5]
+
+
+def test_an_imported_block_inside_another_is_exported_with_it(exports, tmp_path):
+    _, (graph, params), inputs, _ = exports["convolutional"]
+    net = chain(SymbolBlock.imports(graph, "data", params), nn.Dense(2))
+    net[1].initialize()
+    net.hybridize()
+    y = net(inputs["data"])
+    graph, params = net.export(tmp_path / "tuned")
+    assert "aux:0.1.running_mean" in nd.load(params)
+    assert_close(SymbolBlock.imports(graph, "data", params)(inputs["data"]), y.asnumpy())

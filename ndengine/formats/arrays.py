@@ -34,6 +34,9 @@ _MISTAKES = {
     rb"\x1f\x8b": "it is compressed with gzip. Unpack it first.",
     rb"\x89HDF": "it is an HDF5 file.",
 }
+_SAFETENSORS_KINDS = {
+    "BOOL": "bool", "I": "int", "U": "uint", "F": "float", "BF": "bfloat", "C": "complex",
+}  # fmt: skip
 #: How many bytes tell the formats apart.
 START = 64
 
@@ -50,25 +53,34 @@ def format_of(start: bytes) -> str | None:
     return "npy" if start.startswith(numpy_files.NPY_MAGIC) else None
 
 
-def _read_safetensors(reader: Reader, file: File) -> dict[str, Buffer]:
-    import safetensors.numpy
+def _safetensors_dtype(code: str) -> dtypes.DType:
+    kind, bits = re.findall(r"(\D*)(.*)", code)[0]
+    return dtypes.as_dtype(_SAFETENSORS_KINDS.get(kind, kind) + bits)
 
-    dtypes.bfloat16()  # the library asks NumPy for it by name
+
+def _read_safetensors(reader: Reader, file: File) -> dict[str, Buffer]:
+    import safetensors
+
     try:
-        if isinstance(file, str | os.PathLike):
-            found = safetensors.numpy.load_file(file, backend="pread")
-        else:
-            found = safetensors.numpy.load(reader.take(reader.left, "its contents"))
+        if not isinstance(file, str | os.PathLike):
+            whole = safetensors.deserialize(reader.take(reader.left, "its contents"))
+            return {
+                name: Reader(io.BytesIO(x["data"]), len(x["data"])).array(
+                    x["shape"], _safetensors_dtype(x["dtype"])
+                )
+                for name, x in whole
+            }
+        with safetensors.safe_open(file, "numpy", backend="pread") as opened:
+            entries = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            # The library has checked that the arrays follow the header with no gaps. Reading them
+            # into our own buffers is ten times as quick as having it make them.
+            reader.take(reader.numbers("Q", "the header")[0], "the header")
+            return {
+                name: reader.array(x.get_shape(), _safetensors_dtype(x.get_dtype()))
+                for name, x in entries.items()
+            }
     except safetensors.SafetensorError as error:
         raise FormatError(f"it is a safetensors file, but cut short or damaged: {error}") from None
-    except (AttributeError, KeyError) as error:
-        raise DTypeError(f"it has a dtype that cannot be read: {error}") from None
-    return {
-        name: np.require(
-            x != 0 if x.dtype == bool else x, dtypes.as_dtype(x.dtype), ["C", "A", "W"]
-        )
-        for name, x in found.items()
-    }
 
 
 def _read(stream: IO[bytes], file: File) -> Any:
