@@ -63,7 +63,8 @@ def _read_safetensors(reader: Reader, file: File) -> dict[str, Buffer]:
 
     try:
         if not isinstance(file, str | os.PathLike):
-            whole = safetensors.deserialize(reader.take(reader.left, "its contents"))
+            contents = reader.take(reader.left, "its contents")
+            whole = safetensors.deserialize(contents)  # type: ignore[no-untyped-call]
             return {
                 name: Reader(io.BytesIO(x["data"]), len(x["data"])).array(
                     x["shape"], _safetensors_dtype(x["dtype"])
