@@ -90,6 +90,9 @@ def deferred_array(cls: type[NDArray], info: DCInfo, spec: Spec | None = None) -
 class Tracer:
     """Intercepts ops for `deferred_compute`. Its arrays compute themselves when they are read."""
 
+    #: Whether the graph is for the user to see or save, and not just to run on these shapes.
+    makes_symbol = True
+
     def operand(self, x: NDArray) -> NDArray:
         """The array to trace in place of `x`."""
         settle(x)

@@ -244,3 +244,22 @@ def test_classic_code_can_use_parameters_of_known_shape():
     assert layer.weight.data().abs().norm().asscalar() == 2
     layer(nd.ones((1, 2)))
     assert type(layer.weight.data()) is type(layer.weight.grad()) is nd.NDArray
+
+
+def test_an_export_does_not_freeze_split_or_mind_many_lengths():
+    net, layer = nn.HybridSequential(), gluon.rnn.RNN(1)
+    net.add(layer, nn.HybridLambda(lambda x: np.split(x, 2, axis=1)[1]))
+    net.initialize(mx.init.One())
+    net.hybridize()
+    layer._lengths = {20, 30, 40}
+    net(np.ones((5, 2, 1)))
+    symbol, values = net.export(None)
+    values = {name.partition(":")[2]: x for name, x in values.items()}
+    (y,) = symbol.eval(data=np.ones((5, 4, 1)), **values)
+    assert y[..., 0].T.tolist() == [[1, 2, 3, 4, 5]] * 2
+
+
+def test_softmax_with_a_temperature():
+    x = np.log(np.array([1, 9]))
+    assert mx.npx.softmax(x, temperature=2).tolist() == pytest.approx([0.25, 0.75])
+    assert np.exp(mx.npx.log_softmax(x, temperature=2)).tolist() == pytest.approx([0.25, 0.75])

@@ -72,8 +72,8 @@ def unflatten(layout: Any, arrays: Iterator[Any]) -> Any:
 class Recorder(Tracer):
     """Traces one call. Its arrays stand for any values, so they can never be read."""
 
-    def __init__(self) -> None:
-        self.recording = thread.modes.recording
+    def __init__(self, makes_symbol: bool = False) -> None:
+        self.recording, self.makes_symbol = thread.modes.recording, makes_symbol
         self.captured: dict[int, tuple[NDArray, NDArray, Node]] = {}
         self.keys: list[tuple[Device | None, Node]] = []
 
@@ -129,11 +129,16 @@ class Trace:
     changed: tuple[NDArray, ...] = ()
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+def trace(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    makes_symbol: bool = False,
+) -> Trace:
     """Call `function` on stand-ins for the arrays among its arguments."""
     arrays: list[NDArray] = []
     layout = flatten((tuple(args), kwargs), arrays)
-    recorder = Recorder()
+    recorder = Recorder(makes_symbol)
     variables = [recorder.variable(type(x), x._spec) for x in arrays]
     traced_args, traced_kwargs = unflatten(layout, (array for array, _ in variables))
     results: list[NDArray] = []

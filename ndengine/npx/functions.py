@@ -6,6 +6,7 @@ from typing import Any
 
 from ndengine.errors import ArgumentError
 from ndengine.imperative import invoke
+from ndengine.modes import thread
 from ndengine.nd.calls import operator_function
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import activation as activations
@@ -37,6 +38,12 @@ def activation(data: Any, act_type: str = "relu", *, name: str | None = None) ->
     return invoke(activations.activation, (data,), (act_type,), ndarray)
 
 
+def _tempered(data: Any, temperature: float | None, dtype: Any) -> tuple[Any, float | None]:
+    """Divide an eager array now, so that a schedule of temperatures compiles nothing."""
+    eager = isinstance(data, ndarray) and thread.modes.intercept is None and dtype is None
+    return (data / temperature, None) if eager else (data, temperature)
+
+
 def softmax(
     data: Any,
     length: Any = None,
@@ -49,6 +56,8 @@ def softmax(
 
     With use_length, only the first `length` elements of each line count, and the rest are zero.
     """
+    if temperature is not None:
+        data, temperature = _tempered(data, temperature, dtype)
     if length is None and temperature is None and dtype is None and not use_length:
         return invoke(activations.softmax, (data,), (axis,), ndarray)
     return _softmax(data, length, axis, temperature, dtype, use_length)
@@ -65,6 +74,8 @@ def log_softmax(
     """The logarithm of softmax, computed without overflow or underflow."""
     if length is not None or use_length:
         raise ArgumentError("log_softmax: it takes no length. Use masked_log_softmax.")
+    if temperature is not None:
+        data, temperature = _tempered(data, temperature, dtype)
     if temperature is None and dtype is None:
         return invoke(activations.log_softmax, (data,), (axis,), ndarray)
     return _log_softmax(data, axis, temperature, dtype)

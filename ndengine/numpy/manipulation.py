@@ -8,6 +8,7 @@ import numpy
 
 from ndengine.errors import ArgumentError, MXNetError, blame
 from ndengine.frontend.calls import as_shape, require_default
+from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.numpy import multiarray
 from ndengine.numpy.calls import apply, as_operand, call_numpy, is_operand, plain, several
@@ -191,7 +192,9 @@ def block(arrays: Any) -> ndarray:
 
 
 def _split(x: Any, sections: Any, axis: int | None, even: bool) -> list[ndarray]:
-    if not isinstance(x, multiarray.ndarray):
+    # A symbol gets the op, which works for other shapes too.
+    symbolic = getattr(thread.modes.intercept, "makes_symbol", False)
+    if symbolic or not isinstance(x, multiarray.ndarray):
         return apply(arrangement.split, (x,), (_whole(sections), axis, even))
     try:
         axis, bounds = arrangement.pieces(x.shape, _whole(sections), axis, even)

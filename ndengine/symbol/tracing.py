@@ -45,7 +45,7 @@ def symbol_of(
         input_names = ["data"] if len(arrays) == 1 else [f"data{k}" for k in range(len(arrays))]
     if len(input_names) != len(arrays):
         raise ArgumentError(f"there are {len(arrays)} input arrays, and the names {input_names}.")
-    traced = cached_op.trace(function, args, {})
+    traced = cached_op.trace(function, args, {}, makes_symbol=True)
     names = {id(array): name for name, array in reversed(list(parameters.items()))}
     entries = [var(name).entries[0] for name in input_names]
     for k, x in enumerate(traced.captured):

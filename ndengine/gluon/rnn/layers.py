@@ -18,7 +18,6 @@ from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.nn.basic import sizes
 from ndengine.gluon.parameter import Parameter
 from ndengine.gluon.rnn.sequences import Stateful
-from ndengine.graph.cached_op import Recorder
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.optimizer.base import leaves
@@ -98,15 +97,15 @@ class _Layer(Stateful, HybridBlock):
     def _padded_length(self, steps: int) -> int | None:
         """Compiling a length takes some milliseconds a step. So a layer that has met several pads
         any other to one of 6, 8, 12, 16, 24... and masks the padding."""
-        if steps <= _SHORT or steps in self._lengths:
+        tracer = thread.modes.intercept
+        if steps <= _SHORT or steps in self._lengths or getattr(tracer, "makes_symbol", False):
             return None
         if len(self._lengths) < _EXACT_LENGTHS:
             self._lengths.add(steps)
             return None
-        tracer = thread.modes.intercept
-        if isinstance(tracer, Recorder):  # each trace would compile the padded loop again
+        if tracer is not None:  # each trace would compile the padded loop again
             raise NotTraceable("a recurrent layer within it gets sequences of many lengths.")
-        return None if tracer else steps + -steps % (1 << (steps.bit_length() - 2))
+        return steps + -steps % (1 << (steps.bit_length() - 2))
 
     def forward(self, inputs: Any, states: Any = None, sequence_length: Any = None) -> Any:
         if (sequence_length is not None) != self._use_sequence_length:
