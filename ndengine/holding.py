@@ -2,8 +2,8 @@
 
 A held array has a spec but no buffer. Its `Held` says how to compute it, from other held arrays and
 from snapshots of real ones. When something needs it, the whole run becomes one composite op: so it
-is one plan, one engine task and, under `record`, one tape entry with a fused backward. A reduction or
-an in-place write that consumes a held array joins that op too.
+is one plan, one engine task and, under `record`, one tape entry with a fused backward. A reduction
+or an in-place write that consumes a held array joins that op too.
 
 Invariants:
   * Before a storage is written, the held arrays that read it are computed.
@@ -116,7 +116,7 @@ def _describe(
 
 
 def may_hold(operands: Sequence[Any]) -> bool:
-    """Not if another library could change an operand; nor in a task, which has to finish its work."""
+    """Not if another library could change an operand, nor in a task, which must finish."""
     exposed = any(isinstance(x, NDArray) and x._var.exposed for x in operands)
     return not exposed and not engine.default.in_task()
 
@@ -128,7 +128,7 @@ def hold(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> NDArray:
         held = _describe(plan.call.op, plan.call.attrs, operands, lambda x: _snapshot(x, recording))
         array = wrap(cls, None, plan.outputs[0])
         array._var, array._dc, held.array = HELD, held, weakref.ref(array)  # type: ignore[assignment]
-        waiting.append(held.array)  # type: ignore[arg-type]
+        waiting.append(held.array)
         if len(waiting) > _MOST_HELD:
             for oldest in _still_waiting()[: -_MOST_HELD // 2]:
                 settle(oldest)
@@ -266,7 +266,7 @@ def consume(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> Any:
 
 
 def composed_with_operands(op: Op, attrs: Attrs, operands: Sequence[Any]) -> tuple[Op, list[Any]]:
-    """An op that does `op` and whatever its held operands need, and its operands. It is not recorded."""
+    """An op that does `op` and what its held operands need, unrecorded; and its operands."""
     with _lock, modes.changed(recording=False):
         root = _describe(op, attrs, operands, lambda x: x)
         return _compose(_plan_run(root, may_store=False)[0], [root])
