@@ -49,4 +49,6 @@ if __name__ == "__main__":
         print("| Workload | PyTorch | ndengine | ndengine hybridized |\n|---|---|---|---|")
         for k, (title, *_) in enumerate(CASES):
             runs = (subprocess.check_output([sys.executable, __file__, p, str(k)]) for p in PEERS)
-            print(f"| {title} |", " | ".join(f"{int(output)} MiB" for output in runs), "|", flush=True)
+            print(
+                f"| {title} |", " | ".join(f"{int(output)} MiB" for output in runs), "|", flush=True
+            )

@@ -523,3 +523,22 @@ def test_the_checker_catches_slightly_wrong_rules():
         check_gradient(_square(lambda g, x: g * 2.001 * x), values, [0])
     with pytest.raises(AssertionError, match="order 2"):
         check_gradient(_square(lambda g, x: g * 2 * _wrong_slope(x)), values, [0], order=2)
+
+
+@pytest.mark.parametrize("hybridized", [False, True])
+def test_a_retained_graph_keeps_what_the_last_pass_may_spend(hybridized):
+    def function(x, w):
+        for _ in range(3):
+            x = mx.npx.activation(mx.npx.fully_connected(x, w), "mish")
+        return mx.npx.softmax(x) ** 2
+
+    rng = np.random.default_rng(0)
+    x, w = leaf(rng.normal(size=(300, 64))), leaf(rng.normal(size=(64, 64)) / 8)
+    with mx.autograd.record():
+        y = (CachedOp(function) if hybridized else function)(x, w)
+    gradients = []
+    for retain in (True, True, False):
+        y.backward(retain_graph=retain)
+        gradients.append(x.grad.asnumpy())
+    assert gradients[0].any()
+    assert (gradients[0] == gradients[1]).all() and (gradients[0] == gradients[2]).all()

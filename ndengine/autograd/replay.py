@@ -56,17 +56,25 @@ if (mark := p{k}.mark) is not None and p{k} not in leaves and p{k}.rule is None 
 
 
 def _plain_step(
-    rule: Derivative, seeds: Sequence[Spec | None], which: Sequence[int], delivering: bool
+    rule: Derivative,
+    seeds: Sequence[Spec | None],
+    which: Sequence[int],
+    delivering: bool,
+    retain: bool,
 ) -> Step:
     """Write the function that takes a gradient through an entry with this rule."""
-    program, reached, specs, unreached = rule.backward(seeds, which)
-    code = PyCode(program=program, name=rule.name, blame=blame, check=check_saved, FREE=FREE)
+    program, reached, specs, unreached = rule.backward(seeds, which, spend=not retain)
+    code = PyCode(
+        program=program, name=rule.name, blame=blame, check=check_saved, FREE=FREE, FREED=FREED
+    )
     code.add(f"{listed(f'p{k}' for k in rule.parents)} = info.parents", "saved = info.saved")
     call = rule.plan.call
     for place, k in enumerate(rule.keeps[: rule.needed]):
         if k >= len(call.specs) or not call.specs[k].weak:
             code.add(f"var, version = info.guards[{place}]")
             code.add("if var.version != version or not var.readable: check(name, [(var, version)])")
+    if not retain and rule.forward is not rule.plan:
+        code.add("info.rule = FREED")  # now, because even an interrupted run spends what was saved
     args = [f"saved[{place}]" for place in range(rule.needed)]
     args += ["g[0]"] if rule.plan.single else [f"g[{k}][0]" for k, spec in enumerate(seeds) if spec]
     flows, unless_delivered = [f"(p{k}, None)" for k in unreached], []
@@ -95,12 +103,14 @@ class PlainPass:
     def __init__(self, cls: type[NDArray], training: bool) -> None:
         self.cls, self.training = cls, training
 
-    def step(self, rule: Derivative, g: Any, which: Sequence[int] | None) -> Step:
+    def step(self, rule: Derivative, g: Any, which: Sequence[int] | None, retain: bool) -> Step:
         """The step to the parents numbered `which`. None means all of them, for delivery."""
         seeds = tuple(part and part[1] for part in (g if type(g) is list else [g]))
-        key = g[1] if which is None and type(g) is tuple else (seeds, which)
+        key = g[1] if which is None and type(g) is tuple and not retain else (seeds, which, retain)
         if key not in rule.backwards:
-            rule.backwards[key] = _plain_step(rule, seeds, which or rule.parents, which is None)
+            rule.backwards[key] = _plain_step(
+                rule, seeds, which or rule.parents, which is None, retain
+            )
         return rule.backwards[key]
 
     def add(self, a: Raw, b: Raw) -> Raw:
@@ -122,7 +132,7 @@ class PlainPass:
 class RecordedPass(PlainPass):
     """Gradients are arrays with a history of their own."""
 
-    def step(self, rule: Derivative, g: Any, which: Sequence[int] | None) -> Step:
+    def step(self, rule: Derivative, g: Any, which: Sequence[int] | None, retain: bool) -> Step:
         return lambda info, g, _: self._through(info, rule, g, which or rule.parents)
 
     def _through(self, info: AGInfo, rule: Derivative, g: Any, which: Sequence[int]) -> Flows:
@@ -181,7 +191,7 @@ def walk(
     if found is None:
         found = {}
     heap: list[tuple[int, AGInfo]] = []
-    which = None
+    which, usual = None, needed is None and not retain
     while True:
         for parent, g in flows:
             table = found if parent.rule is None else pending
@@ -213,8 +223,8 @@ def walk(
         if g is None:
             flows = [(info.parents[k], None) for k in which or range(len(info.parents))]
         elif type(rule) is Derivative:
-            step = rule.backwards.get(g[1]) if which is None and type(g) is tuple else None
-            flows = (step or mode.step(rule, g, which))(info, g, found)
+            step = rule.backwards.get(g[1]) if usual and type(g) is tuple else None
+            flows = (step or mode.step(rule, g, which, retain))(info, g, found)
         elif type(rule) is Part:
             flows = [
                 (info.parents[0], [g if k == rule.number else None for k in range(rule.count)])

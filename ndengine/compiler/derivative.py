@@ -17,6 +17,7 @@ from ndengine.errors import AutogradError
 from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, graph_op
+from ndengine.ops.layout import reorder
 from ndengine.ops.node import Graph, Node, ordered, placeholder, replay
 from ndengine.ops.registry import Op, literal
 from ndengine.storage import dtypes
@@ -37,7 +38,8 @@ def _cheap_to_redo(node: Node) -> bool:
     if node.offset is not None or node.op in (literal, positions) or node.spec.weak:
         return node.op is not None
     if not isinstance(node.op, Elementwise):
-        return False
+        # An input is usually kept anyway, and a second copy in another layout would double it.
+        return node.op is reorder and node.inputs[0].source()[0].op is None
     read = sum(
         x.source()[0].spec.nbytes for x in node.inputs if x.op is not literal and not x.spec.weak
     )
@@ -68,6 +70,7 @@ class Derivative:
             )
         changed = {target for target, _ in graph.stores}
         self._known = {x: k for k, x in enumerate(graph.inputs) if x not in changed}
+        self._forward = {*ordered(graph.outputs), *graph.inputs}
         self._whole: dict[Node, Node] = {}
         for k, x in enumerate(graph.outputs, len(graph.inputs)):
             source = x.source()[0]
@@ -106,7 +109,7 @@ class Derivative:
         return Graph([x for x in nodes if x is not None], found)  # type: ignore[arg-type]
 
     def _find_residuals(self, full: Graph) -> list[Node]:
-        forward = {*ordered(self.graph.outputs), *self.graph.inputs}
+        forward = self._forward
         seen = {x for x in full.outputs if x is not None}
         stack, found = list(seen), set()
         while stack:
@@ -130,15 +133,29 @@ class Derivative:
             if x in given and source not in given:
                 given[source] = given[x].reshape(source.shape)
         reached = [k for k, x in enumerate(dangling.outputs) if x is not None]
-        return Graph(inputs, replay([dangling.outputs[k] for k in reached], given)), reached
+        results = [dangling.outputs[k] for k in reached]
+        # A forward value that is computed again should take up memory only once it is needed.
+        order: dict[Node, None] = dict.fromkeys(given)
+        for node in (
+            *(x for x in ordered(results, stop=given) if x not in self._forward),
+            *results,
+        ):
+            order.update(dict.fromkeys(ordered([node], stop=order)))
+        return Graph(inputs, replay(results, given, order=order)), reached
 
-    def backward(self, seeds: Sequence[Spec | None], parents: Sequence[int]) -> Backward:
-        """The program for seeds of these specs, None if absent, and for some of the parents."""
+    def backward(
+        self, seeds: Sequence[Spec | None], parents: Sequence[int], spend: bool
+    ) -> Backward:
+        """The program for seeds of these specs, None if absent, and for some of the parents.
+
+        With `spend`, it may use the hidden outputs as scratch once it has read them.
+        """
         saved = dict(zip(self._saved, self.keeps, strict=False))
         graph, reached = self._close(self._gradient_graph(seeds, parents), saved)
-        program = Program(
-            graph, name=f"the gradient of {self.name}", aliases=True, hot=self.plan.call.op.hot
-        )
+        first_hidden = len(self.graph.inputs) + self.plan.visible
+        spent = [place for place, k in enumerate(saved.values()) if spend and k >= first_hidden]
+        name, hot = f"the gradient of {self.name}", self.plan.call.op.hot
+        program = Program(graph, name=name, aliases=True, hot=hot, spent=spent)
         reached = [parents[k] for k in reached]
         devices = [self.plan.call.specs[self.wanted[k]].device for k in reached]
         specs = [spec.on(device) for spec, device in zip(program.specs, devices, strict=True)]

@@ -72,9 +72,11 @@ class Lowering:
     Unless `aliases` is set, each output gets contiguous memory of its own. `owned` says which did.
     """
 
-    def __init__(self, graph: Graph, *, native: bool, aliases: bool) -> None:
+    def __init__(
+        self, graph: Graph, *, native: bool, aliases: bool, spent: Sequence[int] = ()
+    ) -> None:
         self.inputs = graph.inputs
-        self.memory: dict[Node, Memory] = {x: Memory(0) for x in graph.inputs}
+        self.memory: dict[Node, Memory] = {x: Memory(x.spec.nbytes) for x in graph.inputs}
         self._settle_outputs(graph, aliases)
         self._settle_stores(graph)
         nodes = ordered([*self.outputs, *self.targets, *self._written_in_place])
@@ -89,7 +91,10 @@ class Lowering:
         self._returned = {x.source()[0] for x in self.outputs}
         by_python = (x for group in self.groups if not group.generated for x in group.reads)
         self._seen_by_python = self._returned | {x.source()[0] for x in by_python}
-        self._reusable: set[Node] = set()
+        dense = (x for k in spent if not is_sparse(x := graph.inputs[k]) and x.dtype.kind != "O")
+        self._reusable = set(dense) - self._seen_by_python
+        #: The memory of inputs that may be overwritten once they have been read.
+        self.spare = {self.memory[x] for x in self._reusable}
         self._place_parts(nodes)
         self._reuses = Counter(x.inputs[k] for x in nodes if x.op for k in x.op.reuses)
         self._shared: dict[Operand, Any] = {}
@@ -195,6 +200,7 @@ class Lowering:
         for x in candidates:
             dies = x in self._reusable and self._last_use.get(x, group) is group
             alone = x not in self.within and x not in self._not_to_reuse
+            alone &= self.memory.get(x) not in self.spare or node not in self._seen_by_python
             if dies and alone and x.shape == node.shape and x.dtype.itemsize == node.dtype.itemsize:
                 if all(y is x or y.source()[0] is not x for y in group.reads):
                     self._reusable.remove(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -11,16 +12,27 @@ Key = TypeVar("Key", bound=Hashable)
 _ALIGNMENT = 64
 
 
-def pack(uses: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:
-    """Give an offset to each key of `sizes`, and return those and the size of the arena.
+def pack(
+    uses: Sequence[Iterable[Key]],
+    sizes: Mapping[Key, int],
+    spare: Mapping[Key, int] | None = None,
+    apart_from: float = math.inf,
+) -> tuple[dict[Key, tuple[Key | None, int]], int]:
+    """Place each key of `sizes`, and return those places and the size of the arena.
 
-    `uses` lists what each step touches. A key takes the smallest free block that fits it without
-    wasting more than three quarters; among equals, the last one freed, which is still in cache.
+    `uses` lists what each step touches. A key of `spare` has that many bytes of its own, which
+    others may have after its last use. So has a key of `apart_from` bytes that finds no free block.
+    A place is such a key, or None for the arena, and an offset.
+
+    A key takes the smallest free block that fits it without wasting more than three quarters; among
+    equals, the last one freed, which is still in cache.
     """
-    steps = [[key for key in dict.fromkeys(keys) if key in sizes] for keys in uses]
+    blocks: dict[Key, tuple[tuple[Key | None, int], int]] = {
+        key: ((key, 0), size) for key, size in (spare or {}).items()
+    }
+    steps = [[key for key in dict.fromkeys(keys) if key in sizes or key in blocks] for keys in uses]
     last_step = {key: number for number, keys in enumerate(steps) for key in keys}
-    blocks: dict[Key, tuple[int, int]] = {}
-    free: dict[int, list[int]] = defaultdict(list)
+    free: dict[int, list[tuple[Key | None, int]]] = defaultdict(list)
     free_sizes: list[int] = []
     total = 0
     for number, keys in enumerate(steps):
@@ -28,20 +40,22 @@ def pack(uses: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dict[
             if key in blocks:
                 continue
             size = -(-sizes[key] // _ALIGNMENT) * _ALIGNMENT
-            place = bisect.bisect_left(free_sizes, size)
-            if place < len(free_sizes) and free_sizes[place] <= 4 * size:
-                size = free_sizes[place]
+            index = bisect.bisect_left(free_sizes, size)
+            if index < len(free_sizes) and free_sizes[index] <= 4 * size:
+                size = free_sizes[index]
                 blocks[key] = free[size].pop(), size
                 if not free[size]:
-                    del free_sizes[place]
+                    del free_sizes[index]
+            elif size >= apart_from:
+                blocks[key] = (key, 0), size
             else:
-                blocks[key] = total, size
+                blocks[key] = (None, total), size
                 # Blocks a whole number of pages apart would compete for the same cache sets.
                 total += size + _ALIGNMENT * (size > 0 and size % 4096 == 0)
         for key in keys:
             if last_step[key] == number:
-                offset, size = blocks[key]
+                place, size = blocks[key]
                 if not free[size]:
                     bisect.insort(free_sizes, size)
-                free[size].append(offset)
-    return {key: offset for key, (offset, _) in blocks.items()}, total
+                free[size].append(place)
+    return {key: blocks[key][0] for key in blocks if key in sizes}, total

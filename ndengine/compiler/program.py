@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import settings
@@ -54,7 +54,8 @@ class Program:
     """`run(*inputs)` gives a tuple of outputs, or one output if `single`, and does the stores.
 
     Buffers for the outputs may follow the inputs. With `aliases`, outputs may be views of inputs or
-    of each other, and `owned` marks those that are not. `run` may be replaced, so do not keep it.
+    of each other, and `owned` marks those that are not. It may overwrite the inputs at the positions
+    `spent`. `run` may be replaced, so do not keep it.
     """
 
     run: Callable[..., Any]
@@ -67,9 +68,10 @@ class Program:
         single: bool = False,
         aliases: bool = False,
         hot: bool = False,
+        spent: Sequence[int] = (),
     ) -> None:
         settings.report(1, lambda: str(graph))
-        self._options = single, aliases
+        self._options = single, aliases, spent
         graph = layout.primitives(graph)
         everything = ordered(graph.results)
         used = set(everything)
@@ -96,8 +98,8 @@ class Program:
             self._move_over_later(graph, _HOT // (work + _PER_CALL))
 
     def _build(self, graph: Graph, *, native: bool) -> None:
-        single, aliases = self._options
-        lowering = Lowering(graph, native=native and host().usable, aliases=aliases)
+        single, aliases, spent = self._options
+        lowering = Lowering(graph, native=native and host().usable, aliases=aliases, spent=spent)
         settings.report(2, lambda: f"{graph}\n{len(lowering.groups)} kernels")
         writer = Writer(lowering, single=single)
         self.specs = [node.spec for node in lowering.outputs]

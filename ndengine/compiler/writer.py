@@ -28,6 +28,8 @@ from ndengine.storage.spec import Shape, Spec
 
 #: Native code that runs longer than this, in nanoseconds, lets other Python threads run meanwhile.
 _LONG_RUNNING = 30_000
+#: A temporary this large is a block of the pool, where programs with the same arrays can share it.
+_APART_FROM = 2 << 20
 
 # Kernels overflow and divide by zero without a warning. Entering a copy of a context in which
 # NumPy was told so costs a tenth of `np.errstate`.
@@ -219,13 +221,25 @@ class Writer:
                     f"float({self._names[memory]})" if memory in self._weak else self._names[memory]
                 )
         uses = [[p.memory for call in step.calls for p in call.pointers] for step in steps]
-        offsets, total = arenas.pack(uses, sizes)
+        # Smaller buffers do not come from the pool, so they may not be aligned.
+        spare = {
+            m: m.nbytes
+            for m in memories
+            if m in ending and m in self.lowering.spare and m.nbytes >= pool.SMALLEST
+        }
+        offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM)
+        for memory in (memory for memory, (host, _) in offsets.items() if host is memory):
+            places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
+            args.append(f"{self.code.refer(pool.allocator((memory.nbytes + 63 & -64,), UINT8))}()")
         self.arena_bytes = max(self.arena_bytes, total)
         slot = runtime.STACK_SLOT
         if total > runtime.MAX_STACK_BYTES:
             slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
             args.append(f"{self.code.refer(pool.allocator((total,), UINT8))}()")
-        places |= {memory: (slot, offset) for memory, offset in offsets.items()}
+        places |= {
+            memory: (slot if host is None else places[host][0], offset)
+            for memory, (host, offset) in offsets.items()
+        }
         long_running = sum(action.nanoseconds for action in actions) > _LONG_RUNNING
         on_stack = total if slot == runtime.STACK_SLOT else 0
         function = runtime.bind(steps, places.__getitem__, on_stack, long_running=long_running)

@@ -111,7 +111,8 @@ class Compiled:
             for g, a in zip(lowering.groups, lowering.actions, strict=True)
         ]
         sizes = {home: home.nbytes for home in homes.values() if home not in kinds}
-        offsets, total = memory.pack(uses, sizes)
+        places, total = memory.pack(uses, sizes)
+        offsets = {home: offset for home, (_, offset) in places.items()}
         values: dict[str, Placement] = {}
         tenants: dict[Memory, str] = {}
         for entry, node in self.nodes.items():

@@ -192,13 +192,15 @@ def replay(
     results: Sequence[Node],
     given: dict[Node, Any],
     apply: Callable[[Node, list[Any]], Any] = rebuild,
+    order: Iterable[Node] | None = None,
 ) -> list[Any]:
     """Evaluate `results` again from the `given` values, calling `apply(node, inputs)` for each op.
 
     `apply` returns a sequence for a hub. Placeholders that are not given stand for themselves.
+    `order` replaces the order in which the nodes were made.
     """
     values = dict(given)
-    for node in ordered(results, stop=given):
+    for node in order or ordered(results, stop=given):
         if node in values:
             continue
         if node.op is None:

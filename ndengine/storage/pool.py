@@ -103,7 +103,7 @@ def _collect() -> None:
 
 def _new_block(capacity: int) -> _Block:
     peak = max(_usage.peak, _usage.live + capacity)
-    release(keep=peak + peak // 4 + _SLACK - _usage.live - capacity)
+    release(keep=peak + peak // 8 + _SLACK - _usage.live - capacity)
     size = capacity + _ALIGNMENT * _STAGGER
     try:
         block = _Block(size, np.uint8)
