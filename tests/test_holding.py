@@ -60,7 +60,7 @@ def run(program, recording):
     values = [x.asnumpy() for x in (loss, *arrays)]
     if not recording:
         return values
-    middle = autograd.grad(loss, arrays[1], retain_graph=True)
+    (middle,) = autograd.grad(loss, arrays[1], retain_graph=True)
     loss.backward()
     return [*values, middle.asnumpy(), *(x.grad.asnumpy() for x in inputs)]
 

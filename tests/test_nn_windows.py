@@ -144,7 +144,9 @@ def test_winograd(shape, filters, pad, patch):
         found = differentiated(
             lambda x, w, layout: npx.convolution(x, w, pad=pad), [x, w], seed, "float32", False
         )
-    assert [call.args[-1] for call in walks.call_args_list].count(patch) >= 3
+    # The result and both gradients use the method, each with the patch that suits its own size.
+    patches = [call.args[-1] for call in walks.call_args_list]
+    assert len(patches) >= 3 and patches[0] == patch
     for actual, wanted in zip(
         found, convolved(x, w, seed, 1, stride=1, dilate=1, pad=pad), strict=True
     ):
