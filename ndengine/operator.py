@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ndengine import nd, util
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError
-from ndengine.extension.operators import Context, Operator
+from ndengine.extension.operators import Buffers, Context, Operator
 from ndengine.extension.registration import register_factory
 from ndengine.extension.subgraphs import as_array, finish
 from ndengine.numpy import ndarray
@@ -152,7 +152,7 @@ class _Custom(Operator):
         kernels = self.prop.create_operator(device, list(in_shapes), list(in_types))
         return kernels, ndarray if util.is_np_array() else nd.NDArray
 
-    def forward(self, ctx: Context, inputs: list[Any], outputs: list[Any]) -> None:
+    def forward(self, ctx: Context, inputs: Buffers, outputs: Buffers) -> None:
         for x in outputs:
             if not isinstance(x, Sparse):
                 x.fill(0)
@@ -169,12 +169,7 @@ class _Custom(Operator):
             finish(array, buffer)
 
     def backward(
-        self,
-        ctx: Context,
-        grads: list[Any],
-        inputs: list[Any],
-        outputs: list[Any],
-        input_grads: list[Any],
+        self, ctx: Context, grads: Buffers, inputs: Buffers, outputs: Buffers, input_grads: Buffers
     ) -> None:
         data, results = _arrays(ctx, inputs), _arrays(ctx, input_grads[: self.arity])
         ctx.state[0].backward(

@@ -76,7 +76,7 @@ class _Call(Bound):
 
     def _parameters(self) -> list[inspect.Parameter]:
         hidden = ["train"] * self.operator.reads_mode + ["device"] * (not self.slots) + ["out"]
-        inputs = [*["seed"] * self.operator.random, "*operands"]
+        inputs = [*["seed"] * self.operator.random, "*inputs"]
         shown = signed(lambda: None, inputs, dict.fromkeys(hidden))
         return list(inspect.signature(shown).parameters.values())
 
@@ -235,7 +235,7 @@ def _gradient_rule(name: str, operator: Operator, changed: Sequence[int]) -> Fun
         return [*[None] * operator.random, *([found] if isinstance(found, Node) else found)]
 
     mode = dict.fromkeys(["train"] * operator.reads_mode)
-    return signed(rule, ["g", "out", *hidden, "*operands"], mode)
+    return signed(rule, ["g", "out", *hidden, "*inputs"], mode)
 
 
 def extra_inputs(texts: Mapping[str, str]) -> int:

@@ -17,6 +17,9 @@ from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.sparse import CSR, Sparse
 from ndengine.storage.spec import Shape
 
+#: A NumPy array or a sparse holder for each input, or for each output.
+Buffers = list[Any]
+
 
 class Context(OpContext):
     """What a kernel may know about its call: `device`, `is_train`, `state`, and its resources."""
@@ -84,17 +87,12 @@ class Operator:
         """Define this to have a `ctx.state`, which one `forward` shares with its `backward`."""
         raise NotImplementedError
 
-    def forward(self, ctx: Context, inputs: list[Any], outputs: list[Any]) -> Any:
+    def forward(self, ctx: Context, inputs: Buffers, outputs: Buffers) -> Any:
         """Fill `outputs`, whose memory is not initialised."""
         raise NotImplementedError("it has no forward kernel.")
 
     def backward(
-        self,
-        ctx: Context,
-        grads: list[Any],
-        inputs: list[Any],
-        outputs: list[Any],
-        input_grads: list[Any],
+        self, ctx: Context, grads: Buffers, inputs: Buffers, outputs: Buffers, input_grads: Buffers
     ) -> Any:
         """Fill `input_grads`, which start as zeros. `grads` are stored like the outputs."""
         raise NotImplementedError

@@ -136,8 +136,8 @@ def elementwise(name: str, scalar: Function, *, replace: bool = False, **declara
     Unless there is a `kernel`, `scalar` is also called with NumPy as `s`, for small arrays.
     """
     defaults = {"kernel": scalar, "dtypes": REAL_FLOATING, "doc": inspect.getdoc(scalar) or name}
-    declaration = defaults | declaration
-    op = Elementwise(name, scalar=scalar, registered=False, **declaration)
+    fields: dict[str, Any] = defaults | declaration
+    op = Elementwise(name, scalar=scalar, registered=False, **fields)
     enrol(op)
     attrs = {key: p for key, p in inspect.signature(scalar).parameters.items() if key in op.attrs}
     body = signed(lambda *inputs, **named: op(*inputs, **named), op.inputs, _kinds(attrs))

@@ -430,8 +430,8 @@ class HybridBlock(Block):
     ) -> None:
         """Hybridize, and from now on run what an extension's `backend` makes of the graph.
 
-        The graph is traced for these inputs, but not run. Optimisations add up, unless `clear`
-        undoes the earlier ones. The options are those of `hybridize`, and the backend's own.
+        The graph is traced for these inputs. Optimisations add up, unless `clear` undoes the
+        earlier ones. The options are those of `hybridize`, and the backend's own.
         """
         optimizing = importlib.import_module("ndengine.gluon.optimizing")
         options |= options.pop("backend_opts", None) or {}
@@ -445,7 +445,8 @@ class HybridBlock(Block):
         self.hybridize(**flags)
         self._changed()
         if self._symbol is None:  # show `export` the inputs
-            self(x, *args)
+            with modes.changed(recording=False, training=False):
+                self(x, *args)
 
     def export(
         self, path: FileName | None, epoch: int = 0, remove_amp_cast: bool = True

@@ -25,7 +25,7 @@ from ndengine.extension.binary.calls import (
     type_code,
 )
 from ndengine.extension.binary.kernels import Kernel
-from ndengine.extension.operators import Context, Operator
+from ndengine.extension.operators import Buffers, Context, Operator
 from ndengine.extension.subgraphs import SubgraphOperator
 from ndengine.graph.type_inference import STORAGE_CODES
 from ndengine.ops.classic.table import BODY
@@ -133,7 +133,7 @@ class _Kernels(Operator):
                 raise self.library.failure("the library made no state")
             return _State(made.value, self._destroy)
 
-    def _run(self, ctx: Context, is_forward: int, inputs: list[Any], outputs: list[Any]) -> None:
+    def _run(self, ctx: Context, is_forward: int, inputs: Buffers, outputs: Buffers) -> None:
         key = is_forward, ctx.device, *[(x.shape, x.dtype, type(x)) for x in inputs]
         kernel = self._calls.get(key)
         if kernel is None:
@@ -147,16 +147,11 @@ class _Kernels(Operator):
             remember(self._calls, key, kernel)
         kernel(inputs, outputs, 0 if ctx.state is None else ctx.state.address)
 
-    def forward(self, ctx: Context, inputs: list[Any], outputs: list[Any]) -> None:
+    def forward(self, ctx: Context, inputs: Buffers, outputs: Buffers) -> None:
         self._run(ctx, 1, inputs, outputs)
 
     def backward(
-        self,
-        ctx: Context,
-        grads: list[Any],
-        inputs: list[Any],
-        outputs: list[Any],
-        input_grads: list[Any],
+        self, ctx: Context, grads: Buffers, inputs: Buffers, outputs: Buffers, input_grads: Buffers
     ) -> None:
         self._run(ctx, 0, [*grads, *inputs, *outputs], input_grads)
 
