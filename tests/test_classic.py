@@ -75,4 +75,5 @@ def test_every_operator_has_a_case_or_samples():
     # test_nd.py covers the first of these, and the tests of sparse arrays the others.
     elsewhere = "rmspropalex_update", "retain", "cast_storage", "_square_sum", "adagrad_update"
     untested.discard(TABLE["_contrib_SyncBatchNorm"])  # in test_saving_models.py
+    untested.discard(TABLE.get("Custom"))  # in test_extension.py, if that has been imported
     assert untested == {TABLE[name] for name in elsewhere}
