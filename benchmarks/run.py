@@ -35,7 +35,7 @@ TITLES = {"mx": "ndengine", "mxnet": "MXNet", "torch": "PyTorch", "jax": "JAX", 
 class Peer:
     """A worker process, which runs only while it is answering."""
 
-    def __init__(self, label: str, cache: str) -> None:
+    def __init__(self, label: str, cache: str, worker: str = "worker.py") -> None:
         name, self.variant = label.split(":")
         self.title = TITLES[name] + ("" if self.variant == "eager" else f" {self.variant}")
         env = os.environ | {"BENCHMARK_PEER": name, "PYTHONPATH": str(HERE.parent)}
@@ -44,7 +44,7 @@ class Peer:
             env = {k: v for k, v in env.items() if not k.startswith("OPENBLAS_")}
         command = [
             *(MXNET_PYTHON if name == "mxnet" else [sys.executable]),
-            str(HERE / "worker.py"),
+            str(HERE / worker),
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process: Any = subprocess.Popen(command, env=env, text=True, **pipes)
