@@ -12,7 +12,7 @@ from ndengine.errors import IndexingError, blame
 from ndengine.history import is_watched
 from ndengine.imperative import in_place_operator, invoke, invoke_into
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray, share
+from ndengine.ndarray import NDArray, share, wrap
 from ndengine.ops import choosing, elementwise, indexing, shape
 from ndengine.ops.indexing import ARRAY, Key, thaw
 from ndengine.ops.registry import remember
@@ -20,6 +20,7 @@ from ndengine.storage import dtypes
 from ndengine.storage.spec import SCALARS, Spec
 
 _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
+_INTEGER = frozenset({int})
 _WHOLE = (None, None, None)
 #: The spec of a view, by its base's spec and its own shape and strides.
 _view_specs: dict[Any, Spec] = {}
@@ -33,6 +34,12 @@ def _plain_view(x: NDArray, data: Any) -> NDArray:
     if spec is None:
         remember(_view_specs, layout, spec := Spec.of(data, x._spec.device))
     return share(type(x), data, spec, x)
+
+
+def _plain_copy(x: NDArray, key: Any) -> NDArray:
+    """`x[key]` for a list or a mask, if nothing records. Each new count would cost a plan."""
+    data = np.ascontiguousarray(x._data[key])
+    return wrap(type(x), data, Spec(data.shape, data.dtype, x._spec.device))
 
 
 def _normal_part(part: Any) -> Any:
@@ -157,6 +164,11 @@ def get_item(x: Any, key: Any) -> Any:
                 return _plain_view(x, x._data[key, ...])
             if kind is tuple and _BASIC.issuperset(map(type, key)):
                 return _plain_view(x, x._data[key if ... in key else (*key, ...)])
+            if kind is list and x._var.readable and _INTEGER.issuperset(map(type, key)):
+                return _plain_copy(x, key)
+            if kind is type(x) and key._spec.dtype == dtypes.BOOL and key.device is x.device:
+                if x._var.readable and key._var.readable and key._data is not None:
+                    return _plain_copy(x, key._data)
         except (AttributeError, TypeError, IndexError, ValueError, OverflowError):
             pass  # x has no buffer, or the key is bad; the general path deals with both
     if isinstance(key, NDArray) and key._spec.dtype.kind == "i":

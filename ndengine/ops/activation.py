@@ -39,6 +39,7 @@ sigmoid = Elementwise(
     kernel=lambda xp, x: 1 / (1 + xp.exp(-x.astype(dtypes.widened(x.dtype), copy=False))),
     scalar=lambda s, x: 1 / (1 + s.exp(-x)),
     grad={"x": lambda g, out: g * (out * (1 - out))},
+    hot=True,
     samples=uniform(-4, 4),
     known={-inf: 0.0, 0.0: 0.5, math.log(3): 0.75, inf: 1.0},
 )
@@ -106,6 +107,7 @@ def _normalised(x: Any, axis: int = -1) -> Any:
 
 @composite(
     grad={"x": _softmax_grad},
+    hot=True,
     samples=[
         Sample(floats(3, 20), expect=_normalised),
         Sample(floats(2, 3, 4), axis=1, expect=lambda x: _normalised(x, 1)),
@@ -120,6 +122,7 @@ def softmax(x: Node, *, axis: int = -1) -> Node:
 
 @composite(
     grad={"x": lambda g, out, axis: g - exp(_wide(out)) * fold_sum(_wide(g), _line(g, axis))},
+    hot=True,
     samples=[
         Sample(floats(3, 20), expect=lambda x: np.log(_normalised(x))),
         Sample(floats(3, 4), axis=0, expect=lambda x: np.log(_normalised(x, 0))),
@@ -151,13 +154,14 @@ def dense(
 
 
 @composite(
+    hot=True,
     samples=[
         Sample(
             floats(5, 3),
             integers(0, 3, 5),
             expect=lambda x, y: -np.log(_normalised(x))[range(5), y],
         ),
-    ]
+    ],
 )
 def sparse_cross_entropy(x: Node, label: Node, *, axis: int = -1) -> Node:
     """The negative log-probability of each label, under the softmax of x along an axis."""

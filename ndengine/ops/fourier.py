@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from operator import index
@@ -21,7 +22,7 @@ from ndengine.ops.samples import Sample, floats
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import COMPLEX64, FLOAT64, DType
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import Shape, Spec
 
 Sizes = Sequence[int | None] | None
 Axes = Sequence[int] | None
@@ -32,45 +33,54 @@ def _transform(name: str, doc: str) -> Op:
     stem = name.removesuffix("n")
     from_real, to_real = stem in ("rfft", "ihfft"), stem in ("irfft", "hfft")
 
-    def plan(x: Any, sizes: Sizes, axes: Axes) -> tuple[list[int], list[int]]:
+    @functools.lru_cache
+    def plan(shape: Shape, sizes: Sizes, axes: Axes) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The length of the signal along each axis, and those axes."""
         if axes is None:
-            axes = range(-(x.ndim if sizes is None else len(sizes)), 0)
-        axes = list(normal_axes(axes, x.ndim))
+            axes = range(-(len(shape) if sizes is None else len(sizes)), 0)
+        axes = normal_axes(axes, len(shape))
         sizes = [None] * len(axes) if sizes is None else sizes
         if len(sizes) != len(axes) or (not axes and (from_real or to_real)):
-            raise ShapeError(
-                f"the sizes {tuple(sizes)} do not fit axes {tuple(axes)} of {x.shape}."
-            )
+            raise ShapeError(f"the sizes {tuple(sizes)} do not fit axes {tuple(axes)} of {shape}.")
         lengths = [
-            x.shape[k] if n is None or n == -1 else index(n)
-            for n, k in zip(sizes, axes, strict=True)
+            shape[k] if n is None or n == -1 else index(n) for n, k in zip(sizes, axes, strict=True)
         ]
         if to_real and sizes[-1] is None:
             lengths[-1] = 2 * (lengths[-1] - 1)
         if min(lengths, default=1) < 1:
             raise ShapeError(f"it needs at least one point on each axis, got {tuple(lengths)}.")
-        return lengths, axes
+        return tuple(lengths), axes
 
     def infer(x: Spec, sizes: Sizes, axes: Axes, norm: str | None) -> Spec:
         if norm not in (None, "backward", "ortho", "forward"):
             raise ArgumentError(f"norm must be 'backward', 'ortho' or 'forward', not {norm!r}.")
         if from_real and x.dtype.kind == "c":
             raise DTypeError(f"it takes real numbers, not {x.dtype}.")
-        lengths, axes = plan(x, sizes, axes)
+        lengths, axes = plan(x.shape, sizes, axes)
         if from_real:
-            lengths[-1] = lengths[-1] // 2 + 1
+            lengths = (*lengths[:-1], lengths[-1] // 2 + 1)
         changed = dict(zip(axes, lengths, strict=True))
         dtype = dtypes.promote(float_of(x), COMPLEX64)
         shape = tuple(changed.get(k, size) for k, size in enumerate(x.shape))
         return Spec(shape, np.finfo(dtype).dtype if to_real else dtype)
 
     def kernel(
-        xp: Any, x: Any, *, sizes: Sizes = None, axes: Axes = None, norm: str | None = None
-    ) -> Any:
-        plans = plan(x, sizes, axes)
+        xp: Any,
+        x: Any,
+        *,
+        sizes: Sizes = None,
+        axes: Axes = None,
+        norm: str | None = None,
+        out: Any,
+    ) -> None:
+        lengths, axes = plan(x.shape, sizes, axes)
         x = x.astype(dtypes.widened(x.dtype), copy=False)
-        return getattr(xp.fft, name)(x, *(plans if name != stem else (k[0] for k in plans)), norm)
+        if len(axes) == 1 and stem != "hfft" and x.dtype.kind in "fc":  # `hfft` ignores `out`
+            getattr(xp.fft, stem)(x, lengths[0], axes[0], norm, out)
+        elif len(axes) == 1:
+            out[...] = getattr(xp.fft, stem)(x, lengths[0], axes[0], norm)
+        else:
+            out[...] = getattr(xp.fft, name)(x, lengths, axes, norm)
 
     return Op(
         name,

@@ -220,7 +220,7 @@ def _gathered_shape(x: Spec, indices: Sequence[Spec], key: Key) -> Shape:
 
 
 def _gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:
-    if key[-1] == ARRAY and all(part == _ALL for part in key[:-1]) and x.flags.c_contiguous:
+    if key[-1] == ARRAY and key.count(_ALL) == len(key) - 1 and x.flags.c_contiguous:
         return x.take(indices[0], len(key) - 1)  # about twice as quick as indexing
     return x[thaw(key, indices)]
 
@@ -258,14 +258,34 @@ def _added(x: Any, value: Any, where: Any) -> Any:
     return result
 
 
+def _scatter_add(xp: Any, x: Any, value: Any, *indices: Any, key: Key, out: Any) -> None:
+    where = thaw(key, indices)
+    if xp.size(value) >= max(256, out.size // 8):
+        # `add.at` is about ten times quicker with one flat index, which costs a pass over `out`.
+        places = _gather(xp, xp.arange(out.size).reshape(out.shape), *indices, key=key)
+        out, where = out.reshape(-1), places.ravel()
+        value = xp.broadcast_to(value, places.shape).ravel()
+    xp.add.at(out, where, value)
+
+
 scatter_add: Op = Op(
     "scatter_add",
     doc="A copy of x with a value added at the chosen elements, once each time they are chosen.",
-    kernel=lambda xp, x, value, *indices, key, out: xp.add.at(out, thaw(key, indices), value),
+    kernel=_scatter_add,
     infer=_scattered_spec,
     overwrites=True,
     grad=lambda g, indices, key: [g, gather(g, *indices, key=key)] + [None] * len(indices),
-    samples=[Sample(floats(3, 2), floats(5, 2), integers(0, 3, 5), key=(ARRAY,), expect=_added)],
+    samples=[
+        Sample(floats(3, 2), floats(5, 2), integers(0, 3, 5), key=(ARRAY,), expect=_added),
+        Sample(
+            floats(3, 2),
+            floats(130, 2),
+            integers(-3, 3, 130),
+            key=(ARRAY,),
+            expect=_added,
+            differentiable=False,
+        ),
+    ],
 )
 
 

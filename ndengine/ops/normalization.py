@@ -180,6 +180,7 @@ def batch_norm(
 
 
 @composite(
+    hot=True,
     fill=lambda x, axis: _vectors(x, axis),
     samples=[
         Sample(

@@ -72,10 +72,11 @@ def _finished(result: Node, x: Node, axes: Sequence[int], keepdims: bool) -> Nod
 
 
 @composite(
+    hot=True,
     samples=[
         *(like(np.linalg.vector_norm, floats(3, 4), ord=p, axis=1) for p in (2, 1.5)),
         Sample(floats(3), ord="fro", raises=ValueError),
-    ]
+    ],
 )
 def vector_norm(x: Node, *, ord: Order = 2, axis: Axis = None, keepdims: bool = False) -> Node:
     """sum(|x| ** ord) ** (1 / ord) along some axes, or all. Its gradient at zero is zero."""
@@ -112,10 +113,11 @@ def matrix_norm(
 
 
 @composite(
+    hot=True,
     samples=[
         *(like(np.linalg.norm, example(3, 4), ord=p) for p in (None, 2)),
         like(np.linalg.norm, floats(3, 4), ord=inf, axis=0, keepdims=True),
-    ]
+    ],
 )
 def norm(x: Node, *, ord: Order = None, axis: Axis = None, keepdims: bool = False) -> Node:
     """A vector norm over one axis or a matrix norm over two. By default, sqrt(sum(x * x))."""

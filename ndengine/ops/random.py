@@ -89,7 +89,7 @@ def uniform(
 def _standard_normal(
     xp: Any, seed: Any, scale: Any, *, shape: Shape, dtype: DType, ctx: OpContext, out: Any
 ) -> None:
-    if xp.min(scale, initial=0) < 0:
+    if xp.count_nonzero(scale < 0):
         raise ArgumentError(f"the scale cannot be negative, got {xp.min(scale)}.")
     ctx.rng.standard_normal(dtype=dtype, out=out)
 

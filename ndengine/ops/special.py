@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from math import inf, nan, pi
 from typing import Any
@@ -15,10 +16,15 @@ from ndengine.storage import dtypes
 _EULER = 0.5772156649015329
 
 
-def _scipy(name: str, x: Any, *before: Any) -> Any:
+@functools.cache
+def _from_scipy(name: str) -> Any:
     from scipy import special  # SciPy takes long to import, so it waits until it is needed
 
-    return getattr(special, name)(*before, x.astype(dtypes.widened(x.dtype), copy=False))
+    return getattr(special, name)
+
+
+def _scipy(name: str, x: Any, *before: Any) -> Any:
+    return _from_scipy(name)(*before, x.astype(dtypes.widened(x.dtype), copy=False))
 
 
 def _special(name: str, doc: str, grad: Function, **declaration: Any) -> Elementwise:

@@ -53,11 +53,12 @@ def _variance(
 
 
 @composite(
+    hot=True,
     samples=[
         like(np.var, floats(3, 4), axis=1, correction=1),
         like(np.var, floats(3, 4), keepdims=True),
         Sample(GAPPY, axis=1, skip_nan=True, expect=lambda x: np.nanvar(x, 1)),
-    ]
+    ],
 )
 def var(
     x: Node,
@@ -73,7 +74,9 @@ def var(
     return spread.astype(dtype or _real_float(x.dtype))
 
 
-@composite(samples=[like(np.std, floats(3, 4), axis=0), like(np.std, floats(5), correction=1)])
+@composite(
+    hot=True, samples=[like(np.std, floats(3, 4), axis=0), like(np.std, floats(5), correction=1)]
+)
 def std(
     x: Node,
     *,
