@@ -68,8 +68,8 @@ NETS = {
     ),
     "activations": (
         lambda: chain(
-            nn.Conv1D(4, 1), nn.LeakyReLU(0.1), nn.ELU(), nn.SELU(), nn.GELU(), nn.Swish(), nn.SiLU(),
-            nn.GroupNorm(2), nn.Activation("softrelu"),
+            nn.Conv1D(4, 1), nn.LeakyReLU(0.1), nn.ELU(), nn.SELU(), nn.GELU(), nn.Swish(),
+            nn.SiLU(), nn.GroupNorm(2), nn.Activation("softrelu"),
         ),
         [(2, 4, 3)],
     ),

@@ -20,7 +20,7 @@ Buffer = Array | Sparse
 #: The index arrays of each sparse storage type, in the order of MXNet's list files.
 INDEX_ARRAYS = {"row_sparse": ("indices",), "csr": ("indptr", "indices")}
 #: A zip member copies what passes through it, so large arrays move in pieces that stay in cache.
-_PIECE = 1 << 20
+_PIECE = 1 << 18
 
 
 def checked_shape(shape: Sequence[int]) -> Shape:
