@@ -228,7 +228,7 @@ class Writer:
             if m in ending and m in self.lowering.spare and m.nbytes >= pool.SMALLEST
         }
         offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM)
-        for memory in (memory for memory, (host, _) in offsets.items() if host is memory):
+        for memory in (m for m in offsets if offsets[m][0] is m):
             places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
             args.append(f"{self.code.refer(pool.allocator((memory.nbytes + 63 & -64,), UINT8))}()")
         self.arena_bytes = max(self.arena_bytes, total)
