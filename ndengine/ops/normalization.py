@@ -217,6 +217,7 @@ def _check_rank(x: Node, least: int) -> None:
 
 
 @composite(
+    hot=True,
     fill=lambda x: _vectors(x, 1),
     samples=[
         Sample(
@@ -264,6 +265,7 @@ def group_norm(
 
 
 @composite(
+    hot=True,
     fill=lambda x: _vectors(x, 1),
     samples=[
         Sample(

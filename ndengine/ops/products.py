@@ -12,6 +12,7 @@ from ndengine.engine import limit_blas
 from ndengine.errors import ShapeError
 from ndengine.ops.families import broadcast_shapes, common_dtype, composite
 from ndengine.ops.node import Node
+from ndengine.ops.reduction import fold_sum
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.shape import transpose
@@ -21,6 +22,8 @@ from ndengine.storage.dtypes import FLOAT32, FLOAT64
 from ndengine.storage.spec import Shape, Spec
 
 _FLOPS_PER_NANOSECOND = 150
+#: From this length, the product of two vectors is quicker as one loop than as a GEMM.
+_LONG_VECTOR = 1024
 
 
 def _gemm_spec(a: Spec, b: Spec) -> Spec:
@@ -66,6 +69,7 @@ def _product_samples(function: Any) -> list[Sample]:
     ]  # fmt: skip
     return [
         *(Sample(floats(*a), floats(*b), expect=function) for a, b in shapes),
+        Sample(floats(_LONG_VECTOR), floats(_LONG_VECTOR), expect=function, differentiable=False),
         Sample(integers(-9, 9, 2, 3), integers(-9, 9, 3, 2), expect=function),
         Sample(floats(2, 3), floats(4, 2), raises=ValueError),
     ]
@@ -89,6 +93,8 @@ def matmul(a: Node, b: Node) -> Node:
     if has_sparse_product(a, b):
         return sparse_product(a, b)
     left, right = (x.astype(dtype).astype(dtypes.widened(dtype)) for x in (a, b))
+    if a.ndim == b.ndim == 1 and inner >= _LONG_VECTOR and left.dtype.kind == "f":
+        return fold_sum(left * right, (0,)).astype(dtype).reshape(())
     if b.ndim <= 2:  # one tall product is quicker than a stack, and so is its gradient
         rows = left.reshape((math.prod(a.shape[:-1]), inner))
         result = gemm(rows, right.reshape((inner, 1)) if b.ndim == 1 else right).astype(dtype)
