@@ -53,6 +53,7 @@ softplus = Elementwise(
     scalar=lambda s, x: s.maximum(x, 0) + s.log1p(s.exp(-s.abs(x))),
     # Equals g * sigmoid(x). It names only `out`, so the tape saves the output and lets x go.
     grad={"x": lambda g, out: g * -expm1(-out)},
+    hot=True,
     samples=uniform(-4, 4),
     known={-inf: 0.0, 0.0: math.log(2), 1000.0: 1000.0, inf: inf},
 )
