@@ -1,7 +1,7 @@
 """Peak memory of a training step, beside PyTorch's. Linux only.
 
-Each library trains a tiny version of the network first, so that its own code is loaded. The figure is
-how far the resident set then rises while the real network is built and takes four steps.
+Each library trains a tiny version of the network first, so that its own code is loaded. The
+figure is how far the resident set then rises while the real network is built and takes four steps.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from workloads import Workload
 CASES = (
     ("CNN 32-64 on 28 x 28, batch 512", "cnn", (512, 1, 28, 32), (2, 1, 28, 32)),
     ("ResNet block, 64 x 32 x 32, batch 128", "resnet", (128, 64, 32), (2, 64, 32)),
-    ("LSTM layer 512, 100 steps, batch 64", "lstm_layer", (100, 64, 256, 512, 10), (3, 8, 16, 64, 10)),
+    ("LSTM 512, 100 steps, batch 64", "lstm_layer", (100, 64, 256, 512, 10), (3, 8, 16, 64, 10)),
     ("Transformer block 256, 256 tokens, batch 32", "transformer", (32, 256, 256), (1, 16, 256)),
 )  # fmt: skip
 PEERS = ("torch:eager", "mx:eager", "mx:hybridized")

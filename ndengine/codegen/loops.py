@@ -171,6 +171,12 @@ class _Writer:
             return self.lane_addresses(k, start, col)
         if access is Access.UNIT:
             value = f.load(type_, start, col * dtype.itemsize, mask)
+        elif access is Access.STRIDED and mask is None:  # several times quicker than a gather
+            value, stride = Reg(f, type_, "poison"), self.col_strides[k]
+            address = start + col * stride
+            for lane in range(self.lanes):
+                element = f.load(memory_type(dtype), address, stride * lane)
+                value = f.op(type_, f"insertelement {value}, {element}, i32 {lane}")
         elif access is Access.STRIDED:
             name = f"llvm.masked.gather.{ir.mangle(type_)}.v{self.lanes}p0"
             zeros = Reg(f, type_, "zeroinitializer")
@@ -187,6 +193,12 @@ class _Writer:
             value = f.convert("zext", value, ir.vector(self.lanes, "i8"))
         if access is Access.UNIT:
             f.store(value, start, col * dtype.itemsize, mask)
+        elif access is Access.STRIDED and mask is None:
+            stride = self.col_strides[k]
+            address = start + col * stride
+            for lane in range(self.lanes):
+                element = f.op(memory_type(dtype), f"extractelement {value}, i32 {lane}")
+                f.store(element, address, stride * lane)
         elif access is Access.STRIDED:
             name = f"llvm.masked.scatter.{ir.mangle(value.type)}.v{self.lanes}p0"
             f.call("void", name, value, *self.scattered(k, start, col, mask))

@@ -112,7 +112,7 @@ c_sin, c_cos = _instruction("sin"), _instruction("cos")
 # Floats only. `vector_math` builds these from the operations above.
 exp, expm1, log, log1p = _library("exp"), _library("expm1"), _library("log"), _library("log1p")
 tanh, erf, sin, cos = _library("tanh"), _library("erf"), _library("sin"), _library("cos")
-power = _library("power")
+tan, power = _library("tan"), _library("power")
 
 
 def abs(x: Expr) -> Expr:

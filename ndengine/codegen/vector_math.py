@@ -300,13 +300,18 @@ def log1p(x: Expr) -> Expr:
 # Sine and cosine
 
 
-def _shifted_sin(x: Expr, quarter_turns: int) -> Expr:
-    """sin(x + quarter_turns pi / 2), for |x| up to `angle_limit`."""
+def _reduced_angle(x: Expr, quarter_turns: int) -> tuple[Expr, Expr, Expr]:
+    """The quadrant of x + quarter_turns pi / 2, and the sine and cosine of what is left."""
     t = _TABLES[x.dtype]
     n, quadrant = _nearest_multiple(x, math.pi / 2, quarter_turns)
     r = _subtract_multiple(x, n, t.half_pi)
     z = r * r
-    sine, cosine = fma(r * z, _polynomial(z, t.sin), r), fma(z, _polynomial(z, t.cos), 1)
+    return quadrant, fma(r * z, _polynomial(z, t.sin), r), fma(z, _polynomial(z, t.cos), 1)
+
+
+def _shifted_sin(x: Expr, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns pi / 2), for |x| up to `angle_limit`."""
+    quadrant, sine, cosine = _reduced_angle(x, quarter_turns)
     value = where((quadrant & 1) == 0, sine, cosine)
     return where((quadrant & 2) == 0, value, -value)
 
@@ -321,6 +326,15 @@ def cos(x: Expr) -> Expr:
     """The cosine."""
     huge = s.abs(x) > _TABLES[x.dtype].angle_limit
     return s.rarely(huge, s.c_cos(x), _shifted_sin(x, 1))
+
+
+def tan(x: Expr) -> Expr:
+    """The tangent, as the quotient of a sine and a cosine that share one reduction."""
+    huge = s.abs(x) > _TABLES[x.dtype].angle_limit
+    quadrant, sine, cosine = _reduced_angle(x, 0)
+    even = (quadrant & 1) == 0
+    quotient = where(even, sine, -cosine) / where(even, cosine, sine)
+    return s.rarely(huge, s.c_sin(x) / s.c_cos(x), where(x == 0, x, quotient))
 
 
 # Powers. The error of y ln x is magnified by its size, so it is kept as a sum of two floats.

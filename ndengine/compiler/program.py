@@ -54,8 +54,8 @@ class Program:
     """`run(*inputs)` gives a tuple of outputs, or one output if `single`, and does the stores.
 
     Buffers for the outputs may follow the inputs. With `aliases`, outputs may be views of inputs or
-    of each other, and `owned` marks those that are not. It may overwrite the inputs at the positions
-    `spent`. `run` may be replaced, so do not keep it.
+    of each other, and `owned` marks those that are not. It may overwrite the inputs at the
+    positions `spent`. `run` may be replaced, so do not keep it.
     """
 
     run: Callable[..., Any]
