@@ -57,7 +57,7 @@ def test_other_thread_counts_and_vector_widths(threads, cpu):
 
         for seed in range({100 * threads}, {100 * threads + 20}):
             fuzz_compiler.check_seed(seed)
-        for sizes in test_compiler.PRODUCTS[-5:]:
+        for sizes in test_compiler.PRODUCTS[-6:]:
             test_compiler.test_products(sizes, "float32")
         """,
         env=os.environ | {"NDENGINE_THREADS": str(threads), "NDENGINE_CPU": cpu},
@@ -75,6 +75,7 @@ def test_the_search_notices_a_wrong_kernel(monkeypatch):
 PRODUCTS = [
     (1, 70, 19), (19, 70, 1), (7, 1, 19), (2, 2, 2), (5, 3, 15), (6, 16, 16), (8, 17, 17),
     (13, 33, 63), (48, 256, 64), (49, 257, 65), (130, 40, 131), (37, 515, 200), (9, 300, 1100),
+    (21, 1806, 35),
 ]  # fmt: skip
 LAYOUTS = [
     lambda x: x,
@@ -101,6 +102,52 @@ def test_stacks_of_products_with_an_epilogue(batches):
         a, b = whole_numbers(*batches[0], 13, 33), layout(whole_numbers(*batches[1], 33, 70))
         result = generated(lambda a, b, bias: registry["relu"](a @ b + bias), a, b, bias)
         np.testing.assert_array_equal(result, np.maximum(a @ b + bias, 0))
+
+
+def test_a_product_shared_out_by_terms_has_its_epilogue():
+    a, b, bias = whole_numbers(21, 1806), whole_numbers(1806, 35), whole_numbers(35)
+    result = generated(lambda a, b, bias: registry["relu"](a @ b + bias), a, b, bias)
+    np.testing.assert_array_equal(result, np.maximum(a @ b + bias, 0))
+
+
+@pytest.mark.parametrize("reader", ["matmul", "matmul_by", "sum", "cumsum", "sort", "flip"])
+def test_a_part_of_a_concatenation_can_have_other_readers(reader):
+    def function(op, x, y):
+        part = x + y
+        readers = {"matmul": lambda: part @ y, "matmul_by": lambda: y @ part}
+        return op("concatenate")(part, x * y, axis=1), readers.get(
+            reader, lambda: op(reader)(part, axis=1)
+        )()
+
+    x, y = whole_numbers(20, 20), whole_numbers(20, 21)[:, 1:].copy()
+    inputs = [placeholder(Spec.of(value, mx.cpu())) for value in (x, y)]
+    program = Program(Graph(inputs, list(function(registry.get, *inputs))))
+    in_numpy = {"concatenate": lambda *parts, axis: np.concatenate(parts, axis)}
+    expected = function(lambda name: in_numpy.get(name) or getattr(np, name), x, y)
+    for result, wanted in zip(program.run(x, y), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+@pytest.mark.parametrize("steps, batch, width", [(3, 2, 5), (30, 32, 64), (17, 13, 50), (9, 1, 70)])
+def test_an_unrolled_cell_has_the_gradients_that_it_has_eagerly(steps, batch, width):
+    def cell(xs, w_in, w_state, bias):
+        h = mx.np.tanh(xs[0] @ w_in)
+        for t in range(1, steps):
+            h = mx.np.tanh(xs[t] @ w_in + h @ w_state.T + bias)
+        return h
+
+    rng, results = np.random.default_rng(0), []
+    shapes = (steps, batch, 24), (24, width), (width, width), (width,)
+    arrays = [mx.np.array(rng.normal(0, 0.12, shape), dtype="float64") for shape in shapes]
+    for function in (cell, CachedOp(cell, "cell")):
+        for x in arrays:
+            x.attach_grad()
+        with mx.autograd.record():
+            h = function(*arrays)
+        h.backward(h.detach())
+        results.append([x.grad.asnumpy() for x in arrays])
+    for eager, compiled in zip(*results, strict=True):
+        np.testing.assert_allclose(compiled, eager, rtol=1e-9, atol=1e-13)
 
 
 def test_nan_and_infinity_stay_in_their_row_and_column_of_a_product():

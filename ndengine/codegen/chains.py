@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from ndengine.codegen.runtime import Call, Pointer, Step
+from ndengine.codegen.tiling import PARALLEL_FROM
 from ndengine.engine import thread_budget
 
 #: A shorter run, in nanoseconds, does not repay bringing its weights to a second core.
@@ -63,7 +64,9 @@ class _Run:
     def finish(self) -> list[Step]:
         parts = min(thread_budget(), self.rows // _FEWEST_ROWS)
         nanoseconds = sum(step.nanoseconds for step in self.steps)
-        if len(self.steps) < 2 or parts < 2 or nanoseconds < _CHAIN_FROM:
+        has_weights = any(cut is None for cut, _ in self._uses.values())
+        least = _CHAIN_FROM if has_weights else PARALLEL_FROM
+        if len(self.steps) < 2 or parts < 2 or nanoseconds < least:
             return self.steps
         tile_rows = math.ceil(self.rows / parts)
         calls = [_retiled(call, step, tile_rows) for step in self.steps for call in step.calls]

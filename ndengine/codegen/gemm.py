@@ -3,7 +3,7 @@
 The innermost function keeps a few rows of C, a panel of a few vectors wide, in registers, while it
 streams a panel of B and broadcasts elements of A. The block function walks a tile with it, copying
 operands into contiguous scratch first where their layout or reuse makes that pay. Every element of
-C sums its terms in the same order whatever the tiling, so tiling never changes the bits.
+C sums its terms in the same order whatever the tiling, so tiles never change the bits.
 """
 
 from __future__ import annotations

@@ -28,6 +28,26 @@ def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
     return tiling.loop(shape, Body([left, right, result], [(2, value)]), [len(shape) - 2])
 
 
+def _splits_terms(out: Operand, terms: int) -> bool:
+    """Whether the operands so outweigh the result that threads had better share out the terms."""
+    threads = thread_budget()
+    costly = 2 * math.prod(out.shape) * terms >= _FLOPS_PER_NANOSECOND * tiling.PARALLEL_FROM
+    long = len(out.shape) == 2 and terms >= 2 * threads * max(out.shape)
+    return threads > 1 and costly and long and terms % threads == 0
+
+
+def _by_terms(a: Operand, b: Operand, out: Operand) -> list[Step]:
+    """Each thread sums its own share of the terms, and so reads only that part of A and of B."""
+    (rows, cols), parts = out.shape, thread_budget()
+    share = a.shape[1] // parts
+    left = a.window((parts, rows, share), (share * a.strides[1], *a.strides))
+    right = b.window((parts, share, cols), (share * b.strides[0], *b.strides))
+    partial = Operand.scratch((parts, rows, cols), out.dtype)
+    total = scalar.fold("sum", scalar.operand(0, out.dtype))
+    body = Body([partial, out.window((1, rows, cols), (0, *out.strides))], [(1, total)])
+    return matmul(left, right, partial, None, {}) + tiling.loop(partial.shape, body, [0])
+
+
 def _block_bytes() -> int:
     """How large a block of B can be and still stay in cache beside A and C."""
     return second_level_cache() * 5 // 8
@@ -92,8 +112,10 @@ def matmul(
     """
     *batch, rows, cols = out.shape
     terms, item = a.shape[-1], a.dtype.itemsize
-    if 1 in (rows, cols, terms):
-        return _with_vector(a, b, out) + (tiling.loop(out.shape, epilogue) if epilogue else [])
+    thin = 1 in (rows, cols, terms)
+    if thin or (b not in shared and _splits_terms(out, terms)):
+        steps = (_with_vector if thin else _by_terms)(a, b, out)
+        return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
     shape, original = gemm.Shape.choose(a.dtype, cols), b
     before = []
     if shared.get(original) is None and 1 not in b.strides[-2:]:

@@ -19,6 +19,7 @@ from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.node import Graph, Node, ordered
+from ndengine.ops.products import gemm
 from ndengine.ops.registry import call_by_name, literal, output
 from ndengine.ops.shape import join
 from ndengine.ops.sparse.storage import is_sparse
@@ -153,13 +154,15 @@ class Lowering:
         self.within: dict[Node, tuple[Shape, int]] = {}
         self._not_to_reuse: set[Node] = set()
         looped = {x for group in self.groups for x in group.roots} - self._seen_by_python
-        uses = Counter(x for node in nodes for x in node.inputs)
+        # Views, and most kernels, count on the strides in a part's spec.
+        fussy = {x.source()[0] for node in nodes for x in node.inputs if x.offset is not None}
+        for head in (g.head for g in self.groups if g.head is not None):
+            fussy.update(() if head.op in (join, gemm) else head.inputs)
         heads = (g.head for g in self.groups if g.generated and g.head is not None)
         for whole in (x for x in heads if x.op is join):
             (axis,), strides, start = whole.attrs, whole.spec.strides, 0
             for part in whole.inputs:
-                # Other readers count on the strides in the part's spec.
-                fits = uses[part] == 1 or Spec(part.shape, part.dtype, None, strides).contiguous
+                fits = part not in fussy or Spec(part.shape, part.dtype, None, strides).contiguous
                 if fits and part in looped and part not in self.memory:
                     self.memory[part] = self.memory_of(whole)
                     self.within[part] = strides, start * strides[axis]

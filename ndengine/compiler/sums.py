@@ -30,15 +30,35 @@ def _joined(parts: Sequence[Node], axis: int) -> Node:
     return join(*parts, axis=axis)
 
 
+def _can_interleave(parts: Sequence[Node]) -> bool:
+    shape = parts[0].shape
+    alike = all(x.shape == shape and x.spec.contiguous for x in parts)
+    return alike and len(shape) == 2 and 0 not in shape
+
+
+def _interleaved(parts: Sequence[Node]) -> Node:
+    """Every part's first row, then every second row, and so on.
+
+    Threads share a recurrent loop by rows, so this leaves what each has computed in one block.
+    """
+    rows, cols = parts[0].shape
+    return join(*parts, axis=1).reshape((rows * len(parts), cols))
+
+
 def _products(pieces: Sequence[Node]) -> Node | None:
     sources = [piece.source()[0] for piece in pieces]
     left, right = ([x.inputs[k] for x in sources] for k in (0, 1))
-    return replay(pieces[:1], {sources[0]: gemm(_joined(left, 1), _joined(right, 0))})[0]
+    turned = [x.mT for x in left]
+    if _can_interleave(turned) and _can_interleave(right):
+        whole = gemm(_interleaved(turned).mT, _interleaved(right))
+    else:
+        whole = gemm(_joined(left, 1), _joined(right, 0))
+    return replay(pieces[:1], {sources[0]: whole})[0]
 
 
 def _rows(pieces: Sequence[Node]) -> Node | None:
     """Gradients whose first axis is about to be summed away, as for a bias."""
-    return join(*pieces, axis=0)
+    return _interleaved(pieces) if _can_interleave(pieces) else join(*pieces, axis=0)
 
 
 def _span(piece: Node) -> tuple[int, int, int] | None:
