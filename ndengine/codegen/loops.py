@@ -24,7 +24,7 @@ from ndengine.codegen.scalar import Expr
 from ndengine.codegen.target import Target
 from ndengine.storage.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
-#: A float sum adds this many vectors before it starts a new partial sum, to stay accurate.
+#: A fold of floats starts afresh after this many vectors: sums stay accurate, and blocks overlap.
 _SUM_BLOCK = 16
 _ROWS_AT_ONCE = 8
 
@@ -325,8 +325,9 @@ class _Fold:
         self.expr, self.emit, self.combine = expr, emit, _COMBINE[expr.detail]
         self.identity = emit(_identity(expr.detail, expr.dtype))
         self.partial = Cell(self.identity)
-        long_sum = blocked and expr.detail == "sum" and expr.dtype in (FLOAT32, FLOAT64)
-        self.total = Cell(emit(scalar.const(0, FLOAT64))) if long_sum else None
+        self.wide = FLOAT64 if expr.detail == "sum" else expr.dtype
+        in_blocks = blocked and expr.detail != "prod" and expr.dtype in (FLOAT32, FLOAT64)
+        self.total = Cell(emit(_identity(expr.detail, self.wide))) if in_blocks else None
 
     def include(self, value: Reg, mask: Reg | None) -> None:
         if mask is not None:
@@ -336,8 +337,8 @@ class _Fold:
     def flush(self) -> None:
         if self.total:
             apply = self.emit.apply
-            block = apply(lambda x: scalar.cast(x, FLOAT64), self.expr.dtype, self.partial.get())
-            self.total.set(apply(operator.add, FLOAT64, self.total.get(), block))
+            block = apply(lambda x: scalar.cast(x, self.wide), self.expr.dtype, self.partial.get())
+            self.total.set(apply(self.combine, self.wide, self.total.get(), block))
             self.partial.set(self.identity)
 
     def result(self) -> Reg:
@@ -345,7 +346,7 @@ class _Fold:
         self.flush()
         f, lanes = self.emit.f, self.emit.lanes
         value, dtype = (
-            (self.total.get(), FLOAT64) if self.total else (self.partial.get(), self.expr.dtype)
+            (self.total.get(), self.wide) if self.total else (self.partial.get(), self.expr.dtype)
         )
         width = lanes
         while width > 1:

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from ndengine.codegen import ir, jit, runtime
 from ndengine.codegen.emit import memory_type
@@ -67,13 +70,12 @@ def product(dtype: DType, width: int, parallel: bool) -> Callable[..., None]:
 def generate_transposed(dtype: DType, single: bool, name: str, target: Target) -> list[Function]:
     """Define the tile function for the transposed matrix. `single` means a width of one."""
     f = Function(name, 4)
-    sizes, indptr, indices, weights, table, out, touched = (f.args[0][k] for k in range(7))
+    sizes, indptr, indices, weights, table, out = (f.args[0][k] for k in range(_OPERANDS))
     width, element, item = f.value(1) if single else sizes[1], memory_type(dtype), dtype.itemsize
     lanes = 1 if single else target.vector_bytes // item
     type_ = ir.vector(lanes, element)
     with f.loop(0, sizes[0]) as row, f.loop(indptr[row], indptr[row + 1]) as entry:
         weight, index = f.splat(f.load(element, weights, entry * item), lanes), indices[entry]
-        f.store(f.value(1, "i8"), touched, index)
         with f.loop(0, width, lanes) as col:
             mask, place = (
                 None if single else f.first_lanes(width - col, lanes),
@@ -87,15 +89,55 @@ def generate_transposed(dtype: DType, single: bool, name: str, target: Target) -
     return [f]
 
 
-@functools.cache
-def transposed_product(dtype: DType, single: bool) -> Callable[..., None]:
-    """`f(sizes, indptr, indices, weights, table, out, touched)`, which adds to `out`.
-
-    It sets the byte in `touched` for each row that it adds to. It adds the same terms in the same
-    order as `product` does on the transposed matrix.
-    """
-    generator = functools.partial(generate_transposed, dtype, single)
-    function = jit.address(f"transposed segments {dtype} {single}", generator)
-    pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(_OPERANDS + 1)]
+def _serial(function: int) -> Callable[..., None]:
+    pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(_OPERANDS)]
     step = Step([], 1, 1, 1, 1, False, [Call(function, pointers, [])])
     return runtime.bind([step], lambda slot: (slot, 0), 0, long_running=True)
+
+
+@functools.cache
+def transposed_product(dtype: DType, single: bool) -> Callable[..., None]:
+    """`f(sizes, indptr, indices, weights, table, out)`, which adds to `out`.
+
+    It adds the same terms in the same order as `product` does on the transposed matrix.
+    """
+    generator = functools.partial(generate_transposed, dtype, single)
+    return _serial(jit.address(f"transposed segments {dtype} {single}", generator))
+
+
+def generate_ranking(name: str, target: Target) -> list[Function]:
+    """Define the tile function. A label's rank is the number of bits that are set before its own."""
+    f = Function(name, 4)
+    sizes, labels, bits, before, distinct, ranks = (f.args[0][k] for k in range(_OPERANDS))
+
+    def bit_of(label: Reg) -> Reg:
+        return f.op("i64", f"shl i64 1, {(label & 63).name}")
+
+    with f.loop(0, sizes[0]) as entry:
+        label = labels[entry]
+        bits[label >> 6] = bits[label >> 6] | bit_of(label)
+    total = Cell(f.value(0))
+    with f.loop(0, sizes[1]) as word:
+        before[word] = total.get()
+        total.set(total.get() + f.call("i64", "llvm.ctpop.i64", bits[word]))
+    with f.loop(0, sizes[0]) as entry:
+        label = labels[entry]
+        lower = bits[label >> 6] & (bit_of(label) - 1)
+        ranks[entry] = rank = before[label >> 6] + f.call("i64", "llvm.ctpop.i64", lower)
+        distinct[rank] = label
+    sizes[0] = total.get()
+    return [f]
+
+
+@functools.cache
+def _ranking() -> Callable[..., None]:
+    return _serial(jit.address("ranking", generate_ranking))
+
+
+def ranked(labels: Any, limit: int) -> tuple[Any, Any]:
+    """`unique(labels, return_inverse=True)` without a sort, for int64 labels in `range(limit)`."""
+    words = -(-limit // 64)
+    sizes, bits = np.array([len(labels), words], np.int64), np.zeros((2, words), np.int64)
+    distinct, ranks = np.empty(min(limit, len(labels)), np.int64), np.empty_like(labels)
+    _ranking()(sizes, labels, *bits, distinct, ranks)
+    return distinct[: sizes[0]], ranks

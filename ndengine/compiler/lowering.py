@@ -19,7 +19,6 @@ from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.node import Graph, Node, ordered
-from ndengine.ops.products import gemm
 from ndengine.ops.registry import call_by_name, literal, output
 from ndengine.ops.shape import join
 from ndengine.ops.sparse.storage import is_sparse
@@ -157,7 +156,7 @@ class Lowering:
         # Views, and most kernels, count on the strides in a part's spec.
         fussy = {x.source()[0] for node in nodes for x in node.inputs if x.offset is not None}
         for head in (g.head for g in self.groups if g.head is not None):
-            fussy.update(() if head.op in (join, gemm) else head.inputs)
+            fussy.update(() if head.op and head.op.any_strides else head.inputs)
         heads = (g.head for g in self.groups if g.generated and g.head is not None)
         for whole in (x for x in heads if x.op is join):
             (axis,), strides, start = whole.attrs, whole.spec.strides, 0

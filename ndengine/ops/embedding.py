@@ -44,6 +44,7 @@ take_rows: Op = Op(
     grad={"table": lambda g, table, rows: _summed(g, rows, table.shape[0]), "rows": None},
     native=lambda table, rows, out: channelwise.move_rows(table, out, rows, adds=False),
     native_if=lambda table: is_tiled(table),
+    cost=lambda table, rows: rows.size * (10 + table.shape[1] * table.dtype.itemsize / 16),
     exact=True,
     samples=[Sample(floats(4, 19), integers(0, 4, 6), expect=lambda table, rows: table[rows])],
 )

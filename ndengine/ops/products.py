@@ -52,6 +52,7 @@ gemm: Op = Op(
     native=product_tiling.matmul,
     native_if=lambda a: a.dtype in (FLOAT32, FLOAT64) and a.size > 0,
     takes_epilogue=True,
+    any_strides=True,
     reuses=(1,),
     cost=lambda a, b: 2 * _gemm_spec(a, b).size * a.shape[-1] / _FLOPS_PER_NANOSECOND,
     samples=[

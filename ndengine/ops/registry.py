@@ -147,6 +147,7 @@ class Op:
         native: Gives steps of generated code; see `ndengine.codegen.tiling`.
         native_if: Says whether `native` can handle these specs.
         takes_epilogue: `native` can apply the elementwise ops that follow while its tile is hot.
+        any_strides: `native` needs no particular strides, even those in its inputs' specs.
         reuses: Inputs that `native` can prepare once, in `shared`, when several calls use them.
         simplify: Gives a cheaper node with the same value, or None.
         cost: Estimates nanoseconds on one core. By default, it follows the bytes moved.
@@ -173,6 +174,7 @@ class Op:
     native: Function | None = None
     native_if: Function | None = None
     takes_epilogue: bool = False
+    any_strides: bool = False
     reuses: Sequence[int] = ()
     simplify: Callable[[Node], Node | None] | None = None
     cost: Function | None = None

@@ -145,6 +145,7 @@ join = Op(
     infer=_join_spec,
     grad=lambda g, parts, axis: [along(g, axis, *bounds) for bounds in _bounds(parts, axis)],
     native=_join_steps,
+    any_strides=True,
     exact=True,
     samples=[
         Sample(floats(2, 3), floats(2, 0), floats(2, 1), axis=1, expect=lambda *xs: np.hstack(xs))

@@ -143,7 +143,12 @@ def _block(xp: Any, x: CSR, *, key: Any) -> CSR:
     rows, cols = (
         range(size)[slice(*part)] for size, part in zip(x.shape, (*key, _ALL, _ALL), strict=False)
     )
-    x = x.take_rows(np.arange(rows.start, rows.stop, rows.step))
+    if rows.step == 1 and rows:
+        indptr = x.indptr[rows.start : rows.stop + 1]
+        data, indices = (part[indptr[0] : indptr[-1]].copy() for part in (x.data, x.indices))
+        x = CSR(data, indices, indptr - indptr[0], (len(rows), x.shape[1]))
+    else:
+        x = x.take_rows(np.arange(rows.start, rows.stop, rows.step))
     if len(cols) == x.shape[1]:
         return x
     kept = (x.indices >= cols.start) & (x.indices < cols.stop)

@@ -67,16 +67,16 @@ def weighted_rows(matrix: CSR, table: Any) -> Any:
 def _transposed_times(xp: Any, a: CSR, b: Any) -> RowSparse:
     shape, first_use = (a.shape[1], *b.shape[1:]), not a.multiplied
     a.multiplied = True
-    # Transposing takes a sort. It pays if the matrix is used again, or has far more columns than
-    # entries. Otherwise, add into a row for every column.
-    if first_use and isinstance(b, np.ndarray) and a.shape[1] <= 2 * a.data.size:
+    # Transposing takes a sort. It pays if the matrix is used again, or if a bit for each column
+    # would be far larger than the matrix.
+    if first_use and isinstance(b, np.ndarray) and a.shape[1] <= 256 * a.data.size:
         _, generated, sizes = _prepared(a.shape[0], b.shape[1:], b.dtype, a.data.size.bit_length())
         if generated:
-            out, touched = np.zeros(shape, b.dtype), np.zeros(shape[0], bool)
+            columns, ranks = segments.ranked(a.indices, a.shape[1])
+            out = np.zeros((len(columns), *shape[1:]), b.dtype)
             kernel = segments.transposed_product(b.dtype, bool(sizes[1] == 1))
-            kernel(sizes, a.indptr, a.indices, a.data, np.ascontiguousarray(b), out, touched)
-            columns = np.flatnonzero(touched)
-            return RowSparse(out if len(columns) == len(out) else out[columns], columns, shape)
+            kernel(sizes, a.indptr, ranks, a.data, np.ascontiguousarray(b), out)
+            return RowSparse(out, columns, shape)
     columns, transposed = a.transposed
     return RowSparse(weighted_rows(transposed, b), columns, shape)
 

@@ -12,6 +12,7 @@ from ndengine.errors import ShapeError
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Attrs, Op, constant
 from ndengine.ops.sparse.storage import with_storage
+from ndengine.storage import pool
 from ndengine.storage.sparse import RowSparse
 from ndengine.storage.spec import Spec
 
@@ -36,6 +37,28 @@ def _rows_in(array: Any, rows: Any) -> tuple[Any, Any]:
     return array.data, places
 
 
+def _padded(matrix: Any, places: Any, size: int) -> Any:
+    """Some rows of a matrix, or all if `places` is None, and then the last again up to `size`."""
+    count = len(matrix if places is None else places)
+    if places is None and count == size:
+        return matrix
+    rows = pool.empty((size, *matrix.shape[1:]), matrix.dtype)
+    if places is None or not matrix.flags.c_contiguous:  # `take` would copy the whole matrix
+        rows[:count] = matrix if places is None else matrix[places]
+    else:
+        matrix.take(places, 0, rows[:count], "clip")  # "raise" would make another copy
+    rows[count:] = rows[count - 1]
+    return rows
+
+
+def _put_rows(matrix: Any, places: Any, rows: Any) -> None:
+    if matrix.flags.c_contiguous and rows.flags.c_contiguous and rows.size:
+        # NumPy is several times quicker when each row is one element.
+        row = np.dtype((np.void, rows.nbytes // len(rows)))
+        matrix, rows = (x.reshape(-1).view(row) for x in (matrix, rows))
+    matrix[places] = rows
+
+
 @functools.cache
 def _lazily(rule: Op, attrs: Attrs) -> Op:
     """An op that applies `rule` only to the rows that the gradient has, in place where it may."""
@@ -48,13 +71,13 @@ def _lazily(rule: Op, attrs: Attrs) -> Op:
             return
         # Repeating the last row rounds the count up to one of a few sizes, each planned once.
         step = 1 << max(0, count.bit_length() - 3)
-        padded = np.arange(-(-count // step) * step).clip(max=count - 1)
-        homes = [_rows_in(x, grad.indices[padded]) for x in out]
-        operands = [*inputs[:1], grad.data.take(padded, 0), *inputs[2:]]
+        size = -(-count // step) * step
+        homes = [_rows_in(x, grad.indices) for x in out]
+        operands = [*inputs[:1], _padded(grad.data, None, size), *inputs[2:]]
         for k, (matrix, places) in zip(changed, homes, strict=True):
-            operands[k] = matrix.take(places, 0)
+            operands[k] = _padded(matrix, places, size)
         for (matrix, places), rows in zip(homes, Compiled.run(rule, attrs, operands), strict=True):
-            matrix[places] = rows
+            _put_rows(matrix, places, rows[:count])
 
     def infer(inputs: Sequence[Spec]) -> list[Spec]:
         if len(shapes := {inputs[k].shape for k in (1, *changed)}) > 1:
