@@ -512,6 +512,7 @@ def test_ctrl_c_at_every_place_leaves_the_engine_sound(either_engine, exec_type)
         cut_short = first.version + second.version - 2 - len(log)
         assert 0 <= cut_short <= (either_engine == "sync" or exec_type is ExecType.kLocal)
         assert not engine.default._bytes
+        assert not engine.default.in_task()
         if not landed:
             break
     assert count > 30

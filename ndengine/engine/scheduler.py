@@ -243,7 +243,8 @@ class Engine:
         except BaseException as error:
             return True, self._new_failure(task, error)
         finally:
-            self._thread.tasks = self._thread.tasks[: len(outer)]
+            # A forked child has no tasks. Nothing is called here, so Ctrl-C cannot land.
+            self._thread.tasks = self._thread.tasks and outer
         return True, failure
 
     def _new_failure(self, task: Task, error: BaseException) -> Failure:
