@@ -2,9 +2,10 @@
 
 Each op runs on its own sample (tiny) and on that sample scaled up to about a million elements
 (large; fewer for factorisations), contiguous and strided, forward and then forward with backward.
-ndengine is called through its public function where there is one. The targets are for forward
-calls: at most 1.2 times NumPy's time when large, and 1.5 times PyTorch's when tiny. Backward calls
-are held to the same ratios against PyTorch, and listed apart.
+ndengine is called through its public function if that takes the op's own arguments, and otherwise
+through `invoke`. The targets are for forward calls: at most 1.2 times NumPy's time when large, and
+1.5 times PyTorch's when tiny. Backward calls are held to the same ratios against PyTorch, and
+listed apart.
 
 Each library has a process of its own. Results are compared first; a peer whose result differs is
 not timed, and is listed. Then the libraries take turns, and a time is the least of a few rounds.

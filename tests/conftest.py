@@ -17,6 +17,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Which ops are queued, and how work is shared out, should not depend on the machine.
+mx.settings.current.threads = mx.settings.current.threads or 2
+mx.engine.thread_budget.cache_clear()
+
 
 @pytest.fixture(autouse=True)
 def settled_engine():

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ndengine as mx
+from ndengine.codegen.target import host
 from ndengine.imperative import invoke_into
 from ndengine.ndarray import storage_of
 from ndengine.ops import elementwise, products, reduction
@@ -193,6 +194,19 @@ def test_costly_ops_return_at_once_and_cheap_ready_ones_run_inline():
             follower = costly[0, :3] + 1
             assert [x._var.readable for x in (cheap, costly, follower)] == [True, False, False]
         assert follower.tolist() == [801] * 3
+
+
+def test_a_recorded_op_that_uses_every_thread_runs_inline_unless_it_is_long():
+    with mx.settings.override(engine="threaded"):
+        middling, long = mx.np.ones((800, 800)), mx.np.ones((3000, 3000))
+        for x in (middling, long):
+            x.attach_grad()
+        mx.npx.waitall()
+        with mx.engine.bulk(100), mx.autograd.record():
+            results = middling @ middling, long @ long
+            shared = mx.engine.thread_budget() > 1 and host().usable
+            assert [x._var.readable for x in results] == [shared, False]
+        assert [x[0, 0].item() for x in results] == [800, 3000]
 
 
 def test_a_blocked_task_holds_up_only_what_depends_on_it():

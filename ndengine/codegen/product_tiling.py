@@ -155,11 +155,11 @@ def matmul(
     step.calls.append(
         Call(gemm.block_address(), pointers, parameters(step.tile_rows), parameters_for=parameters)
     )
-    # Each thread would read all of B, which is fine if it stays in cache and needs no packing.
+    # Each thread would read all of B, which is fine if it stays near the core and needs no packing.
     step.by_rows = (
         not batch
         and pack_a is pack_b is Packing.NONE
-        and terms * cols * item <= _block_bytes()
+        and terms * cols * item <= 2 * second_level_cache()
         and step.nanoseconds < tiling.CHAINED_UP_TO
     )
     if epilogue:

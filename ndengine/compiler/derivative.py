@@ -90,9 +90,9 @@ class Derivative:
             x for x in graph.inputs if x in changed and x in sources and x not in set(hidden)
         ]
         self.forward = plan
-        if hidden:
+        if hidden or (plan.parallel and not plan.inline):
             longer = Graph(graph.inputs, [*graph.outputs, *hidden], graph.stores)
-            self.forward = Plan(plan.call, longer, plan.single, plan.visible)
+            self.forward = Plan(plan.call, longer, plan.single, plan.visible, recorded=True)
             self._known |= {x: k for k, x in enumerate(hidden, len(graph.inputs) + plan.visible)}
             self._origins |= {x: self._known[x] for x in hidden if x in changed}
         self.keeps = [self._known[x] for x in self._saved]

@@ -19,6 +19,9 @@ from ndengine.storage.spec import SCALARS, Spec
 
 #: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
 WORKER_FROM = 1_000_000
+#: The same for recorded work that uses every thread. Nothing can overlap it, `backward` soon waits
+#: for it, and a worker that wakes while every core is busy can lose a millisecond.
+RECORDED_WORKER_FROM = 30_000_000
 #: For a result of this many elements, a pass over memory costs more than holding an op.
 HELD_FROM = 1 << 19
 
@@ -93,7 +96,9 @@ class Plan(Program):
     The first `visible` outputs are the op's; any others are kept for its gradient.
     """
 
-    def __init__(self, call: Call, graph: Graph, single: bool, visible: int) -> None:
+    def __init__(
+        self, call: Call, graph: Graph, single: bool, visible: int, recorded: bool = False
+    ) -> None:
         op = call.op
         self.call, self.graph, self.single, self.visible = call, graph, single, visible
         self.derivatives: dict[int, Any] = {}
@@ -119,7 +124,8 @@ class Plan(Program):
         self.exec_type = ExecType.kLocal if any(local) else op.exec_type
         if self.exec_type is ExecType.kAsync and (self.written or self.generated_kernels):
             self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
-        cheap = self.nanoseconds < WORKER_FROM and self.exec_type is not ExecType.kAsync
+        least = RECORDED_WORKER_FROM if recorded and self.parallel else WORKER_FROM
+        cheap = self.nanoseconds < least and self.exec_type is not ExecType.kAsync
         self.inline = cheap or self.exec_type is ExecType.kLocal
         plain_op = op.registered and not op.mutated and self.exec_type is ExecType.kSync
         self.all_loops &= (

@@ -227,6 +227,7 @@ class Writer:
             for m in memories
             if m in ending and m in self.lowering.spare and m.nbytes >= pool.SMALLEST
         }
+        offsets: dict[Memory, tuple[Memory | None, int]]
         offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM)
         for memory in (m for m in offsets if offsets[m][0] is m):
             places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
