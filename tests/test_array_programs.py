@@ -209,6 +209,28 @@ def test_a_recorded_op_that_uses_every_thread_runs_inline_unless_it_is_long():
         assert [x[0, 0].item() for x in results] == [800, 3000]
 
 
+@pytest.mark.parametrize("batch", [16, 64, 160])
+def test_a_large_eager_network_gives_what_it_does_on_the_synchronous_engine(batch):
+    """Held, inline and queued ops all meet here."""
+    rng, results = np.random.default_rng(0), []
+    shapes = (batch, 1, 28, 28), (32, 1, 3, 3), (64, 32, 3, 3), (128, 64 * 49)
+    values = [rng.normal(0, 0.2, shape).astype("float32") for shape in shapes]
+    for engine in ("sync", "threaded"):
+        with mx.settings.override(engine=engine):
+            x, *kernels, weight = arrays = [mx.np.array(value) for value in values]
+            for array in arrays:
+                array.attach_grad()
+            with mx.autograd.record():
+                for kernel in kernels:
+                    x = mx.npx.convolution(x, kernel, kernel=(3, 3), pad=(1, 1), no_bias=True)
+                    x = mx.npx.pooling(mx.npx.relu(x), kernel=(2, 2), stride=(2, 2))
+                y = mx.npx.fully_connected(x, weight, num_hidden=128, no_bias=True)
+            y.backward()
+            results.append([y.asnumpy(), *(array.grad.asnumpy() for array in arrays)])
+    for expected, result in zip(*results, strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-5 * abs(expected).max())
+
+
 def test_a_blocked_task_holds_up_only_what_depends_on_it():
     with mx.settings.override(engine="threaded"):
         gate, x, large = threading.Event(), mx.np.ones((3,)), mx.np.ones((800, 800))

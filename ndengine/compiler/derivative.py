@@ -90,11 +90,13 @@ class Derivative:
             x for x in graph.inputs if x in changed and x in sources and x not in set(hidden)
         ]
         self.forward = plan
-        if hidden or (plan.parallel and not plan.inline):
+        if hidden:
             longer = Graph(graph.inputs, [*graph.outputs, *hidden], graph.stores)
             self.forward = Plan(plan.call, longer, plan.single, plan.visible, recorded=True)
             self._known |= {x: k for k, x in enumerate(hidden, len(graph.inputs) + plan.visible)}
             self._origins |= {x: self._known[x] for x in hidden if x in changed}
+        elif plan.parallel and not plan.inline:
+            self.forward = Plan(plan.call, plan.graph, plan.single, plan.visible, recorded=True)
         self.keeps = [self._known[x] for x in self._saved]
         self.needed = len(self.keeps)
         self.keeps += sorted(
