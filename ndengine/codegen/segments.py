@@ -106,7 +106,7 @@ def transposed_product(dtype: DType, single: bool) -> Callable[..., None]:
 
 
 def generate_ranking(name: str, target: Target) -> list[Function]:
-    """Define the tile function. A label's rank is the number of bits that are set before its own."""
+    """Define the tile function. A label's rank is how many bits are set before its own."""
     f = Function(name, 4)
     sizes, labels, bits, before, distinct, ranks = (f.args[0][k] for k in range(_OPERANDS))
 
