@@ -40,7 +40,8 @@ def whole_numbers(*shape, dtype="float32"):
     return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("seed", range(60))
+# Seed 2168 writes part of an input in place, beside a kernel whose result stays inside.
+@pytest.mark.parametrize("seed", [*range(60), 2168])
 def test_random_graphs(seed):
     fuzz_compiler.check_seed(seed)
 

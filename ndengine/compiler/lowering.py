@@ -123,7 +123,7 @@ class Lowering:
 
     def _settle_stores(self, graph: Graph) -> None:
         self.targets: dict[Node, Node] = {}
-        self._written_in_place: list[Node] = []
+        self._written_in_place: dict[Node, None] = {}
         if not graph.stores:
             return
         changed = {target for target, _ in graph.stores}
@@ -137,7 +137,7 @@ class Lowering:
                 and uses[target] == uses[value] == 1
             ):
                 self.memory[value] = self.memory[target]
-                self._written_in_place.append(value)
+                self._written_in_place[value] = None
             elif value is not target:
                 values.append(
                     (target, self._copy(value) if value.source()[0] in changed else value)
