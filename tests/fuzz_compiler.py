@@ -118,6 +118,7 @@ def check_seed(seed):
     with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
         if seed % 5 < 2:
             stack.enter_context(mock.patch("ndengine.codegen.chains._CHAIN_FROM", 0))
+            stack.enter_context(mock.patch("ndengine.codegen.chains.PARALLEL_FROM", 0))
         if seed % 5 in (1, 2):
             stack.enter_context(mock.patch("ndengine.codegen.tiling.PARALLEL_FROM", 20))
         with mx.settings.override(kernels="reference"):
