@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import assert_close, on_workers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -195,6 +196,20 @@ def test_sparse_kernels_never_make_a_dense_copy(stype):
     assert_close(nd.mean(x) * x.size, [3])
     assert_close(nd.norm(x), [5**0.5])
     assert nd._internal._square_sum(x).asscalar() == 5
+
+
+@pytest.mark.parametrize("width", [1, 19])
+@pytest.mark.parametrize("cols", [70, 1500, 2049, 100_000, 3_000_000])
+def test_a_transposed_product_is_the_same_on_first_and_later_use(cols, width):
+    rng = np.random.default_rng(cols)
+    places = rng.integers(0, 100, 2000), np.append(rng.integers(0, cols, 1999), cols - 1)
+    matrix = scipy.sparse.csr_matrix((rng.integers(1, 5, 2000), places), (100, cols), "float32")
+    dense, used = rng.integers(-3, 4, (100, width)).astype("float32"), np.unique(places[1])
+    ours = nd.sparse.csr_matrix(matrix)
+    for _ in range(2):
+        result = nd.dot(ours, nd.array(dense), transpose_a=True)
+        assert result.indices.asnumpy().tolist() == used.tolist()
+        np.testing.assert_array_equal(result.data.asnumpy(), matrix[:, used].T @ dense)
 
 
 def test_a_fallback_too_large_for_memory_is_refused_with_its_size():

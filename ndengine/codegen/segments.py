@@ -70,12 +70,13 @@ def product(dtype: DType, width: int, parallel: bool) -> Callable[..., None]:
 def generate_transposed(dtype: DType, single: bool, name: str, target: Target) -> list[Function]:
     """Define the tile function for the transposed matrix. `single` means a width of one."""
     f = Function(name, 4)
-    sizes, indptr, indices, weights, table, out = (f.args[0][k] for k in range(_OPERANDS))
+    sizes, indptr, indices, weights, table, out, touched = (f.args[0][k] for k in range(7))
     width, element, item = f.value(1) if single else sizes[1], memory_type(dtype), dtype.itemsize
     lanes = 1 if single else target.vector_bytes // item
     type_ = ir.vector(lanes, element)
     with f.loop(0, sizes[0]) as row, f.loop(indptr[row], indptr[row + 1]) as entry:
         weight, index = f.splat(f.load(element, weights, entry * item), lanes), indices[entry]
+        f.store(f.value(1, "i8"), touched, index)
         with f.loop(0, width, lanes) as col:
             mask, place = (
                 None if single else f.first_lanes(width - col, lanes),
@@ -89,20 +90,21 @@ def generate_transposed(dtype: DType, single: bool, name: str, target: Target) -
     return [f]
 
 
-def _serial(function: int) -> Callable[..., None]:
-    pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(_OPERANDS)]
+def _serial(function: int, operands: int) -> Callable[..., None]:
+    pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(operands)]
     step = Step([], 1, 1, 1, 1, False, [Call(function, pointers, [])])
     return runtime.bind([step], lambda slot: (slot, 0), 0, long_running=True)
 
 
 @functools.cache
 def transposed_product(dtype: DType, single: bool) -> Callable[..., None]:
-    """`f(sizes, indptr, indices, weights, table, out)`, which adds to `out`.
+    """`f(sizes, indptr, indices, weights, table, out, touched)`, which adds to `out`.
 
-    It adds the same terms in the same order as `product` does on the transposed matrix.
+    It sets the byte in `touched` for each row that it adds to. It adds the same terms in the same
+    order as `product` does on the transposed matrix.
     """
     generator = functools.partial(generate_transposed, dtype, single)
-    return _serial(jit.address(f"transposed segments {dtype} {single}", generator))
+    return _serial(jit.address(f"transposed segments {dtype} {single}", generator), _OPERANDS + 1)
 
 
 def generate_ranking(name: str, target: Target) -> list[Function]:
@@ -131,7 +133,7 @@ def generate_ranking(name: str, target: Target) -> list[Function]:
 
 @functools.cache
 def _ranking() -> Callable[..., None]:
-    return _serial(jit.address("ranking", generate_ranking))
+    return _serial(jit.address("ranking", generate_ranking), _OPERANDS)
 
 
 def ranked(labels: Any, limit: int) -> tuple[Any, Any]:

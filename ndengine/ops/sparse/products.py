@@ -64,6 +64,18 @@ def weighted_rows(matrix: CSR, table: Any) -> Any:
     return out
 
 
+def _scattered(a: CSR, b: Any, sizes: Any) -> RowSparse:
+    """`a.T @ b` with no sort. If most columns are empty, the others are numbered afresh first."""
+    shape = (a.shape[1], *b.shape[1:])
+    wide = shape[0] > a.data.size
+    columns, places = segments.ranked(a.indices, shape[0]) if wide else (range(shape[0]), a.indices)
+    out, touched = np.zeros((len(columns), *shape[1:]), b.dtype), np.zeros(len(columns), bool)
+    kernel = segments.transposed_product(b.dtype, bool(sizes[1] == 1))
+    kernel(sizes, a.indptr, places, a.data, np.ascontiguousarray(b), out, touched)
+    used = np.asarray(columns) if wide else np.flatnonzero(touched)
+    return RowSparse(out if len(used) == len(out) else out.take(used, 0), used, shape)
+
+
 def _transposed_times(xp: Any, a: CSR, b: Any) -> RowSparse:
     shape, first_use = (a.shape[1], *b.shape[1:]), not a.multiplied
     a.multiplied = True
@@ -72,11 +84,7 @@ def _transposed_times(xp: Any, a: CSR, b: Any) -> RowSparse:
     if first_use and isinstance(b, np.ndarray) and a.shape[1] <= 256 * a.data.size:
         _, generated, sizes = _prepared(a.shape[0], b.shape[1:], b.dtype, a.data.size.bit_length())
         if generated:
-            columns, ranks = segments.ranked(a.indices, a.shape[1])
-            out = np.zeros((len(columns), *shape[1:]), b.dtype)
-            kernel = segments.transposed_product(b.dtype, bool(sizes[1] == 1))
-            kernel(sizes, a.indptr, ranks, a.data, np.ascontiguousarray(b), out)
-            return RowSparse(out, columns, shape)
+            return _scattered(a, b, sizes)
     columns, transposed = a.transposed
     return RowSparse(weighted_rows(transposed, b), columns, shape)
 
