@@ -27,7 +27,6 @@ _CHUNK_BYTES = 144 << 10
 _TILE_POSITIONS, _TILE_CHANNELS = 192, 96
 #: Threads may each sum a weight's gradient of this size over their own positions.
 _PRIVATE_BYTES = 512 << 10
-_FLOPS_PER_NANOSECOND = 150
 
 
 def _by_group(w: Operand, groups: int, steps: list[Step]) -> Operand:
@@ -72,7 +71,7 @@ def _image_step(
     tile_rows = -(-positions // (pieces * shape.rows)) * shape.rows
     step = Step([groups], positions, cols, tile_rows, panel, False)
     flops = 2 * positions * out.shape[-1] * (depth * len(shifts) + 8)
-    tiling.share(step, flops / _FLOPS_PER_NANOSECOND, rows_by=shape.rows, cols_by=0)
+    tiling.share(step, flops / tiling.FLOPS_PER_NANOSECOND, rows_by=shape.rows, cols_by=0)
     step.calls.append(_image_call(step, source, weights, out, shape, stride, shifts))
     return step
 
@@ -225,7 +224,7 @@ def _weight_steps(x: Operand, y: Operand, out: Operand, window: Window, groups: 
     (channels, outputs), item = out.shape[-2:], out.unit
     positions, cols = math.prod(y.shape[:-1]), outputs // groups
     shape = gemm.Shape.choose(out.dtype, cols)
-    nanoseconds = 2 * positions * math.prod(out.shape) / _FLOPS_PER_NANOSECOND
+    nanoseconds = 2 * positions * math.prod(out.shape) / tiling.FLOPS_PER_NANOSECOND
     parts = (
         windows.parts_for(positions, nanoseconds)
         if math.prod(out.shape) * item <= _PRIVATE_BYTES

@@ -19,7 +19,6 @@ from ndengine.codegen.windows import moving, single_stride
 from ndengine.storage.dtypes import FLOAT32
 
 _MOST_PLANES = 4
-_BYTES_PER_NANOSECOND = 25
 
 
 def generate(planes: int, name: str, target: Target) -> list[Function]:
@@ -65,7 +64,7 @@ def copy(source: Operand, out: Operand) -> list[Step]:
         return tiling.copy(source, out)
     pixels = math.prod(sizes)
     step = Step([batch], pixels, 1, pixels, 1, False)
-    nanoseconds = 2 * math.prod(out.shape) * out.unit / _BYTES_PER_NANOSECOND
+    nanoseconds = 2 * math.prod(out.shape) * out.unit / tiling.BYTES_PER_NANOSECOND
     tiling.share(step, nanoseconds, rows_by=64, cols_by=0)
     pointers = [
         moving(source, source.strides[0], step.tile_rows, 0),

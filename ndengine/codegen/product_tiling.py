@@ -13,8 +13,6 @@ from ndengine.codegen.target import second_level_cache
 from ndengine.codegen.tiling import Body, Memory, Operand
 from ndengine.engine import thread_budget
 
-_FLOPS_PER_NANOSECOND = 150
-
 
 def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
     """When one side is a vector nothing is reused, so the product is a plain fused sum."""
@@ -31,7 +29,7 @@ def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
 def _splits_terms(out: Operand, terms: int) -> bool:
     """Whether the operands so outweigh the result that threads had better share out the terms."""
     threads = thread_budget()
-    costly = 2 * math.prod(out.shape) * terms >= _FLOPS_PER_NANOSECOND * tiling.PARALLEL_FROM
+    costly = 2 * math.prod(out.shape) * terms >= tiling.FLOPS_PER_NANOSECOND * tiling.PARALLEL_FROM
     long = len(out.shape) == 2 and terms >= 2 * threads * max(out.shape)
     return threads > 1 and costly and long and terms % threads == 0
 
@@ -61,7 +59,7 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
     item, batch = shape.dtype.itemsize, math.prod(step.outer)
     widest = max(shape.panel, _block_bytes() // (min(terms, gemm.DEPTH) * item))
     col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
-    nanoseconds = 2 * batch * step.rows * step.cols * terms / _FLOPS_PER_NANOSECOND
+    nanoseconds = 2 * batch * step.rows * step.cols * terms / tiling.FLOPS_PER_NANOSECOND
     threads, step.nanoseconds = thread_budget(), nanoseconds
     step.parallel = threads > 1 and nanoseconds >= tiling.PARALLEL_FROM
     if step.parallel and batch < 4 * threads:

@@ -20,6 +20,8 @@ from ndengine.engine import thread_budget
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, DType
 from ndengine.storage.spec import Shape, dense_strides
 
+#: What one core does, for estimates of cost.
+FLOPS_PER_NANOSECOND, BYTES_PER_NANOSECOND = 150, 25
 #: Less work than this, in nanoseconds, is not worth sharing among threads.
 PARALLEL_FROM = 10_000
 #: A longer step is left out of chains, so that threads can balance its load.

@@ -25,7 +25,6 @@ from ndengine.ops.sparse.storage import is_sparse
 from ndengine.storage.dtypes import FLOAT64
 from ndengine.storage.spec import Shape, Spec
 
-_BYTES_PER_NANOSECOND = 25
 #: These go into a kernel's code. Other numbers are operands, so that kernels can be shared.
 _PLAIN_NUMBERS = (0, 1, -1, 2, 0.5)
 #: An operand that this many kernels reuse is worth preparing once for all of them.
@@ -62,7 +61,7 @@ def _estimate(node: Node) -> float:
     return (
         2
         * (node.spec.nbytes + sum(min(s.nbytes, 64 * node.spec.nbytes) for s in specs))
-        / _BYTES_PER_NANOSECOND
+        / tiling.BYTES_PER_NANOSECOND
     )
 
 
@@ -244,7 +243,9 @@ class Lowering:
             x for x in stored if x not in self._seen_by_python and x not in self.targets
         )
         moved = sum(x.spec.nbytes for x in (*group.leaves, *stored))
-        nanoseconds = moved / _BYTES_PER_NANOSECOND + math.prod(group.shape) * body.nanoseconds()
+        nanoseconds = (
+            moved / tiling.BYTES_PER_NANOSECOND + math.prod(group.shape) * body.nanoseconds()
+        )
         if head is None:
             steps += tiling.loop(group.shape, body, group.axes or ())
         else:

@@ -93,6 +93,9 @@ class Array(NDArray):
 
     # Python's protocols
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and self.size == 1 else format(str(self), spec)
+
     def __len__(self) -> int:
         if not self.shape:
             raise DTypeError("len: a 0-d array has no length.")

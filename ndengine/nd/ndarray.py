@@ -58,9 +58,6 @@ class NDArray(Array):
         sizes = "x".join(map(str, self.shape))
         return f"\n{self.asnumpy()}\n<NDArray {sizes} @{self.device}>"
 
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec and self.size == 1 else format(str(self), spec)
-
     @property
     def T(self) -> NDArray:
         """A copy with the axes reversed. A vector is its own transpose."""

@@ -129,8 +129,5 @@ class ndarray(NumpyMethods, Array):
             text += f", dtype={self.dtype}"
         return f"array({text}{'' if self.device is cpu() else f', device={self.device}'})"
 
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec and self.size == 1 else format(str(self), spec)
-
 
 Array.modern = ndarray

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import convolution_tiling
+from ndengine.codegen import convolution_tiling, tiling
 from ndengine.codegen.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.families import composite
@@ -31,8 +31,6 @@ from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats
 from ndengine.ops.shape import transpose
 from ndengine.storage.spec import Shape, Spec
-
-_FLOPS_PER_NANOSECOND = 150
 
 
 def _by_group(x: Any, groups: int) -> Any:
@@ -66,7 +64,9 @@ def _correlate_weight(xp: Any, x: Any, y: Any, *, window: Window, groups: int, o
 
 
 def _cost(batch: int, window: Window, products: int) -> float:
-    return 2 * batch * math.prod(window.target) * window.count * products / _FLOPS_PER_NANOSECOND
+    return (
+        2 * batch * math.prod(window.target) * window.count * products / tiling.FLOPS_PER_NANOSECOND
+    )
 
 
 # The samples' window moves by 2 along 5 elements, with 3 taps and padding of 1.

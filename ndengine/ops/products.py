@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import product_tiling
+from ndengine.codegen import product_tiling, tiling
 from ndengine.engine import limit_blas
 from ndengine.errors import ShapeError
 from ndengine.ops.families import broadcast_shapes, common_dtype, composite
@@ -21,7 +21,6 @@ from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, FLOAT64
 from ndengine.storage.spec import Shape, Spec
 
-_FLOPS_PER_NANOSECOND = 150
 #: From this length, the product of two vectors is quicker as one loop than as a GEMM.
 _LONG_VECTOR = 1024
 
@@ -54,7 +53,7 @@ gemm: Op = Op(
     takes_epilogue=True,
     any_strides=True,
     reuses=(1,),
-    cost=lambda a, b: 2 * _gemm_spec(a, b).size * a.shape[-1] / _FLOPS_PER_NANOSECOND,
+    cost=lambda a, b: 2 * _gemm_spec(a, b).size * a.shape[-1] / tiling.FLOPS_PER_NANOSECOND,
     samples=[
         Sample(floats(7, 5), floats(5, 19), expect=np.matmul),
         Sample(floats(2, 1, 3, 4), floats(3, 4, 2), expect=np.matmul),
