@@ -13,6 +13,7 @@ from ndengine import (
     autograd,
     base,
     context,
+    debugging,
     device,
     engine,
     gluon,
@@ -49,6 +50,7 @@ __all__ = [
     "np", "npx", "nd", "num_gpus", "random", "settings", "sparse",
     "base", "context", "cpu_pinned", "device", "is_np_array", "is_np_shape", "ndarray", "np_array",
     "np_shape", "set_np_shape", "test_utils", "use_np", "util", "kv", "kvstore",
+    "debugging",
 ]  # fmt: skip
 
 #: What is imported at first use: {name: module, or "module:member"}.
@@ -62,7 +64,7 @@ _LAZY = {
     "executor": "symbol.executor", "alias_as_mxnet": "aliasing:alias_as_mxnet", "model": "model",
     **{name: name for name in (
         "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol",
-        "viz", "extension", "library", "operator",
+        "viz", "profiler", "extension", "library", "operator",
     )},
 }  # fmt: skip
 

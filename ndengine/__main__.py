@@ -1,4 +1,4 @@
-"""The command line: `python -m ndengine run` and `python -m ndengine inspect`."""
+"""The command line: `python -m ndengine run`, `inspect` and `info`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script", metavar="SCRIPT", nargs=argparse.PARSER, help="and its arguments")
     inspect = commands.add_parser("inspect", help="list a file's arrays, or summarise a graph")
     inspect.add_argument("files", metavar="FILE", nargs="+")
+    commands.add_parser("info", help="show versions, devices, threads, settings and the cache")
     return parser
 
 
@@ -61,10 +62,19 @@ def _inspect(files: Sequence[str]) -> int:
     return status
 
 
+def _info() -> int:
+    from ndengine.installation import describe
+
+    print(describe())
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Carry out a command, and return the exit status."""
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.command == "info":
+        return _info()
     if options.command == "inspect":
         return _inspect(options.files)
     if not (options.module or os.path.exists(options.script[0])):

@@ -116,9 +116,12 @@ def _describe(
 
 
 def may_hold(operands: Sequence[Any]) -> bool:
-    """Not if another library could change an operand, nor in a task, which must finish."""
+    """Not if another library could change an operand, nor in a task, which must finish.
+
+    The `check` setting needs each op to run at its own line.
+    """
     exposed = any(isinstance(x, NDArray) and x._var.exposed for x in operands)
-    return not exposed and not engine.default.in_task()
+    return not exposed and not engine.default.in_task() and settings.current.check == "off"
 
 
 def hold(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> NDArray:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import glob
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ndengine import nd, symbol
+from ndengine.columns import aligned, printable
 from ndengine.errors import MXNetError, UnsupportedError, blame
 from ndengine.formats import arrays, checkpoints
 from ndengine.graph import json_format
@@ -19,20 +20,10 @@ _TITLES = {"list": "an MXNet array list", "npy": "npy", "npz": "npz", "safetenso
 _SHOWN = 12
 
 
-def _printable(text: str) -> str:
-    """A name from a file, with nothing in it that a terminal would obey."""
-    return text if text.isprintable() and text else ascii(text)
-
-
 def _listed(names: Iterable[str]) -> str:
-    shown = list(map(_printable, names))
+    shown = list(map(printable, names))
     more = f", and {len(shown) - _SHOWN} more" if len(shown) > _SHOWN else ""
     return ", ".join(shown[:_SHOWN]) + more or "none"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _describe_arrays(file: str, start: bytes) -> list[str]:
@@ -40,11 +31,11 @@ def _describe_arrays(file: str, start: bytes) -> list[str]:
     if not isinstance(found, dict):
         found = {f"[{k}]": x for k, x in enumerate(found if isinstance(found, list) else [found])}
     rows = [
-        (_printable(name), x.dtype.name, str(x.shape), x.stype.removeprefix("default"))
+        (printable(name), x.dtype.name, str(x.shape), x.stype.removeprefix("default"))
         for name, x in found.items()
     ]
     title, size = _TITLES[arrays.format_of(start) or ""], sum(x.size for x in found.values())
-    return [f"{file}: {title}; arrays: {len(found)}; elements: {size:,}", *_table(rows)]
+    return [f"{file}: {title}; arrays: {len(found)}; elements: {size:,}", *aligned(rows)]
 
 
 def _saved_beside(file: str) -> tuple[str, dict[str, Any]] | None:
@@ -71,7 +62,7 @@ def _describe_graph(file: str, graph: symbol.Symbol) -> list[str]:
     if labels:
         rows.append(("for training", _listed(sorted(labels))))
     rows.append(("outputs", _listed(graph.list_outputs())))
-    return [f"{file}: a graph; nodes: {len(order)}", *_table(rows)]
+    return [f"{file}: a graph; nodes: {len(order)}", *aligned(rows)]
 
 
 def describe(file: str) -> tuple[str, bool]:
@@ -89,6 +80,6 @@ def describe(file: str) -> tuple[str, bool]:
         cause = str(error).removeprefix(f"load: {file}: ")
         if not isinstance(error, UnsupportedError):
             raise type(error)(f"inspect: {file}: {cause}") from None
-        return f"{file}: a graph\n  ndengine cannot run it: {_printable(cause)}", False
+        return f"{file}: a graph\n  ndengine cannot run it: {printable(cause)}", False
     verdict = "  ndengine can run it: it has every operator, with these attributes."
     return "\n".join([*_describe_graph(file, graph), verdict]), True

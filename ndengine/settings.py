@@ -14,6 +14,7 @@ from ndengine.errors import ArgumentError
 _CHOICES = {
     "engine": ("threaded", "sync"),
     "kernels": ("auto", "reference", "generated"),
+    "check": ("off", "lines", "nan"),
 }
 
 
@@ -23,6 +24,7 @@ class Settings:
 
     engine: str
     kernels: str
+    check: str
     debug: int
     threads: int
     cpu: str
@@ -44,11 +46,14 @@ def _count(variable: str) -> int:
 
 def _from_environment() -> Settings:
     env = os.environ
-    engine = "sync" if env.get("MXNET_ENGINE_TYPE") == "NaiveEngine" else "threaded"
+    check = _choice("check", env.get("NDENGINE_CHECK") or "off")
+    naive = env.get("MXNET_ENGINE_TYPE") == "NaiveEngine"
+    engine = "sync" if naive or check == "nan" else "threaded"
     cache_home = env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Settings(
         engine=_choice("engine", env.get("NDENGINE_ENGINE") or engine),
         kernels=_choice("kernels", env.get("NDENGINE_KERNELS") or "auto"),
+        check=check,
         debug=_count("NDENGINE_DEBUG"),
         threads=_count("NDENGINE_THREADS"),
         cpu=env.get("NDENGINE_CPU", ""),
@@ -70,20 +75,25 @@ def changed() -> None:
 
 @contextmanager
 def override(
-    *, engine: str | None = None, kernels: str | None = None, debug: int | None = None
+    *,
+    engine: str | None = None,
+    kernels: str | None = None,
+    check: str | None = None,
+    debug: int | None = None,
 ) -> Iterator[None]:
     """Change settings for the whole process until the `with` block ends."""
-    before = current.engine, current.kernels, current.debug
-    current.engine, current.kernels, current.debug = (
-        _choice("engine", engine or current.engine),
+    before = current.engine, current.kernels, current.check, current.debug
+    current.engine, current.kernels, current.check, current.debug = (
+        _choice("engine", engine or ("sync" if check == "nan" else current.engine)),
         _choice("kernels", kernels or current.kernels),
+        _choice("check", check or current.check),
         current.debug if debug is None else debug,
     )
     changed()
     try:
         yield
     finally:
-        current.engine, current.kernels, current.debug = before
+        current.engine, current.kernels, current.check, current.debug = before
         changed()
 
 

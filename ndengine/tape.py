@@ -7,12 +7,14 @@ not need is freed as soon as the user lets go of it, and the tape makes no refer
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ndengine import settings
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import Plan
 from ndengine.ndarray import FREE, NDArray, Storage, settle, snapshot, storage_of
+from ndengine.observing import Line, user_line
 
 #: The `rule` of an entry whose history backward has freed.
 FREED = "freed"
@@ -20,7 +22,7 @@ FREED = "freed"
 #: The guard of something that cannot change.
 UNGUARDED = FREE, FREE.version
 
-_new = object.__new__
+_new: Callable[[type[AGInfo]], AGInfo]
 #: Counts down, so that a heap gives the latest entry first.
 next_order = itertools.count(0, -1).__next__
 
@@ -45,6 +47,28 @@ class AGInfo:
     guards: Any
     mark: Mark | None
     order: int
+
+
+class LocatedInfo(AGInfo):
+    """An entry made under the `check` setting. `line` is the user's line that recorded it."""
+
+    __slots__ = ("line",)
+    line: Line | None
+
+
+def _new_located(_: type[AGInfo]) -> AGInfo:
+    info = LocatedInfo()
+    info.line = user_line()
+    return info
+
+
+def _follow_settings() -> None:
+    global _new
+    _new = object.__new__ if settings.current.check == "off" else _new_located
+
+
+_follow_settings()
+settings.on_change.append(_follow_settings)
 
 
 class Mark:

@@ -16,11 +16,12 @@ from ndengine import engine, imperative, tape
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import plan_for
 from ndengine.compiler.pycode import PyCode, listed
-from ndengine.errors import AutogradError, blame
+from ndengine.errors import AutogradError, MXNetError, blame
 from ndengine.ndarray import FREE, NDArray, wrap
+from ndengine.observing import name_recorded_line
 from ndengine.ops.elementwise import add, copy
 from ndengine.storage.spec import Spec
-from ndengine.tape import FREED, AGInfo, Part
+from ndengine.tape import FREED, AGInfo, LocatedInfo, Part
 
 #: A gradient in a plain pass: a buffer, its spec, and whether nothing else holds that buffer.
 Raw = tuple[Any, Spec, bool]
@@ -220,17 +221,22 @@ def walk(
             if not which:
                 flows = ()
                 continue
-        if g is None:
-            flows = [(info.parents[k], None) for k in which or range(len(info.parents))]
-        elif type(rule) is Derivative:
-            step = rule.backwards.get(g[1]) if usual and type(g) is tuple else None
-            flows = (step or mode.step(rule, g, which, retain))(info, g, found)
-        elif type(rule) is Part:
-            flows = [
-                (info.parents[0], [g if k == rule.number else None for k in range(rule.count)])
-            ]
-        else:
-            flows = rule.through(info, g, which or range(len(info.parents)), mode)
+        try:
+            if g is None:
+                flows = [(info.parents[k], None) for k in which or range(len(info.parents))]
+            elif type(rule) is Derivative:
+                step = rule.backwards.get(g[1]) if usual and type(g) is tuple else None
+                flows = (step or mode.step(rule, g, which, retain))(info, g, found)
+            elif type(rule) is Part:
+                flows = [
+                    (info.parents[0], [g if k == rule.number else None for k in range(rule.count)])
+                ]
+            else:
+                flows = rule.through(info, g, which or range(len(info.parents)), mode)
+        except MXNetError as error:
+            if isinstance(info, LocatedInfo) and info.line and hasattr(rule, "name"):
+                name_recorded_line(error, rule.name, info.line)
+            raise
         if not retain:
             info.rule = FREED
             info.saved = info.guards = info.parents = ()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ndengine import settings
+from ndengine import observing, settings
 from ndengine.codegen import cache, ir
 from ndengine.codegen.target import Target, host, llvm
 
@@ -83,13 +83,16 @@ def address(description: str, generate: Generator, suffix: str = "") -> int:
         name = _symbols.get(description)
         if name is None:
             name = "k" + hashlib.sha256((_fingerprint() + description).encode()).hexdigest()[:40]
-            code = cache.load(name)
+            with observing.timed("compiling", "cache look-up"):
+                code = cache.load(name)
             counts["compiled" if code is None else "loaded"] += 1
             if code is None:
-                code = compile_module(generate(name, host()), host())
+                with observing.timed("compiling", "LLVM"):
+                    code = compile_module(generate(name, host()), host())
                 cache.save(name, code)
-            _linker().add_object_file(llvm().ObjectFileRef.from_data(code))
-            _linker().finalize_object()
+            with observing.timed("compiling", "linking"):
+                _linker().add_object_file(llvm().ObjectFileRef.from_data(code))
+                _linker().finalize_object()
             _symbols[description] = name
         return _address_of(name + suffix)
 

@@ -8,15 +8,18 @@ equal inputs always give equal results, however often a program has run.
 
 from __future__ import annotations
 
+import os
+import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import settings
+from ndengine import observing, settings
 from ndengine.codegen.target import host
 from ndengine.compiler import layout
-from ndengine.compiler.fusion import has_native_kernel, loops_over
+from ndengine.compiler.fusion import Group, has_native_kernel, loops_over
 from ndengine.compiler.lowering import Lowering
 from ndengine.compiler.writer import Writer
 from ndengine.ops.creation import positions
@@ -29,8 +32,33 @@ from ndengine.storage import dtypes
 GENERATED_FROM = 1024
 #: Other programs move over after this many elements. Each call counts for some, too.
 _HOT, _PER_CALL = 2_000_000, 4000
+#: The name of a program that is part of a kernel, and not an op or a gradient.
+UNNAMED = "program"
 
 _warned: set[tuple[str, tuple[str, ...]]] = set()
+
+#: Given a program and its function, gives the function to run instead. That must not hold on to the
+#: program, or only the cycle collector could free it.
+Observer = Callable[["Program", Callable[..., Any]], Callable[..., Any]]
+
+_observers: list[Observer] = []
+_live: weakref.WeakSet[Program] = weakref.WeakSet()
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def set_observer(observer: Observer, *, active: bool) -> None:
+    """Put `observer` around the `run` of every program, now and to come; or take it away."""
+    with _lock:
+        if observing.set_member(_observers, observer, active):
+            for program in list(_live):
+                program._set_run()
+
+
+def _ops_of(group: Group) -> tuple[str, ...]:
+    nodes = group.members if group.head is None else (group.head, *group.members)
+    return tuple(dict.fromkeys(node.op.name for node in nodes if node.op))
 
 
 def _is_exact(node: Node) -> bool:
@@ -59,19 +87,25 @@ class Program:
     """
 
     run: Callable[..., Any]
+    _function: Callable[..., Any]
 
     def __init__(
         self,
         graph: Graph,
         *,
-        name: str = "program",
+        name: str = UNNAMED,
         single: bool = False,
         aliases: bool = False,
         hot: bool = False,
         spent: Sequence[int] = (),
     ) -> None:
         settings.report(1, lambda: str(graph))
-        self._options = single, aliases, spent
+        self.name, self._options = name, (single, aliases, spent)
+        with observing.timed("planning", name):
+            self._prepare(graph, hot)
+
+    def _prepare(self, graph: Graph, hot: bool) -> None:
+        name, (_, aliases, _) = self.name, self._options
         graph = layout.primitives(graph)
         everything = ordered(graph.results)
         used = set(everything)
@@ -112,16 +146,27 @@ class Program:
         self.parallel = writer.parallel
         self.generated_kernels = sum(action.node is None for action in lowering.actions)
         self.reference_kernels = len(lowering.actions) - self.generated_kernels
-        self.run = writer.function
+        #: For each kernel in turn: whether it is generated, and the names of the ops in it.
+        self.kernels = [(group.generated, _ops_of(group)) for group in lowering.groups]
+        self._set_run(writer.function)
+
+    def _set_run(self, function: Callable[..., Any] | None = None) -> None:
+        with _lock:
+            run = self._function = function or self._function
+            for observer in _observers:
+                run = observer(self, run)
+            self.run = run
+            _live.add(self)
 
     def _move_over_later(self, graph: Graph, calls: int) -> None:
-        reference = self.run
+        reference = self._function
 
         def counting(*buffers: Any) -> Any:
             nonlocal calls
             calls -= 1
             if calls == -1:
-                self._build(graph, native=True)
+                with observing.timed("planning", self.name):
+                    self._build(graph, native=True)
             return reference(*buffers)
 
-        self.run = counting
+        self._set_run(counting)

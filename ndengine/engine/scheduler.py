@@ -40,6 +40,7 @@ from ndengine.engine.dependencies import (
 )
 from ndengine.engine.lanes import COPY_LANE, Lane, Lanes
 from ndengine.errors import ArgumentError, DTypeError, MXNetError
+from ndengine.observing import NaNError
 
 #: A push waits while unfinished tasks hold more than this.
 QUEUE_BYTES = 64 << 20
@@ -66,12 +67,19 @@ def _in_full(step: Callable[..., None], *args: object) -> None:
         raise
 
 
+def _stops_the_caller(error: BaseException) -> bool:
+    """Ctrl-C, `sys.exit` and the check for NaN are not left for a wait to raise."""
+    return isinstance(error, NaNError) or not isinstance(error, Exception)
+
+
 class Engine:
     """A dependency engine. The package has one, `ndengine.engine.default`."""
 
     def __init__(self) -> None:
         #: Clients that hold work back add a function here that pushes it.
         self.before_wait_for_all: list[Callable[[], None]] = []
+        #: Each sees every task as it is pushed, and may replace its `function`.
+        self.observers: list[Callable[[Task], None]] = []
         self._serials = itertools.count()
         self._thread = _PerThread()
         self._had_workers = False
@@ -124,6 +132,8 @@ class Engine:
             0 if copying else operator.index(threads), nbytes + _TASK_BYTES,
             outer[0].serial if outer else next(self._serials),
         )  # fmt: skip
+        for observe in self.observers:
+            observe(task)
         here = False
         try:
             with self.lock:
@@ -219,9 +229,9 @@ class Engine:
         with self.lock:
             if done:
                 _in_full(self._retire, task, failure)
-            if failure and failure is not inherited and not isinstance(failure.error, Exception):
+            if failure and failure is not inherited and _stops_the_caller(failure.error):
                 self._unreported.pop(failure, None)
-                raise failure.error  # Ctrl-C, or sys.exit
+                raise failure.error
             if task.exec_type is not ExecType.kLocal and not self._thread.tasks:
                 self._wait_for_family(lambda serial: serial == task.serial)
             elif not task.finished:
