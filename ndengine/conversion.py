@@ -82,8 +82,7 @@ def from_data(
         wanted = None if dtype is None else dtypes.as_dtype(dtype)
         with np.errstate(all="ignore"):
             values = data if type(data) is np.ndarray else np.asarray(data, wanted)
-            buffer = pool.empty(values.shape, default(data, values) if wanted is None else wanted)
-            buffer[...] = values
+            buffer = device.put(values, default(data, values) if wanted is None else wanted)
     except (ValueError, TypeError, OverflowError) as error:
         raise blame("array", error) from error
     array = wrap(cls, buffer, Spec(buffer.shape, buffer.dtype, device))

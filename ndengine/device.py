@@ -1,18 +1,23 @@
 """Devices, under the module name that MXNet 2.0 gives them."""
 
-from ndengine.errors import DeviceError
+from ndengine import engine
 from ndengine.storage.device import Device, cpu, current_device, gpu, num_gpus
+from ndengine.storage.gpu import synchronize_all
 
 __all__ = ["Device", "cpu", "cpu_pinned", "current_device", "gpu", "gpu_memory_info", "num_gpus"]
 
 
 def cpu_pinned(device_id: int = 0) -> Device:
-    """A CPU device that MXNet uses to feed GPUs. Here it is ordinary memory."""
+    """A CPU device whose memory GPUs copy without staging. With no GPU, it is ordinary memory."""
     return Device("cpu_pinned", device_id)
 
 
 def gpu_memory_info(device_id: int = 0) -> tuple[int, int]:
-    """The free and total bytes of a GPU. This version has none, so it is an error."""
-    raise DeviceError(
-        f"gpu_memory_info: there is no {gpu(device_id)}; this version uses CPUs only."
-    )
+    """The free and total bytes of a GPU."""
+    return gpu(device_id).gpu.memory_info()
+
+
+def waitall() -> None:
+    """Wait for all work on every device, and raise the first failure that no wait has raised."""
+    engine.wait_for_all()
+    synchronize_all()

@@ -24,7 +24,8 @@ from ndengine.ndarray import (
     wrap,
 )
 from ndengine.ops.registry import Attrs, Op
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, gpu
+from ndengine.storage.device import cpu
 from ndengine.storage.sparse import Sparse, allocator
 from ndengine.storage.spec import SCALARS, Spec
 
@@ -198,12 +199,13 @@ def run_dynamic(op: Op, operands: Sequence[Any], attrs: Attrs, cls: type[NDArray
         device = op.device_of(specs, attrs)
         with np.errstate(all="ignore"):
             dense = [x.toarray() if isinstance(x, Sparse) else x for x in map(buffer_of, operands)]
-            results = op.reference([spec.dense() for spec in specs], attrs)(*dense)
+            results = op.reference([spec.dense() for spec in specs], attrs, device)(*dense)
     except Exception as error:
         raise blame(op.name, error) from error
 
     def adopt(result: Any) -> NDArray:
-        data = np.array(result, dtypes.as_dtype(np.asarray(result).dtype), order="C")
+        values = result if gpu.owner(result) else np.asarray(result)
+        data = (device or cpu()).put(values, dtypes.as_dtype(values.dtype))
         spec = Spec(data.shape, data.dtype, device)
         return wrap(class_for(cls, spec), data, spec)
 

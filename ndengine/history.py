@@ -16,6 +16,7 @@ from ndengine.modes import thread
 from ndengine.ndarray import HELD, NDArray, settle
 from ndengine.ops import indexing
 from ndengine.ops.registry import Attrs, Op
+from ndengine.storage.gpu import address_of
 from ndengine.storage.spec import Shape
 from ndengine.tape import FREED, AGInfo
 
@@ -77,7 +78,7 @@ def window_of(x: NDArray) -> tuple[Shape, Shape, int]:
             "a recorded write cannot go through a view of a detached, strided array. Copy that"
             " array first."
         )
-    moved = x._data.ctypes.data - root._data.ctypes.data
+    moved = address_of(x._data) - address_of(root._data)
     return x.shape, x._spec.strides, moved // x.dtype.itemsize if x.size else 0
 
 

@@ -20,8 +20,8 @@ import numpy as np
 
 from ndengine import engine
 from ndengine.engine import Var
-from ndengine.errors import ShapeError
-from ndengine.storage import pool
+from ndengine.errors import ArgumentError, ShapeError
+from ndengine.storage import gpu
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.pool import Array
@@ -112,34 +112,48 @@ class NDArray:
     def wait_to_read(self) -> None:
         """Wait until the values are there. If computing them failed, raise that error."""
         if not self._var.readable:
-            if (self._data is None or self._var is HELD) and (pending := self._dc) is not None:
-                pending.tracer.compute(self)
-            if not self._var.readable:
-                engine.wait_for_var(self._var)
+            ready(self)
+        if (device := self._spec.device) and device.is_gpu:
+            device.gpu.synchronize()
 
     def asnumpy(self) -> Array:
         """A copy of the values as a NumPy array."""
-        self.wait_to_read()
-        return self._data.copy()
+        values = on_host(self)
+        return values.copy() if values is self._data else values
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number. With no index, the array must have a single element."""
         if not index and self._spec.size != 1:
             raise ShapeError(f"item: an array of shape {self.shape} is not a single number.")
-        self.wait_to_read()
-        return self._data.item(*index)
+        return on_host(self).item(*index)
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
-        self.wait_to_read()
-        return self._data.tolist()
+        return on_host(self).tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
+            if self.device.is_gpu:
+                raise ArgumentError(f"asarray: NumPy cannot share memory with {self.device}.")
             expose(self)
             return np.asarray(self._data.view(), dtype, copy=False)
-        self.wait_to_read()
-        return np.array(self._data, dtype, order="C")
+        return np.array(on_host(self), dtype, order="C")
+
+
+def ready(array: NDArray) -> Any:
+    """The buffer of an array, once kernels may read it. On a GPU, that does not wait for values."""
+    if not array._var.readable:
+        if (array._data is None or array._var is HELD) and (pending := array._dc) is not None:
+            pending.tracer.compute(array)
+        if not array._var.readable:
+            engine.wait_for_var(array._var)
+    return array._data
+
+
+def on_host(array: NDArray) -> Array:
+    """The values of a dense array in NumPy, only to be read: they may be its own buffer."""
+    data = array._data if array._var.readable else ready(array)
+    return data if type(data) is np.ndarray else gpu.to_host(data)
 
 
 Handle = TypeVar("Handle", bound=NDArray)
@@ -228,8 +242,8 @@ def snapshot(x: NDArray) -> NDArray:
         return wrap(NDArray, x._data.with_data(x._data.data.copy()), x._spec)
     reaches = [(size - 1) * step for size, step in zip(x.shape, x._spec.strides, strict=True)]
     start = -sum(min(reach, 0) for reach in reaches)
-    memory = pool.empty((sum(map(abs, reaches)) + 1,), x.dtype)
+    memory = x.device.allocator((sum(map(abs, reaches)) + 1,), x.dtype)()
     strides = [step * x.dtype.itemsize for step in x._spec.strides]
-    data = np.lib.stride_tricks.as_strided(memory[start:], x.shape, strides)
-    data[...] = x._data
+    data = x.device.xp.lib.stride_tricks.as_strided(memory[start:], x.shape, strides)
+    gpu.transfer(x._data, data)
     return wrap(NDArray, data, x._spec)

@@ -28,6 +28,7 @@ class Settings:
     debug: int
     threads: int
     cpu: str
+    tf32: bool
     cache_dir: Path
 
 
@@ -57,6 +58,7 @@ def _from_environment() -> Settings:
         debug=_count("NDENGINE_DEBUG"),
         threads=_count("NDENGINE_THREADS"),
         cpu=env.get("NDENGINE_CPU", ""),
+        tf32=bool(_count("NDENGINE_TF32")),
         cache_dir=Path(env.get("NDENGINE_CACHE_DIR") or Path(cache_home, "ndengine")),
     )
 

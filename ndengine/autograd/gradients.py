@@ -6,15 +6,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ndengine import holding, modes
 from ndengine.autograd.replay import Flows, PlainPass, Raw, RecordedPass, between, walk
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.history import history_of
 from ndengine.imperative import Imperative, invoke
-from ndengine.ndarray import FREE, NDArray, wrap
+from ndengine.ndarray import FREE, NDArray, ready, wrap
 from ndengine.ops import creation, elementwise, shape
 from ndengine.ops.registry import OpReq, remember
-from ndengine.storage import dtypes, pool
+from ndengine.storage import dtypes
+from ndengine.storage.device import cpu
 from ndengine.storage.spec import Spec
 from ndengine.tape import FREED, AGInfo, Mark, entry
 from ndengine.writes import clear, write
@@ -67,9 +70,9 @@ def mark_variables(
 def _all_ones(spec: Spec) -> Raw:
     """The default head gradient. It is one number, broadcast."""
     if spec not in _ones:
-        one = pool.empty((), spec.dtype)
-        one[...] = 1
-        data = creation.broadcast_to.reference((), (spec.shape,))(one)
+        device = spec.device or cpu()
+        one = device.put(np.ones((), spec.dtype))
+        data = creation.broadcast_to.reference((), (spec.shape,), device)(one)
         remember(_ones, spec, (data, Spec.of(data, spec.device), False))
     return _ones[spec]
 
@@ -135,7 +138,7 @@ def _deliver(found: dict[AGInfo, Raw | None]) -> None:
             grad._data, grad._var = g[0], FREE  # nobody can tell this from a copy
         else:
             write(elementwise.copy, (wrap(NDArray, g[0], g[1]),), (), (grad,), mark.adding)
-            grad.wait_to_read()  # the engine does not know whose buffer that copy reads
+            ready(grad)  # the engine does not know whose buffer that copy reads
         mark.fresh = True
 
 
@@ -258,5 +261,5 @@ def grad(
             # Going through the variable gives the result its class, and a history even if constant.
             value = 0 if g is None else g if create_graph else wrap(NDArray, g[0], g[1])
             results.append(invoke(creation.full_like, (x, value), (None, None)))
-            results[-1].wait_to_read()
+            ready(results[-1])
     return results

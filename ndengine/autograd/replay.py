@@ -17,7 +17,7 @@ from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import plan_for
 from ndengine.compiler.pycode import PyCode, listed
 from ndengine.errors import AutogradError, MXNetError, blame
-from ndengine.ndarray import FREE, NDArray, wrap
+from ndengine.ndarray import FREE, NDArray, ready, wrap
 from ndengine.observing import name_recorded_line
 from ndengine.ops.elementwise import add, copy
 from ndengine.storage.spec import Spec
@@ -126,8 +126,7 @@ class PlainPass:
 
     def from_array(self, array: NDArray) -> Raw:
         """The gradient that an array holds."""
-        array.wait_to_read()
-        return array._data, array._spec, False
+        return ready(array), array._spec, False
 
 
 class RecordedPass(PlainPass):

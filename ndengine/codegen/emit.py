@@ -5,12 +5,10 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-import numpy as np
-
 from ndengine.codegen import ir, scalar, vector_math
 from ndengine.codegen.ir import Function, Reg
 from ndengine.codegen.scalar import Expr
-from ndengine.storage.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, is_bfloat16, widened
+from ndengine.storage.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, widened
 
 # The instruction for floats, signed integers, unsigned integers and bools.
 _BINARY = {
@@ -38,32 +36,6 @@ def memory_type(dtype: DType) -> str:
 
 def _register_type(dtype: DType) -> str:
     return "i1" if dtype == BOOL else memory_type(dtype)
-
-
-def _by_steps(x: Expr, dtype: DType) -> Expr | None:
-    """A cast that is not one instruction, as simpler operations."""
-    if is_bfloat16(x.dtype):
-        bits = scalar.cast(scalar.bitcast(x, "uint16"), "uint32") << 16
-        return scalar.cast(scalar.bitcast(bits, FLOAT32), dtype)
-    if is_bfloat16(dtype):
-        x = scalar.cast(x, FLOAT32)
-        bits = scalar.bitcast(x, "uint32")
-        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        rounded = scalar.where(scalar.isnan(x), 0x7FC0, nearest_even)
-        return scalar.bitcast(scalar.cast(rounded, "uint16"), dtype)
-    if FLOAT16 in (x.dtype, dtype) and FLOAT32 not in (x.dtype, dtype):
-        return scalar.cast(scalar.cast(x, FLOAT32), dtype)
-    if dtype == BOOL:
-        return x != 0
-    if x.dtype.kind == "f" and dtype.kind in "iu":
-        # Through a signed integer that holds the whole range, so that negative values wrap.
-        if dtype == np.uint64:
-            wrapped = scalar.bitcast(scalar.cast(x, "int64"), dtype)
-            upper_half = scalar.bitcast(scalar.cast(x - 2.0**63, "int64"), dtype) + (1 << 63)
-            return scalar.where(x < 2.0**63, wrapped, upper_half)
-        if dtype not in (np.int32, np.int64):
-            return scalar.cast(scalar.cast(x, "int64" if dtype == np.uint32 else "int32"), dtype)
-    return None
 
 
 class Emitter:
@@ -143,7 +115,7 @@ class Emitter:
         return Reg(self.f, type_, f"splat ({memory_type(expr.dtype)} 0x{bits})")
 
     def _cast(self, x: Expr, value: Reg, dtype: DType, type_: str) -> Reg:
-        if (steps := _by_steps(x, dtype)) is not None:
+        if (steps := scalar.cast_by_steps(x, dtype)) is not None:
             return self(steps)
         f, signed = self.f, x.dtype.kind == "i"
         grows = dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL

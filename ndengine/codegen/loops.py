@@ -10,12 +10,9 @@ from __future__ import annotations
 
 import enum
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import numpy as np
 
 from ndengine.codegen import ir, jit, scalar
 from ndengine.codegen.emit import Emitter, memory_type
@@ -27,23 +24,6 @@ from ndengine.storage.dtypes import BOOL, FLOAT32, FLOAT64, DType
 #: A fold of floats starts afresh after this many vectors: sums stay accurate, and blocks overlap.
 _SUM_BLOCK = 16
 _ROWS_AT_ONCE = 8
-
-_COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "sum": operator.add,
-    "prod": operator.mul,
-    "max": scalar.maximum,
-    "min": scalar.minimum,
-}
-
-
-def _identity(kind: str, dtype: DType) -> Expr:
-    if kind in ("sum", "prod"):
-        return scalar.const(kind == "prod", dtype)
-    if dtype.kind in "iu":
-        return scalar.const(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max, dtype)
-    if dtype == BOOL:
-        return scalar.const(kind == "min", dtype)
-    return scalar.const(-np.inf if kind == "max" else np.inf, dtype)
 
 
 class Access(enum.Enum):
@@ -108,14 +88,6 @@ class Loop:
         writer = _Writer(self, Function(name, 4), lanes_for(target))
         (writer.down_columns if self.axis == 0 else writer.along_rows)()
         return [writer.f]
-
-
-def passes_needed(roots: list[Expr]) -> dict[Expr, int]:
-    """For each expression, how many passes over the row must finish before it can be evaluated."""
-    depth: dict[Expr, int] = {}
-    for expr in scalar.walk(roots):
-        depth[expr] = max((depth[arg] for arg in expr.args), default=0) + (expr.kind == "fold")
-    return depth
 
 
 class _Writer:
@@ -239,7 +211,7 @@ class _Writer:
             flush()
 
     def along_rows(self) -> None:
-        depth = passes_needed(self.loop.roots)
+        depth = scalar.passes_needed(self.loop.roots)
         zero = self.f.value(0)
         with self.f.loop(0, self.rows) as row:
             starts = self.row_starts(row)
@@ -322,12 +294,12 @@ class _Fold:
     """The running value of one fold, lane by lane."""
 
     def __init__(self, expr: Expr, emit: Emitter, *, blocked: bool) -> None:
-        self.expr, self.emit, self.combine = expr, emit, _COMBINE[expr.detail]
-        self.identity = emit(_identity(expr.detail, expr.dtype))
+        self.expr, self.emit, self.combine = expr, emit, scalar.COMBINE[expr.detail]
+        self.identity = emit(scalar.identity(expr.detail, expr.dtype))
         self.partial = Cell(self.identity)
         self.wide = FLOAT64 if expr.detail == "sum" else expr.dtype
         in_blocks = blocked and expr.detail != "prod" and expr.dtype in (FLOAT32, FLOAT64)
-        self.total = Cell(emit(_identity(expr.detail, self.wide))) if in_blocks else None
+        self.total = Cell(emit(scalar.identity(expr.detail, self.wide))) if in_blocks else None
 
     def include(self, value: Reg, mask: Reg | None) -> None:
         if mask is not None:

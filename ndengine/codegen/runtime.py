@@ -88,6 +88,11 @@ class Step:
     nanoseconds: float = 0.0
 
     @property
+    def memories(self) -> list[Any]:
+        """What it reads and writes."""
+        return [pointer.memory for call in self.calls for pointer in call.pointers]
+
+    @property
     def grid(self) -> list[int]:
         """How many tiles there are along each axis."""
         return [*self.outer, -(-self.rows // self.tile_rows), -(-self.cols // self.tile_cols)]

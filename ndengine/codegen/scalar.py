@@ -7,12 +7,13 @@ arithmetic gives the same bits as NumPy's.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from ndengine.storage.dtypes import BOOL, DType
+from ndengine.storage.dtypes import BOOL, FLOAT16, FLOAT32, DType, is_bfloat16
 
 
 def _operator(name: str, *, swap: bool = False, test: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -152,6 +153,52 @@ def fold(kind: str, x: Expr) -> Expr:
     return Expr("fold", x.dtype, (x,), kind)
 
 
+#: How each kind of fold takes in one more element.
+COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": maximum,
+    "min": minimum,
+}
+
+
+def identity(kind: str, dtype: DType) -> Expr:
+    """What a fold starts from."""
+    if kind in ("sum", "prod"):
+        return const(kind == "prod", dtype)
+    if dtype.kind in "iu":
+        return const(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max, dtype)
+    if dtype == BOOL:
+        return const(kind == "min", dtype)
+    return const(-np.inf if kind == "max" else np.inf, dtype)
+
+
+def cast_by_steps(x: Expr, dtype: DType) -> Expr | None:
+    """A cast that is not one instruction, as simpler operations."""
+    if is_bfloat16(x.dtype):
+        bits = cast(bitcast(x, "uint16"), "uint32") << 16
+        return cast(bitcast(bits, FLOAT32), dtype)
+    if is_bfloat16(dtype):
+        x = cast(x, FLOAT32)
+        bits = bitcast(x, "uint32")
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        rounded = where(isnan(x), 0x7FC0, nearest_even)
+        return bitcast(cast(rounded, "uint16"), dtype)
+    if FLOAT16 in (x.dtype, dtype) and FLOAT32 not in (x.dtype, dtype):
+        return cast(cast(x, FLOAT32), dtype)
+    if dtype == BOOL:
+        return x != 0
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        # Through a signed integer that holds the whole range, so that negative values wrap.
+        if dtype == np.uint64:
+            wrapped = bitcast(cast(x, "int64"), dtype)
+            upper_half = bitcast(cast(x - 2.0**63, "int64"), dtype) + (1 << 63)
+            return where(x < 2.0**63, wrapped, upper_half)
+        if dtype not in (np.int32, np.int64):
+            return cast(cast(x, "int64" if dtype == np.uint32 else "int32"), dtype)
+    return None
+
+
 def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] = lambda e: False) -> list[Expr]:
     """The expressions under `roots`, arguments first. It does not look below those that `stop`."""
     order: dict[Expr, None] = {}
@@ -164,6 +211,14 @@ def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] = lambda e: False) 
             stack.append((expr, True))
             stack.extend((arg, False) for arg in reversed(expr.args))
     return list(order)
+
+
+def passes_needed(roots: list[Expr]) -> dict[Expr, int]:
+    """For each expression, how many passes over the row must finish before it can be evaluated."""
+    depth: dict[Expr, int] = {}
+    for expr in walk(roots):
+        depth[expr] = max((depth[arg] for arg in expr.args), default=0) + (expr.kind == "fold")
+    return depth
 
 
 def describe(roots: list[Expr]) -> str:

@@ -6,10 +6,11 @@ steps, usually built by `loop` and `copy` here. It asks for scratch by making a 
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ndengine.codegen import gemm, loops, scalar
 from ndengine.codegen.loops import Access, Loop, Span
@@ -32,12 +33,15 @@ _TRANSPOSED_TILE = 64
 
 
 class Memory:
-    """Some bytes. The compiler decides where they live."""
+    """Some bytes. The compiler decides where they live.
 
-    __slots__ = ("nbytes",)
+    `on_host` marks an input that belongs to no device: a Python number, or a random key.
+    """
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+    __slots__ = ("nbytes", "on_host")
+
+    def __init__(self, nbytes: int, on_host: bool = False) -> None:
+        self.nbytes, self.on_host = nbytes, on_host
 
 
 #: Not memory at all: each element of an operand here is its own offset.
@@ -117,15 +121,17 @@ class Body:
         return Call(function, pointers, parameters)
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
+    """An axis of a loop, with each operand's stride along it."""
+
     size: int
     folded: bool
     strides: tuple[int, ...]
 
 
-def _merged(axes: list[_Axis]) -> list[_Axis]:
+def merged(axes: list[Axis]) -> list[Axis]:
     """Join neighbouring axes that every operand walks as one."""
-    result: list[_Axis] = []
+    result: list[Axis] = []
     for axis in axes:
         if result and result[-1][1:] == (axis.folded, tuple(axis.size * s for s in axis.strides)):
             result[-1] = axis._replace(size=result[-1].size * axis.size)
@@ -134,27 +140,30 @@ def _merged(axes: list[_Axis]) -> list[_Axis]:
     return result
 
 
-def _arrange(shape: Shape, folded: Sequence[int], body: Body, *, whole_rows: bool) -> list[_Axis]:
-    """Order the axes so that the last two are the rows and the columns of a tile."""
+def in_memory_order(shape: Shape, folded: Sequence[int], body: Body) -> list[Axis]:
+    """The axes that move, as the first full-size operand lays them out; results before inputs."""
     spread = [operand.spread(shape) for operand in body.operands]
-    axes = [
-        _Axis(n, k in folded, tuple(s[k] for s in spread)) for k, n in enumerate(shape) if n > 1
-    ]
-    # Follow the memory order of the first full-size operand, results before inputs.
+    axes = [Axis(n, k in folded, tuple(s[k] for s in spread)) for k, n in enumerate(shape) if n > 1]
     candidates = [*(k for k, _ in body.stores), *range(len(spread))]
     leader = next((k for k in candidates if all(axis.strides[k] for axis in axes)), None)
     if leader is not None:
         axes.sort(key=lambda axis: -abs(axis.strides[leader]))
+    return axes
+
+
+def _arrange(shape: Shape, folded: Sequence[int], body: Body, *, whole_rows: bool) -> list[Axis]:
+    """Order the axes so that the last two are the rows and the columns of a tile."""
+    axes = in_memory_order(shape, folded, body)
     if whole_rows:
         axes.sort(key=lambda axis: axis.folded)
-    idle = _Axis(1, False, (0,) * len(spread))
-    merged = _merged(axes) or [idle]
-    if len(merged) == 1 < len(axes) and not folded and merged[0].size // axes[0].size >= 64:
-        merged = [axes[0], *_merged(axes[1:])]  # long rows cost nothing, and `chains` needs them
-    *outer, cols = merged
+    idle = Axis(1, False, (0,) * len(body.operands))
+    joined = merged(axes) or [idle]
+    if len(joined) == 1 < len(axes) and not folded and joined[0].size // axes[0].size >= 64:
+        joined = [axes[0], *merged(axes[1:])]  # long rows cost nothing, and `chains` needs them
+    *outer, cols = joined
     crossing = [k for k, stride in enumerate(cols.strides) if abs(stride) > 1]
 
-    def suits_rows(axis: _Axis) -> tuple[bool, bool, int]:
+    def suits_rows(axis: Axis) -> tuple[bool, bool, int]:
         transposes = any(abs(axis.strides[k]) == 1 for k in crossing)
         return axis.folded and not cols.folded, transposes, min(axis.size, 512 // cols.size)
 
@@ -251,7 +260,7 @@ def _with_transposing(step: Step, body: Body, strides: list[Shape]) -> Step:
 def _with_row_scratch(step: Step, body: Body, strides: list[Shape]) -> Call:
     """The call for several passes over each row. Costly values that two passes need are kept."""
     roots = [expr for _, expr in body.stores]
-    depth = loops.passes_needed(roots)
+    depth = scalar.passes_needed(roots)
     needed_by: dict[Expr, set[int]] = {}
     wanted = [*roots, *(expr.args[0] for expr in depth if expr.kind == "fold")]
     for root in wanted:
@@ -269,7 +278,7 @@ def _with_row_scratch(step: Step, body: Body, strides: list[Shape]) -> Call:
 
 
 def _fold_in_stages(
-    step: Step, body: Body, axes: list[_Axis], strides: list[Shape], inner: int
+    step: Step, body: Body, axes: list[Axis], strides: list[Shape], inner: int
 ) -> list[Step]:
     """Let each tile write a partial result, then fold those. `inner` is the axis a tile folds."""
     sizes = [axis.size for axis in axes]
@@ -296,10 +305,15 @@ def _fold_in_stages(
     return [step, *later]
 
 
-def copy(source: Operand, destination: Operand) -> list[Step]:
-    """Steps that copy, broadcast and cast."""
+def copy_with(
+    loop: Callable[[Shape, Body], list[Any]], source: Operand, destination: Operand
+) -> list[Any]:
+    """Steps that copy, broadcast and cast, as one backend's `loop` makes them."""
     if replace(source, strides=()) == replace(destination, strides=()):
         if source.spread(source.shape) == destination.spread(source.shape):
             return []  # the compiler had it computed there
     value = scalar.cast(scalar.operand(0, source.dtype), destination.dtype)
     return loop(destination.shape, Body([source, destination], [(1, value)]))
+
+
+copy = functools.partial(copy_with, loop)

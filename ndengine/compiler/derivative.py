@@ -157,9 +157,9 @@ class Derivative:
         first_hidden = len(self.graph.inputs) + self.plan.visible
         spent = [place for place, k in enumerate(saved.values()) if spend and k >= first_hidden]
         name, hot = f"the gradient of {self.name}", self.plan.call.op.hot
-        program = Program(graph, name=name, aliases=True, hot=hot, spent=spent)
         reached = [parents[k] for k in reached]
         devices = [self.plan.call.specs[self.wanted[k]].device for k in reached]
+        program = Program(graph, name=name, aliases=True, hot=hot, spent=spent, devices=devices)
         specs = [spec.on(device) for spec, device in zip(program.specs, devices, strict=True)]
         return Backward(program, reached, specs, [k for k in parents if k not in reached])
 

@@ -14,12 +14,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ndengine.codegen import tiling
-from ndengine.compiler.rewrite import is_dense_call
+from ndengine.compiler.backends import Backend
 from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.node import Node
-from ndengine.ops.registry import call_by_name, literal, output
+from ndengine.ops.registry import literal, output
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Shape
 
@@ -41,16 +41,6 @@ def loops_over(node: Node) -> bool:
         and op.generates(node)
         and (not node.spec.weak or node.dtype.kind == "f")
     )
-
-
-def has_native_kernel(node: Node) -> bool:
-    """Whether the op of `node` brings generated code of its own for these operands."""
-    op, specs = node.op, [x.spec for x in node.inputs]
-    if op is None or op.native is None or not node.size or not is_dense_call(node, node.inputs):
-        return False
-    if any(spec.weak or spec.dtype.kind == "c" for spec in specs):
-        return False
-    return op.native_if is None or bool(call_by_name(op.native_if, op.scope(specs, node.attrs)))
 
 
 @dataclass(eq=False)
@@ -88,13 +78,17 @@ class Group:
 
 class _Fuser:
     def __init__(
-        self, nodes: list[Node], pinned: set[Node], targets: dict[Node, Node], native: bool
+        self,
+        nodes: list[Node],
+        pinned: set[Node],
+        targets: dict[Node, Node],
+        backend: Backend | None,
     ) -> None:
-        self.targets, self.native = targets, native
+        self.targets, self.backend = targets, backend
         self.groups: list[Group] = []
         self.home: dict[Node, Group] = {}
         self.last_reader: dict[Node, Group] = {}
-        self.looped = {node for node in nodes if native and loops_over(node)}
+        self.looped = {node for node in nodes if backend and loops_over(node)}
         self.floating: set[Node] = set()
         consumers: dict[Node, set[Node]] = defaultdict(set)
         for node in nodes:
@@ -214,20 +208,20 @@ class _Fuser:
                 self._place_loop(node)
         elif node not in self.counters:
             self.home[node] = self._new_group(
-                node.shape, node, self.native and has_native_kernel(node)
+                node.shape, node, self.backend is not None and self.backend.has_kernel(node)
             )
             self._note_reads(self.home[node], node.inputs)
 
 
 def fuse(
-    nodes: list[Node], pinned: set[Node], targets: dict[Node, Node], *, native: bool
+    nodes: list[Node], pinned: set[Node], targets: dict[Node, Node], backend: Backend | None
 ) -> list[Group]:
-    """Group `nodes`, which are in order. Without `native`, each is alone with its reference kernel.
+    """Group `nodes`, which are in order. With no backend, each is alone with its reference kernel.
 
     `pinned` nodes must be computed in their turn, not later. `targets` maps the nodes that write an
     input, which come last, to that input.
     """
-    fuser = _Fuser(nodes, pinned, targets, native)
+    fuser = _Fuser(nodes, pinned, targets, backend)
     for node in nodes:
         fuser.place(node)
     return fuser.groups

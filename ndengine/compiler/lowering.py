@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ndengine.codegen import scalar, tiling
-from ndengine.codegen.runtime import Step
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.tiling import COUNTER, Body, Memory, Operand
+from ndengine.compiler.backends import CPU, Backend
 from ndengine.compiler.fusion import Group, fuse
 from ndengine.compiler.rewrite import unbroadcast
 from ndengine.engine import thread_budget
@@ -35,7 +35,7 @@ _SHARED_FROM = 3
 class Action:
     """Generated `steps`, or else the reference kernel of `node`, which writes `results`."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Any] = field(default_factory=list)
     node: Node | None = None
     results: Sequence[Node] = ()
     nanoseconds: float = 0.0
@@ -72,10 +72,16 @@ class Lowering:
     """
 
     def __init__(
-        self, graph: Graph, *, native: bool, aliases: bool, spent: Sequence[int] = ()
+        self,
+        graph: Graph,
+        backend: Backend = CPU,
+        *,
+        native: bool,
+        aliases: bool,
+        spent: Sequence[int] = (),
     ) -> None:
-        self.inputs = graph.inputs
-        self.memory: dict[Node, Memory] = {x: Memory(x.spec.nbytes) for x in graph.inputs}
+        self.inputs, self.backend = graph.inputs, backend
+        self.memory = {x: Memory(x.spec.nbytes, x.spec.device is None) for x in graph.inputs}
         self._settle_outputs(graph, aliases)
         self._settle_stores(graph)
         nodes = ordered([*self.outputs, *self.targets, *self._written_in_place])
@@ -83,7 +89,7 @@ class Lowering:
         # A stored value must be computed before any input changes, unless it reads only scalars.
         stored = (x.inputs[0].source()[0] for x in self.targets)
         pinned.update(x for x in stored if not all(y.spec.weak for y in x.inputs))
-        self.groups = fuse(nodes, pinned, self.targets, native=native)
+        self.groups = fuse(nodes, pinned, self.targets, backend if native else None)
 
         self._parts = {(x.inputs[0], x.attrs[0]): x for x in nodes if x.op is output}
         self._last_use = {x.source()[0]: group for group in self.groups for x in group.reads}
@@ -217,7 +223,7 @@ class Lowering:
             for x in group.roots
             if x in self._last_use or x in self._returned or x in self.targets
         ]
-        steps: list[Step] = []
+        steps: list[Any] = []
         donors = [] if group.axes is not None else list(group.leaves)
         if head is not None:
             assert head.op is not None
@@ -227,7 +233,7 @@ class Lowering:
             if head.op.overwrites and head not in self.memory:
                 read_again = any(x.source()[0] is head.inputs[0] for x in head.inputs[1:])
                 if read_again or not self._take_over(head, head.inputs[:1], group):
-                    steps += tiling.copy(self._operand(head.inputs[0]), self._operand(head))
+                    steps += self.backend.copy(self._operand(head.inputs[0]), self._operand(head))
             for node in results:
                 self.memory_of(node)
             self._reusable.update(
@@ -247,9 +253,9 @@ class Lowering:
             moved / tiling.BYTES_PER_NANOSECOND + math.prod(group.shape) * body.nanoseconds()
         )
         if head is None:
-            steps += tiling.loop(group.shape, body, group.axes or ())
+            steps += self.backend.loop(group.shape, body, group.axes or ())
         else:
-            assert head.op is not None and head.op.native is not None
+            assert head.op is not None
             scope = head.op.scope([self._operand(x) for x in head.inputs], head.attrs)
             for x in (head.inputs[k] for k in head.op.reuses):
                 if self._reuses[x] >= _SHARED_FROM:
@@ -261,7 +267,7 @@ class Lowering:
                 "epilogue": body if stored else None,
                 "shared": self._shared,
             }
-            steps += call_by_name(head.op.native, scope)
+            steps += self.backend.kernel(head, scope)
             nanoseconds += _estimate(head)
         return Action(steps, nanoseconds=nanoseconds / thread_budget())
 

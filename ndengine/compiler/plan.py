@@ -107,15 +107,21 @@ class Plan(Program):
         self.written = [position[x] for x, _ in graph.stores]
         self.returns_one = single and len(graph.outputs) == 1
         self.is_view = self.returns_one and not op.mutated and graph.outputs[0].offset is not None
-        super().__init__(
-            graph, name=op.name, single=self.returns_one, aliases=self.is_view, hot=op.hot
-        )
-        self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]
         placed = (x.spec.device for x in (*graph.results, *graph.inputs) if x.spec.device)
         self.device: Device = next(placed, cpu())
+        devices = [x.spec.device or self.device for x in graph.outputs]
+        super().__init__(
+            graph,
+            name=op.name,
+            single=self.returns_one,
+            aliases=self.is_view,
+            hot=op.hot,
+            devices=devices,
+        )
+        self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]
         self.outputs = [
-            Spec(s.shape, s.dtype, x.spec.device or self.device, s.strides, s.stype)
-            for s, x in zip(self.specs, graph.outputs, strict=True)
+            Spec(s.shape, s.dtype, device, s.strides, s.stype)
+            for s, device in zip(self.specs, devices, strict=True)
         ]
         self.output = self.outputs[0] if self.outputs else None
         self.sparse = any(spec.stype != "default" for spec in (*call.specs, *self.outputs))
@@ -126,7 +132,7 @@ class Plan(Program):
             self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
         least = RECORDED_WORKER_FROM if recorded and self.parallel else WORKER_FROM
         cheap = self.nanoseconds < least and self.exec_type is not ExecType.kAsync
-        self.inline = cheap or self.exec_type is ExecType.kLocal
+        self.inline = (cheap and not self.downloads) or self.exec_type is ExecType.kLocal
         plain_op = op.registered and not op.mutated and self.exec_type is ExecType.kSync
         self.all_loops &= (
             plain_op and not self.is_view and (self.returns_one or len(call.writes) == 1)

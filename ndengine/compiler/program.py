@@ -19,14 +19,17 @@ from typing import Any
 from ndengine import observing, settings
 from ndengine.codegen.target import host
 from ndengine.compiler import layout
-from ndengine.compiler.fusion import Group, has_native_kernel, loops_over
+from ndengine.compiler.backends import CPU, backend_for
+from ndengine.compiler.fusion import Group, loops_over
 from ndengine.compiler.lowering import Lowering
 from ndengine.compiler.writer import Writer
 from ndengine.ops.creation import positions
+from ndengine.ops.elementwise import to_device
 from ndengine.ops.families import Elementwise
 from ndengine.ops.node import Graph, Node, ordered
 from ndengine.ops.registry import StorageFallbackWarning, fallback, literal
 from ndengine.storage import dtypes
+from ndengine.storage.device import Device
 
 #: A program that visits this many elements uses generated code, if that could change its bits.
 GENERATED_FROM = 1024
@@ -66,6 +69,11 @@ def _is_exact(node: Node) -> bool:
     return node.op is not None and node.op.exact and not narrow
 
 
+def _downloads(node: Node) -> bool:
+    devices = node.spec.device, *(x.spec.device for x in node.inputs)
+    return [bool(device and device.is_gpu) for device in devices] == [False, True]
+
+
 def _warn_of_fallbacks(name: str, nodes: list[Node]) -> None:
     for node in nodes:
         if node.op is fallback:
@@ -83,7 +91,8 @@ class Program:
 
     Buffers for the outputs may follow the inputs. With `aliases`, outputs may be views of inputs or
     of each other, and `owned` marks those that are not. It may overwrite the inputs at the
-    positions `spent`. `run` may be replaced, so do not keep it.
+    positions `spent`. `devices` says where outputs belong that have no device of their own.
+    `run` may be replaced, so do not keep it.
     """
 
     run: Callable[..., Any]
@@ -98,22 +107,34 @@ class Program:
         aliases: bool = False,
         hot: bool = False,
         spent: Sequence[int] = (),
+        devices: Sequence[Device | None] | None = None,
     ) -> None:
         settings.report(1, lambda: str(graph))
         self.name, self._options = name, (single, aliases, spent)
+        devices = [x.spec.device for x in graph.outputs] if devices is None else devices
         with observing.timed("planning", name):
-            self._prepare(graph, hot)
+            self._prepare(graph, hot, devices)
 
-    def _prepare(self, graph: Graph, hot: bool) -> None:
+    def _prepare(self, graph: Graph, hot: bool, devices: Sequence[Device | None]) -> None:
         name, (_, aliases, _) = self.name, self._options
         graph = layout.primitives(graph)
         everything = ordered(graph.results)
+        targets = (target for target, _ in graph.stores)
+        backend = backend_for([*devices, *(x.spec.device for x in (*everything, *targets))])
+        if backend is None:  # each op runs its reference kernel, on its own device
+            pairs = zip(graph.outputs, devices, strict=True)
+            outputs = [x if x.spec.device else to_device(x, device) for x, device in pairs]
+            graph = Graph(graph.inputs, outputs, graph.stores)
+            everything = ordered(graph.results)
+        self._backend = backend or CPU
+        #: It copies from a GPU to the host, and so waits for that GPU.
+        self.downloads = backend is None and any(map(_downloads, everything))
         used = set(everything)
         self.ops = {node.op for node in everything if node.op is not None}
         _warn_of_fallbacks(name, everything)
         #: The positions of the inputs whose values matter, and not just their shapes.
         self.reads = {k for k, x in enumerate(graph.inputs) if x in used}
-        nodes = [node for node in everything if loops_over(node) or has_native_kernel(node)]
+        nodes = [node for node in everything if loops_over(node) or self._backend.has_kernel(node)]
         work = sum(max(x.size for x in (node, *node.inputs)) for node in nodes)
         work += sum(target.size for target, _ in graph.stores) + sum(
             x.size for x in graph.outputs if x.offset is not None and not aliases
@@ -125,15 +146,22 @@ class Program:
         )
         self.elementwise = self.all_loops and all(isinstance(x.op, Elementwise) for x in nodes)
         exact = all(map(_is_exact, nodes))
-        mode = settings.current.kernels
-        at_once = hot or mode == "generated" or work >= (_HOT if exact else GENERATED_FROM)
+        mode = settings.current.kernels if backend else "reference"
+        at_once = (
+            hot
+            or backend is not CPU
+            or mode == "generated"
+            or work >= (_HOT if exact else GENERATED_FROM)
+        )
         self._build(graph, native=bool(work) and mode != "reference" and at_once)
         if work and exact and mode == "auto" and not at_once:
             self._move_over_later(graph, _HOT // (work + _PER_CALL))
 
     def _build(self, graph: Graph, *, native: bool) -> None:
         single, aliases, spent = self._options
-        lowering = Lowering(graph, native=native and host().usable, aliases=aliases, spent=spent)
+        on_cpu = self._backend is CPU
+        native = native and (not on_cpu or host().usable)
+        lowering = Lowering(graph, self._backend, native=native, aliases=aliases, spent=spent)
         settings.report(2, lambda: f"{graph}\n{len(lowering.groups)} kernels")
         writer = Writer(lowering, single=single)
         self.specs = [node.spec for node in lowering.outputs]
@@ -142,7 +170,8 @@ class Program:
             owned and sources[node.source()[0]] == 1
             for node, owned in zip(lowering.outputs, lowering.owned, strict=True)
         ]
-        self.nanoseconds = sum(action.nanoseconds for action in lowering.actions)
+        #: How long it keeps the calling thread busy. A GPU's kernels are only launched.
+        self.nanoseconds = sum(action.nanoseconds for action in lowering.actions) * on_cpu
         self.parallel = writer.parallel
         self.generated_kernels = sum(action.node is None for action in lowering.actions)
         self.reference_kernels = len(lowering.actions) - self.generated_kernels

@@ -7,13 +7,14 @@ native call, whose temporaries share an arena.
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import chains, runtime
+from ndengine.codegen import runtime
 from ndengine.codegen.tiling import COUNTER, Memory
 from ndengine.compiler import memory as arenas
 from ndengine.compiler.lowering import Action, Lowering
@@ -23,11 +24,11 @@ from ndengine.errors import MXNetError
 from ndengine.ops.node import Node
 from ndengine.ops.registry import literal
 from ndengine.storage import pool, sparse
+from ndengine.storage.device import Device
 from ndengine.storage.dtypes import UINT8
+from ndengine.storage.gpu import address_of, transfer
 from ndengine.storage.spec import Shape, Spec
 
-#: Native code that runs longer than this, in nanoseconds, lets other Python threads run meanwhile.
-_LONG_RUNNING = 30_000
 #: A temporary this large is a block of the pool, where programs with the same arrays can share it.
 _APART_FROM = 2 << 20
 
@@ -37,21 +38,21 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
-def _adopt(result: Any, spec: Spec, shape: Shape, destination: Any, *others: Any) -> Any:
+def _adopt(xp: Any, result: Any, spec: Spec, shape: Shape, destination: Any, *others: Any) -> Any:
     """Make what a reference kernel returned into a contiguous buffer that nothing else holds."""
     if spec.stype != "default":
         if destination is None:
             return result.astype(spec.dtype)
         destination.take_over(result.astype(spec.dtype))
         return destination
-    array = np.asarray(result, spec.dtype, order="C")
+    array = xp.asarray(result, spec.dtype, order="C")
     if array.shape != spec.shape:
         raise MXNetError(f"its kernel returned shape {array.shape}, but {spec.shape} was inferred.")
     if destination is not None:
         destination[...] = array.reshape(shape)
         return destination
     for x in others:
-        if x is array or (type(x) is np.ndarray and np.may_share_memory(array, x)):
+        if x is array or (type(x) is type(array) and xp.may_share_memory(array, x)):
             return array.reshape(shape).copy()
     return array if shape == spec.shape else array.reshape(shape)
 
@@ -60,9 +61,9 @@ class Writer:
     """Builds `function(*inputs, *outputs)`. It allocates the outputs that it is not given."""
 
     def __init__(self, lowering: Lowering, *, single: bool) -> None:
-        self.lowering = lowering
+        self.lowering, self.backend = lowering, lowering.backend
         self.arena_bytes, self.parallel = 0, False
-        self.code = PyCode(quiet=_QUIET.copy, adopt=_adopt)
+        self.code = PyCode(quiet=_QUIET.copy)
         self._names: dict[Memory, str] = {}
         self._shapes: dict[Memory, Shape] = {}
         self._weak: set[Memory] = set()
@@ -85,6 +86,15 @@ class Writer:
         results = [self._value(node, f"r{k}") for k, node in enumerate(lowering.outputs)]
         self.code.add(f"return {results[0] if single else listed(results)}")
         self.function = self.code.function(*parameters)
+        if self.backend.device is not None:
+            self.function = self.backend.device.gpu.within(self.function)
+
+    def _device(self, spec: Spec) -> Device | None:
+        return spec.device or self.backend.device
+
+    def _allocation(self, spec: Spec) -> str:
+        """An expression for a new buffer."""
+        return f"{self.code.refer(sparse.allocator(spec.on(self._device(spec))))}()"
 
     def _memory(self, node: Node) -> Memory:
         return self.lowering.memory_of(node.source()[0])
@@ -92,7 +102,7 @@ class Writer:
     def _touched(self, action: Action) -> list[Memory]:
         if action.node is not None:
             return [self._memory(x) for x in (*action.node.inputs, *action.results)]
-        return [p.memory for step in action.steps for call in step.calls for p in call.pointers]
+        return [memory for step in action.steps for memory in step.memories]
 
     def _write_actions(self) -> None:
         blocks: list[list[Action]] = []
@@ -130,12 +140,13 @@ class Writer:
             name, spec = self._name(
                 memory, Spec((memory.nbytes,), UINT8) if owner is None else owner.spec
             )
-            line = f"{name} = {self.code.refer(sparse.allocator(spec))}()"
+            line = f"{name} = {self._allocation(spec)}"
             self.code.add(f"if {name} is None: {line}" if memory in self._outputs else line)
 
     def _constant(self, node: Node) -> Any:
-        number = node.attrs[0].value
-        return number if node.spec.weak else _QUIET.copy().run(np.array, number, node.dtype)
+        """A literal as a 0-d buffer."""
+        values = _QUIET.copy().run(np.array, node.attrs[0].value, node.dtype)
+        return values if self.backend.device is None else self.backend.device.put(values)
 
     def _value(self, node: Node, temporary: str) -> str:
         """An expression for the array that `node` stands for."""
@@ -146,15 +157,17 @@ class Writer:
             views.append(node)
             node = node.inputs[0]
         if node.op is literal:
-            text = self.code.refer(self._constant(node))
+            text = self.code.refer(node.attrs[0].value if node.spec.weak else self._constant(node))
         else:
             memory = self._memory(node)
             text = self._names[memory]
             if self._shapes[memory] != node.shape:
                 text = f"{text}.reshape({self.code.refer(node.shape)})"
+        # A random key stays on the host until a kernel needs it.
+        device = node.spec.device if node.op is None else self._device(node.spec)
         for view in reversed(views):
             assert view.op is not None
-            kernel = self.code.refer(view.op.reference([view.inputs[0].spec], view.attrs))
+            kernel = self.code.refer(view.op.reference([view.inputs[0].spec], view.attrs, device))
             self.code.add(f"{temporary} = {kernel}({text})")
             text = temporary
         return text
@@ -165,20 +178,26 @@ class Writer:
         op, single = node.op, results[0] is node
         args = [self._value(x, f"x{k}") for k, x in enumerate(node.inputs)]
         specs = [x.spec for x in node.inputs]
-        call = f"quiet().run({', '.join([self.code.refer(op.reference(specs, node.attrs)), *args])}"
+        device = self._device(node.spec)
+        kernel = self.code.refer(op.reference(specs, node.attrs, device))
+        call = f"quiet().run({', '.join([kernel, *args])}"
         if op.overwritten or (op.takes_out and all(spec.stype == "default" for spec in specs)):
             in_place = [self._memory(result) in self._names for result in results]
             for result in results:
                 self._allocate(self._memory(result))
             outs = [self._value(result, "") for result in results]
             for out, k, there in zip(outs, op.overwritten, in_place, strict=False):
-                if not there:
+                if not there and device and device.is_gpu and specs[k].stype == "default":
+                    self.code.add(f"{self.code.refer(transfer)}({args[k]}, {out})")
+                elif not there:
                     self.code.add(f"{out}[...] = {args[k]}")
             waiting = ".result()" if op.exec_type is ExecType.kAsync else ""
             self.code.add(f"{call}, out={outs[0] if single else listed(outs)}){waiting}")
         else:
             self.code.add(f"t = {call})")
+            adopt: Any = functools.partial(_adopt, device.xp if device else np)
             others = args
+            adopt = device.gpu.within(adopt) if device and device.is_gpu else adopt
             for k, result in enumerate(results):
                 exists = (
                     self._memory(result) in self._outputs or self._memory(result) in self._names
@@ -191,7 +210,7 @@ class Writer:
                     self.code.refer(held.shape),
                     given,
                 ]
-                self.code.add(f"{name} = adopt({', '.join(terms + others)})")
+                self.code.add(f"{name} = {self.code.refer(adopt)}({', '.join(terms + others)})")
                 others = [*others, name]
             self.code.add("del t")
         self.code.add(*(f"del {name}" for name in args if name.startswith("x")))
@@ -199,8 +218,8 @@ class Writer:
     def _write_native(
         self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
     ) -> None:
-        steps = list(chains.chained([step for action in actions for step in action.steps]))
-        self.parallel |= any(step.parallel for step in steps)
+        steps = self.backend.arranged([step for action in actions for step in action.steps])
+        self.parallel |= self.backend.device is None and any(step.parallel for step in steps)
         places = {COUNTER: (runtime.ZERO_SLOT, 0)}
         args: list[str] = []
         sizes: dict[Memory, int] = {}
@@ -209,9 +228,8 @@ class Writer:
             if memory is COUNTER:
                 continue
             if owner is not None and owner.op is literal:
-                array = np.array(self._constant(owner), owner.dtype)
-                self.code.refer(array)
-                places[memory] = runtime.ZERO_SLOT, array.ctypes.data
+                self.code.refer(array := self._constant(owner))
+                places[memory] = runtime.ZERO_SLOT, address_of(array)
             elif memory in ending and memory not in self._names:
                 sizes[memory] = memory.nbytes
             else:
@@ -220,7 +238,7 @@ class Writer:
                 args.append(
                     f"float({self._names[memory]})" if memory in self._weak else self._names[memory]
                 )
-        uses = [[p.memory for call in step.calls for p in call.pointers] for step in steps]
+        uses = [step.memories for step in steps]
         # Smaller buffers do not come from the pool, so they may not be aligned.
         spare = {
             m: m.nbytes
@@ -231,17 +249,17 @@ class Writer:
         offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM)
         for memory in (m for m in offsets if offsets[m][0] is m):
             places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
-            args.append(f"{self.code.refer(pool.allocator((memory.nbytes + 63 & -64,), UINT8))}()")
+            args.append(self._allocation(Spec((memory.nbytes + 63 & -64,), UINT8)))
         self.arena_bytes = max(self.arena_bytes, total)
         slot = runtime.STACK_SLOT
-        if total > runtime.MAX_STACK_BYTES:
+        if total > self.backend.stack_bytes:
             slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
-            args.append(f"{self.code.refer(pool.allocator((total,), UINT8))}()")
+            args.append(self._allocation(Spec((total,), UINT8)))
         places |= {
             memory: (slot if host is None else places[host][0], offset)
             for memory, (host, offset) in offsets.items()
         }
-        long_running = sum(action.nanoseconds for action in actions) > _LONG_RUNNING
+        nanoseconds = sum(action.nanoseconds for action in actions)
         on_stack = total if slot == runtime.STACK_SLOT else 0
-        function = runtime.bind(steps, places.__getitem__, on_stack, long_running=long_running)
+        function = self.backend.bind(steps, places.__getitem__, on_stack, nanoseconds)
         self.code.add(f"{self.code.refer(function)}({', '.join(args)})")

@@ -107,10 +107,10 @@ class _Call(Bound):
         results += [specs[k].copied() for k in self.mutated] + [STATE] * bool(self.create_state)
         return Inferred(self._place(results, specs, attrs), len(results) > 1)
 
-    def reference(self, specs: Sequence[Spec], attrs: Attrs) -> Function:
+    def _bound(self, specs: Sequence[Spec], attrs: Attrs, xp: Any) -> Function:
         operator, first, count = self.operator, self.random, self.count
         if self.dispatch_mode(specs, attrs) is DispatchMode.kFComputeFallback:
-            on_dense = self.reference([spec.dense() for spec in specs], attrs)
+            on_dense = self._bound([spec.dense() for spec in specs], attrs, xp)
             return lambda *buffers, **out: on_dense(*map(_dense, buffers), **out)
         results = self.inferred(tuple(specs), attrs).specs
         device = results[0].device or cpu()

@@ -164,10 +164,11 @@ def get_item(x: Any, key: Any) -> Any:
                 return _plain_view(x, x._data[key, ...])
             if kind is tuple and _BASIC.issuperset(map(type, key)):
                 return _plain_view(x, x._data[key if ... in key else (*key, ...)])
-            if kind is list and x._var.readable and _INTEGER.issuperset(map(type, key)):
+            copyable = x._var.readable and type(x._data) is np.ndarray
+            if kind is list and copyable and _INTEGER.issuperset(map(type, key)):
                 return _plain_copy(x, key)
             if kind is type(x) and key._spec.dtype == dtypes.BOOL and key.device is x.device:
-                if x._var.readable and key._var.readable and key._data is not None:
+                if copyable and key._var.readable and key._data is not None:
                     return _plain_copy(x, key._data)
         except (AttributeError, TypeError, IndexError, ValueError, OverflowError):
             pass  # x has no buffer, or the key is bad; the general path deals with both

@@ -7,7 +7,7 @@ array([ 3., 12.], dtype=float32)
 
 from ndengine import npx
 from ndengine import numpy as np
-from ndengine.engine import wait_for_all as waitall
+from ndengine.device import waitall
 from ndengine.nd import contrib, linalg, op, random
 from ndengine.nd import op as _internal  # noqa: F401
 from ndengine.nd.calls import namespace

@@ -1,7 +1,15 @@
 """`npx`: what goes with `np` but is not in NumPy."""
 
-from ndengine.device import Device, cpu, cpu_pinned, current_device, gpu, gpu_memory_info, num_gpus
-from ndengine.engine import wait_for_all as waitall
+from ndengine.device import (
+    Device,
+    cpu,
+    cpu_pinned,
+    current_device,
+    gpu,
+    gpu_memory_info,
+    num_gpus,
+    waitall,
+)
 from ndengine.npx import nn as _nn
 from ndengine.npx import random
 from ndengine.npx.control_flow import cond, foreach, while_loop

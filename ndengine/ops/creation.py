@@ -21,8 +21,8 @@ from ndengine.storage.spec import Shape, Spec
 
 
 def _broadcast(xp: Any, x: Any, *, shape: Shape) -> Any:
-    if x.size == 1 and x.ndim <= len(shape):  # several times quicker than the general case
-        return xp.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
+    if type(x) is np.ndarray and x.size == 1 and x.ndim <= len(shape):  # several times quicker
+        return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
     return xp.broadcast_to(x, shape)
 
 

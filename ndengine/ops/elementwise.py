@@ -33,6 +33,7 @@ from ndengine.ops.samples import Sample, bools, floats, integers, uniform
 from ndengine.storage import dtypes
 from ndengine.storage.device import cpu
 from ndengine.storage.dtypes import BOOL, DType
+from ndengine.storage.gpu import transfer
 from ndengine.storage.spec import Spec
 
 DIVIDING = dtype_rule("IF")
@@ -92,7 +93,7 @@ copy = Elementwise(
 to_device: Elementwise = Elementwise(
     "to_device",
     doc="A copy on another device.",
-    kernel=lambda xp, x, *, device, out: xp.copyto(out, x),
+    kernel=lambda xp, x, *, device, out: transfer(x, out),
     scalar=lambda s, x, *, device: x,
     grad={"x": lambda g, x: to_device(g, x.spec.device)},
     exec_type=ExecType.kCrossDeviceCopy,

@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import tiling
-from ndengine.codegen.runtime import Step
 from ndengine.codegen.tiling import Operand
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, IndexingError, ShapeError
@@ -108,9 +106,9 @@ def check_fits(value: Shape, target: Shape) -> None:
 
 
 def _update_steps(
-    value: Operand, out: Operand, shape: Shape, strides: Shape, offset: int
-) -> list[Step]:
-    return tiling.copy(value, out.window(shape, strides, offset))
+    value: Operand, out: Operand, shape: Shape, strides: Shape, offset: int, copy: Any
+) -> list[Any]:
+    return copy(value, out.window(shape, strides, offset))
 
 
 window_update: Op = Op(
@@ -126,6 +124,7 @@ window_update: Op = Op(
         "value": lambda g, shape, strides, offset: window(g, shape, strides, offset),
     },
     native=_update_steps,
+    cuda=_update_steps,
     exact=True,
     samples=[
         Sample(

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from ndengine.codegen import interleave
-from ndengine.codegen.runtime import Step
 from ndengine.codegen.tiling import Operand
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
 from ndengine.ops.families import Composite, View, common_dtype
@@ -36,8 +35,8 @@ def last_order(ndim: int) -> Shape:
     return (0, *range(2, ndim), 1)
 
 
-def _reorder_steps(x: Operand, out: Operand, axes: Shape) -> list[Step]:
-    return interleave.copy(x.window(out.shape, tuple(x.strides[k] for k in axes)), out)
+def _permuted(x: Operand, axes: Shape) -> Operand:
+    return x.window(tuple(x.shape[k] for k in axes), tuple(x.strides[k] for k in axes))
 
 
 reorder: Op = Op(
@@ -46,7 +45,8 @@ reorder: Op = Op(
     kernel=lambda xp, x, *, axes, out: xp.copyto(out, x.transpose(axes)),
     infer=lambda x, axes: Spec(tuple(x.shape[k] for k in axes), x.dtype),
     grad={"x": lambda g, axes: reorder(g, tuple(map(axes.index, range(g.ndim))))},
-    native=_reorder_steps,
+    native=lambda x, out, axes: interleave.copy(_permuted(x, axes), out),
+    cuda=lambda x, out, axes, copy: copy(_permuted(x, axes), out),
     exact=True,
     samples=[
         Sample(floats(2, planes, 35), axes=(0, 2, 1), expect=lambda x: x.swapaxes(1, 2))

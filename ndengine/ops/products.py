@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.codegen import product_tiling, tiling
+from ndengine.codegen.cuda import blas
 from ndengine.engine import limit_blas
 from ndengine.errors import ShapeError
 from ndengine.ops.families import broadcast_shapes, common_dtype, composite
@@ -18,7 +19,7 @@ from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.shape import transpose
 from ndengine.ops.sparse.products import has_sparse_product, sparse_product
 from ndengine.storage import dtypes
-from ndengine.storage.dtypes import FLOAT32, FLOAT64
+from ndengine.storage.dtypes import FLOAT32, FLOAT64, DType
 from ndengine.storage.spec import Shape, Spec
 
 #: From this length, the product of two vectors is quicker as one loop than as a GEMM.
@@ -50,6 +51,8 @@ gemm: Op = Op(
     grad={"a": lambda g, a, b: _like(a, g, b.mT), "b": lambda g, a, b: _like(b, a.mT, g)},
     native=product_tiling.matmul,
     native_if=lambda a: a.dtype in (FLOAT32, FLOAT64) and a.size > 0,
+    cuda=blas.matmul,
+    cuda_if=blas.can_multiply,
     takes_epilogue=True,
     any_strides=True,
     reuses=(1,),
@@ -75,6 +78,12 @@ def _product_samples(function: Any) -> list[Sample]:
     ]
 
 
+def multiplied_in(dtype: DType, *operands: Node) -> DType:
+    """The dtype that a product takes its operands in. Tensor cores sum 16-bit ones in float32."""
+    on_gpu = any(x.spec.device and x.spec.device.is_gpu for x in operands)
+    return dtype if on_gpu else dtypes.widened(dtype)
+
+
 def _inner_size(a: Node, b: Node) -> int:
     if not a.ndim or not b.ndim:
         raise ShapeError(f"cannot multiply {a.shape} by {b.shape}: use * for a scalar.")
@@ -92,9 +101,10 @@ def matmul(a: Node, b: Node) -> Node:
     inner, dtype = _inner_size(a, b), common_dtype([a, b])
     if has_sparse_product(a, b):
         return sparse_product(a, b)
-    left, right = (x.astype(dtype).astype(dtypes.widened(dtype)) for x in (a, b))
+    left, right = (x.astype(dtype).astype(multiplied_in(dtype, a, b)) for x in (a, b))
     if a.ndim == b.ndim == 1 and inner >= _LONG_VECTOR and left.dtype.kind == "f":
-        return fold_sum(left * right, (0,)).astype(dtype).reshape(())
+        wide = dtypes.widened(dtype)
+        return fold_sum(left.astype(wide) * right.astype(wide), (0,)).astype(dtype).reshape(())
     if b.ndim <= 2:  # one tall product is quicker than a stack, and so is its gradient
         rows = left.reshape((math.prod(a.shape[:-1]), inner))
         result = gemm(rows, right.reshape((inner, 1)) if b.ndim == 1 else right).astype(dtype)

@@ -29,6 +29,7 @@ from ndengine import settings
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, MXNetError, TraceError, blame
 from ndengine.ops.node import Node, registry
+from ndengine.ops.on_gpu import gpu_kernel
 from ndengine.storage import pool, random
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
@@ -146,6 +147,9 @@ class Op:
         fill: Gives {input name: shape} for the inputs, such as weights, that the others determine.
         native: Gives steps of generated code; see `ndengine.codegen.tiling`.
         native_if: Says whether `native` can handle these specs.
+        cuda: Gives launches for a GPU; see `ndengine.codegen.cuda.tiling`. A function that builds
+            its steps with an argument `copy` can serve as both.
+        cuda_if: Says whether `cuda` can handle these specs.
         takes_epilogue: `native` can apply the elementwise ops that follow while its tile is hot.
         any_strides: `native` needs no particular strides, even those in its inputs' specs.
         reuses: Inputs that `native` can prepare once, in `shared`, when several calls use them.
@@ -173,6 +177,8 @@ class Op:
     fill: Function | None = None
     native: Function | None = None
     native_if: Function | None = None
+    cuda: Function | None = None
+    cuda_if: Function | None = None
     takes_epilogue: bool = False
     any_strides: bool = False
     reuses: Sequence[int] = ()
@@ -345,14 +351,22 @@ class Op:
         """The inputs as the gradient rules should see them."""
         return node.inputs
 
-    def reference(self, specs: Sequence[Spec], attrs: Attrs) -> Function:
-        """The reference kernel as a function of raw buffers, and of `out=` if it takes one."""
+    def reference(self, specs: Sequence[Spec], attrs: Attrs, on: Device | None = None) -> Function:
+        """The reference kernel as a function of raw buffers, and of `out=` if it takes one.
+
+        They are NumPy's, unless it runs `on` a GPU.
+        """
+        if on is not None and on.is_gpu:
+            return gpu_kernel(self, specs, on, functools.partial(self._bound, specs, attrs))
+        return self._bound(specs, attrs, np)
+
+    def _bound(self, specs: Sequence[Spec], attrs: Attrs, xp: Any) -> Function:
         sparse = self.dispatch_mode(specs, attrs) is DispatchMode.kFComputeEx
         kernel = self.kernel_ex if sparse else self.kernel
         if isinstance(kernel, str):
-            return getattr(np, kernel)
+            return getattr(xp, kernel)
         assert kernel is not None
-        bound = functools.partial(kernel, np, **self.unpack(attrs))
+        bound = functools.partial(kernel, xp, **self.unpack(attrs))
         if sparse:
             bound = functools.partial(_on_valid_inputs, bound)
         if not self.takes_ctx:

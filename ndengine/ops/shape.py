@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import tiling
-from ndengine.codegen.runtime import Step
 from ndengine.codegen.tiling import Operand
 from ndengine.errors import ShapeError
 from ndengine.ops.families import View, common_dtype, composite, normal_axes, normal_axis
@@ -128,13 +126,11 @@ def _bounds(parts: Sequence[Any], axis: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate((x.shape[axis] for x in parts), initial=0)))
 
 
-def _join_steps(parts: Sequence[Operand], out: Operand, axis: int) -> list[Step]:
+def _join_steps(parts: Sequence[Operand], out: Operand, axis: int, copy: Any) -> list[Any]:
     return [
         step
         for part, (start, _) in zip(parts, _bounds(parts, axis), strict=True)
-        for step in tiling.copy(
-            part, out.window(part.shape, out.strides, start * out.strides[axis])
-        )
+        for step in copy(part, out.window(part.shape, out.strides, start * out.strides[axis]))
     ]
 
 
@@ -145,6 +141,7 @@ join = Op(
     infer=_join_spec,
     grad=lambda g, parts, axis: [along(g, axis, *bounds) for bounds in _bounds(parts, axis)],
     native=_join_steps,
+    cuda=_join_steps,
     any_strides=True,
     exact=True,
     samples=[

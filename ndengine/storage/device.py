@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
 
 from ndengine.errors import DeviceError
+from ndengine.storage import gpu as gpus
 from ndengine.storage import pool
 
 _TYPE_IDS = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
@@ -18,10 +23,11 @@ class Device:
     There is one object for each device, so `is` compares them. `with device:` makes it the default.
     """
 
-    __slots__ = ("device_id", "device_type")
+    __slots__ = ("device_id", "device_type", "is_gpu")
     _known: ClassVar[dict[tuple[str, int], Device]] = {}
     device_type: str
     device_id: int
+    is_gpu: bool
 
     def __new__(cls, device_type: str | Device, device_id: int = 0) -> Device:
         if isinstance(device_type, Device):
@@ -32,6 +38,7 @@ class Device:
                 raise DeviceError(f"Device: there is no device {device_type!r} {device_id}.")
             device = super().__new__(cls)
             device.device_type, device.device_id = key
+            device.is_gpu = device_type == "gpu"
             cls._known.setdefault(key, device)
         return cls._known[key]
 
@@ -56,12 +63,36 @@ class Device:
 
     def require(self) -> None:
         """Raise unless arrays can be placed here."""
-        if self.device_type == "gpu":
-            raise DeviceError(f"cannot use {self}: this version of ndengine runs on CPUs only.")
+        if self.is_gpu:
+            gpus.get(self.device_id)
+
+    @property
+    def gpu(self) -> gpus.Gpu:
+        """The streams and memory of a GPU."""
+        return gpus.get(self.device_id)
+
+    @property
+    def xp(self) -> Any:
+        """The module of this device's buffers: NumPy or CuPy."""
+        return gpus.cupy() if self.is_gpu else np
+
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
+        """A function that returns an uninitialised C-contiguous buffer each time it is called."""
+        if self.is_gpu:
+            return self.gpu.within(functools.partial(self.xp.empty, shape, dtype))
+        if self.device_type == "cpu_pinned" and gpus.count():
+            return functools.partial(gpus.empty_pinned, shape, dtype)
+        return pool.allocator(shape, dtype)
+
+    def put(self, values: Any, dtype: np.dtype[Any] | None = None) -> Any:
+        """A C-contiguous copy here of a dense buffer from anywhere."""
+        buffer = self.allocator(values.shape, values.dtype if dtype is None else dtype)()
+        gpus.transfer(values, buffer)
+        return buffer
 
     def empty_cache(self) -> None:
         """Give the memory that the pool holds for reuse back to the system."""
-        pool.release()
+        (self.gpu if self.is_gpu else pool).release()
 
 
 class _Default(threading.local):
@@ -78,13 +109,13 @@ def cpu(device_id: int = 0) -> Device:
 
 
 def gpu(device_id: int = 0) -> Device:
-    """Name a GPU. Placing an array on it is an error in this version."""
+    """A GPU. Naming one is never an error; placing an array on one that is missing is."""
     return Device("gpu", device_id)
 
 
 def num_gpus() -> int:
-    """How many GPUs ndengine can use, which is none in this version."""
-    return 0
+    """How many GPUs ndengine can use. Without CuPy or a driver, none."""
+    return gpus.count()
 
 
 def current_device() -> Device:

@@ -283,5 +283,5 @@ KINDS: dict[str, type[Sparse]] = {kind.stype: kind for kind in (CSR, RowSparse)}
 def allocator(spec: Spec) -> Any:
     """A function that returns a new buffer of any storage type. A sparse one is still empty."""
     if spec.stype == "default":
-        return pool.allocator(spec.shape, spec.dtype)
+        return (spec.device or pool).allocator(spec.shape, spec.dtype)
     return functools.partial(KINDS[spec.stype].zeros, spec.shape, spec.dtype)

@@ -1,0 +1,82 @@
+"""Turn work on strided arrays into launches: choose the order of axes and the threads of a fold.
+
+An op's `cuda=` function is like its `native=` one, but returns launches, which it builds with
+`loop` and `copy` here and `matmul` in `blas`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from ndengine.codegen import scalar, tiling
+from ndengine.codegen.cuda.launches import Kernel, Launch
+from ndengine.codegen.cuda.loops import THREADS, Extent, Loop, Place
+from ndengine.codegen.tiling import COUNTER, Axis, Body, Operand
+from ndengine.storage.spec import Shape
+
+#: A thread adds up at most this many terms in a row, which keeps sums accurate.
+_TERMS = 256
+#: A fold is cut into pieces until about this many threads have work.
+_BUSY_THREADS = 1 << 17
+_MOST_BLOCKS, _MOST_PIECES = 1 << 20, 1 << 15
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _extent(axes: list[Axis], may_cut: bool) -> Extent:
+    """Share out a fold so that neighbouring threads read neighbouring elements."""
+    kept, folded = (math.prod(a.size for a in axes if a.folded == f) for f in (False, True))
+    adjacent = axes[-1].folded
+    lanes = THREADS if adjacent else THREADS // min(32, _power_of_two(kept))
+    lanes = min(lanes, _power_of_two(-(-folded // 4)))
+    terms = -(-folded // lanes)
+    pieces = max(-(-terms // _TERMS), min(terms // 16, _BUSY_THREADS // (kept * lanes)), 1)
+    piece = -(-folded // min(pieces, _MOST_PIECES)) if may_cut else folded
+    return Extent(kept, folded, piece, lanes, adjacent)
+
+
+def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Launch]:
+    """Launches that evaluate `body` over `shape`. Its folds run along the axes `folded`."""
+    if 0 in shape:
+        return []
+    exprs = scalar.walk(expr for _, expr in body.stores)
+    folds = any(expr.kind == "fold" for expr in exprs)
+    walked = tiling.in_memory_order(shape, folded if folds else (), body)
+    idle = Axis(1, False, (0,) * len(body.operands))
+    kept = tiling.merged([a for a in walked if not a.folded]) or [idle]
+    along = tiling.merged([a for a in walked if a.folded]) or [idle._replace(folded=True)] * folds
+    extent = Extent(math.prod(shape), 1, 1, 1, 0)
+    if folds:
+        used = any(arg.kind == "fold" for expr in exprs for arg in expr.args)
+        extent = _extent(walked or along, may_cut=not used)
+    operands, later = list(body.operands), list[Launch]()
+    strides = [[a.strides[k] for a in (*kept, *along)] for k in range(len(operands))]
+    pieces, sizes = -(-extent.folded // extent.piece), tuple(a.size for a in kept)
+    for k, expr in body.stores if pieces > 1 else ():
+        if expr.kind == "fold":
+            partial = Operand.scratch((pieces, *sizes), expr.dtype)
+            total = operands[k].window((1, *sizes), (0, *strides[k][: len(kept)]))
+            again = scalar.fold(expr.detail, scalar.operand(0, expr.dtype))
+            later += loop(partial.shape, Body([partial, total], [(1, again)]), [0])
+            operands[k], strides[k] = partial, [*partial.strides[1:], *[0] * len(along)]
+    places = [_place(x, any(s[len(kept) :])) for x, s in zip(operands, strides, strict=True)]
+    form = Loop(places, body.stores, len(kept), len(along), math.prod(shape) < 1 << 31)
+    table: list[int] = []
+    for x, steps in zip(operands, strides, strict=True):
+        table += [x.offset * x.unit, 0, *(step * x.unit for step in steps)]
+    table += [*(a.size for a in (*kept, *along)), *extent]
+    blocks = min(_MOST_BLOCKS, -(-extent.kept * extent.lanes // THREADS))
+    return [Kernel(form, [x.memory for x in operands], table, (blocks, pieces)), *later]
+
+
+def _place(x: Operand, moves_along_folds: bool) -> Place:
+    if x.memory is COUNTER:
+        return Place.COUNTER
+    return Place.HOST if x.memory.on_host else Place.LINE if moves_along_folds else Place.FIXED
+
+
+copy = functools.partial(tiling.copy_with, loop)

@@ -1,0 +1,103 @@
+"""`Backend`: what the compiler has to know about the code that it generates for a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ndengine.codegen import chains, runtime, tiling
+from ndengine.codegen.cuda import launches
+from ndengine.codegen.cuda import tiling as cuda_tiling
+from ndengine.codegen.tiling import Body, Memory
+from ndengine.compiler.rewrite import is_dense_call
+from ndengine.ops.node import Node
+from ndengine.ops.registry import call_by_name
+from ndengine.storage.device import Device
+from ndengine.storage.spec import Shape
+
+Locate = Callable[[Memory], tuple[int, int]]
+
+#: Native code that runs longer than this, in nanoseconds, lets other Python threads run meanwhile.
+_LONG_RUNNING = 30_000
+
+
+class Backend:
+    """Steps for the thread team. `device` holds the values that belong to no device."""
+
+    device: Device | None = None
+    #: How much scratch a run of steps may have without allocating it.
+    stack_bytes = runtime.MAX_STACK_BYTES
+
+    def loop(self, shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Any]:
+        """The steps of a fused loop."""
+        return tiling.loop(shape, body, folded)
+
+    def copy(self, source: tiling.Operand, destination: tiling.Operand) -> list[Any]:
+        """Steps that copy, broadcast and cast."""
+        return tiling.copy_with(self.loop, source, destination)
+
+    def _declared(self, node: Node) -> tuple[Any, Any]:
+        return (node.op.native, node.op.native_if) if node.op else (None, None)
+
+    def has_kernel(self, node: Node) -> bool:
+        """Whether the op of `node` brings generated code of its own for these operands."""
+        (steps, condition), specs = self._declared(node), [x.spec for x in node.inputs]
+        if node.op is None or not (steps and node.size and is_dense_call(node, node.inputs)):
+            return False
+        if any(spec.weak or spec.dtype.kind == "c" for spec in specs):
+            return False
+        return not condition or bool(call_by_name(condition, node.op.scope(specs, node.attrs)))
+
+    def kernel(self, node: Node, scope: dict[str, Any]) -> list[Any]:
+        """The steps of that code, and of the `epilogue` in `scope`."""
+        return call_by_name(self._declared(node)[0], scope | {"copy": self.copy})
+
+    def arranged(self, steps: list[Any]) -> list[Any]:
+        """A run of steps in its final form."""
+        return list(chains.chained(steps))
+
+    def bind(
+        self, steps: list[Any], locate: Locate, stack_bytes: int, nanoseconds: float
+    ) -> Callable[..., None]:
+        """A function that runs some steps."""
+        return runtime.bind(steps, locate, stack_bytes, long_running=nanoseconds > _LONG_RUNNING)
+
+
+class Cuda(Backend):
+    """Launches for one GPU."""
+
+    device: Device
+    stack_bytes = 0
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def loop(self, shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Any]:
+        return cuda_tiling.loop(shape, body, folded)
+
+    def _declared(self, node: Node) -> tuple[Any, Any]:
+        return (node.op.cuda, node.op.cuda_if) if node.op else (None, None)
+
+    def kernel(self, node: Node, scope: dict[str, Any]) -> list[Any]:
+        epilogue = scope["epilogue"]
+        return super().kernel(node, scope) + (self.loop(node.shape, epilogue) if epilogue else [])
+
+    def arranged(self, steps: list[Any]) -> list[Any]:
+        return steps
+
+    def bind(
+        self, steps: list[Any], locate: Locate, stack_bytes: int, nanoseconds: float
+    ) -> Callable[..., None]:
+        with self.device.gpu as gpu:
+            return launches.Run(steps, locate, gpu)
+
+
+CPU = Backend()
+
+
+def backend_for(devices: Iterable[Device | None]) -> Backend | None:
+    """The backend for values on these devices; None if they include a GPU and something else."""
+    distinct = set(filter(None, devices))
+    if not any(device.is_gpu for device in distinct):
+        return CPU
+    return Cuda(*distinct) if len(distinct) == 1 else None

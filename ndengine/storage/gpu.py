@@ -1,0 +1,225 @@
+"""GPUs through CuPy: loading it, streams, memory and copies. This module knows buffers, not arrays.
+
+A device computes on its default stream, so its kernels run in the order of their launches, from
+whichever thread. Copies from and to the host have a stream each, tied to that one by events.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ndengine.errors import DeviceError
+
+#: Uploads wait for the device once this much is staged and not yet delivered.
+_MOST_IN_FLIGHT = 256 << 20
+
+_in_use: dict[int, Gpu] = {}
+
+
+def cupy() -> Any:
+    """The CuPy module."""
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        raise DeviceError(
+            "GPUs need CuPy. Install ndengine with its `gpu` extra for CUDA 12, or run"
+            " `pip install cupy-cuda13x[ctk]` for CUDA 13."
+        ) from error
+
+
+def _count() -> int:
+    runtime = cupy().cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        raise DeviceError(f"GPUs need an NVIDIA card and its driver: {error}") from error
+
+
+@functools.cache
+def count() -> int:
+    """How many GPUs can be used."""
+    try:
+        return _count()
+    except DeviceError:
+        return 0
+
+
+class Gpu:
+    """One device. Inside `with gpu:`, CuPy allocates on it and launches on its compute stream."""
+
+    def __init__(self, number: int) -> None:
+        cuda = cupy().cuda
+        self.number, self._device, self.compute = number, cuda.Device(number), cuda.Stream.null
+        with self._device:
+            self.uploads, self.downloads, self.recording = (
+                cuda.Stream(non_blocking=True) for _ in range(3)
+            )
+        #: Held while a run of launches shares the device's scratch, or is being recorded.
+        self.lock = threading.RLock()
+        self._in_flight: collections.deque[tuple[Any, Any, Any]] = collections.deque()
+
+    def __enter__(self) -> Gpu:
+        self._device.__enter__()
+        self.compute.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.compute.__exit__(*exception)
+        self._device.__exit__(*exception)
+
+    def within(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, run on this device."""
+
+        def run(*args: Any, **options: Any) -> Any:
+            with self:
+                return function(*args, **options)
+
+        return run
+
+    def synchronize(self) -> None:
+        """Wait for everything that has been launched."""
+        with self:
+            self.compute.synchronize()
+
+    def memory_info(self) -> tuple[int, int]:
+        """The free and the total bytes."""
+        free, total = self._device.mem_info
+        return free, total
+
+    def release(self) -> None:
+        """Give the memory that CuPy's pool holds for reuse back to the driver."""
+        with self, self.lock:
+            self._forget_delivered(keep=0)
+            cupy().get_default_memory_pool().free_all_blocks()
+
+    def _forget_delivered(self, keep: int) -> None:
+        flying = self._in_flight
+        while flying and (flying[0][0].done or sum(x.nbytes for *_, x in flying) > keep):
+            flying[0][0].synchronize()
+            flying.popleft()
+
+    def upload(self, values: np.ndarray[Any, Any], out: Any) -> None:
+        """Start to copy host values to `out`. The caller may change them at once."""
+        staged = values
+        if not (is_pinned(values) and values.flags.c_contiguous and values.dtype == out.dtype):
+            staged = empty_pinned(values.shape, out.dtype)
+            staged[...] = values
+        with self, self.lock:
+            # Earlier kernels may still be using the memory of `out`, so the copy lands elsewhere.
+            with self.uploads:
+                landed = cupy().empty(staged.shape, staged.dtype)
+                landed.set(staged, self.uploads)
+            arrived = self.uploads.record()
+            self.compute.wait_event(arrived)
+            out[...] = landed
+            self._in_flight.append((self.compute.record(), staged, landed))
+            self._forget_delivered(_MOST_IN_FLIGHT)
+        if staged is values:
+            arrived.synchronize()
+
+    def download(self, buffer: Any, out: np.ndarray[Any, Any]) -> None:
+        """Copy to the host, and wait for that. Kernels launched meanwhile do not wait."""
+        direct = is_pinned(out) and out.flags.c_contiguous and out.dtype == buffer.dtype
+        staged = out if direct and out.shape == buffer.shape else None
+        if staged is None:
+            staged = empty_pinned(buffer.shape, buffer.dtype)
+        with self:
+            dense = buffer if buffer.flags.c_contiguous else buffer.copy()
+            self.downloads.wait_event(self.compute.record())
+            dense.get(self.downloads, out=staged)
+        if staged is not out:
+            out[...] = staged
+
+    def receive(self, source: Gpu, buffer: Any, out: Any) -> None:
+        """Start to copy a buffer of another GPU to `out`."""
+        with source:
+            dense = buffer if buffer.flags.c_contiguous else buffer.copy()
+            written = source.compute.record()
+        with self:
+            landed = cupy().empty(dense.shape, dense.dtype)
+            self.compute.wait_event(written)
+            landed.data.copy_from_device_async(dense.data, dense.nbytes, self.compute)
+            read = self.compute.record()
+            out[...] = landed
+        with source:
+            source.compute.wait_event(read)
+
+
+def get(number: int) -> Gpu:
+    """The GPU with this number. If there is none, the error says what is missing."""
+    if number not in _in_use:
+        try:
+            if number >= (found := _count()):
+                raise DeviceError(f"this machine has {found}.")
+        except DeviceError as error:
+            raise DeviceError(f"cannot use gpu({number}): {error}") from error.__cause__
+        _in_use.setdefault(number, Gpu(number))
+    return _in_use[number]
+
+
+def synchronize_all() -> None:
+    """Wait for every GPU that has been used."""
+    for gpu in list(_in_use.values()):
+        gpu.synchronize()
+
+
+def owner(buffer: Any) -> Gpu | None:
+    """The GPU that holds a dense buffer, if one does."""
+    on_gpu = _in_use and isinstance(buffer, cupy().ndarray)
+    return get(buffer.device.id) if on_gpu else None
+
+
+def namespace(buffer: Any) -> Any:
+    """NumPy or CuPy, whichever a dense buffer belongs to."""
+    return np if owner(buffer) is None else cupy()
+
+
+def address_of(buffer: Any) -> int:
+    """Where the first element of a dense buffer lies."""
+    return int(buffer.ctypes.data if isinstance(buffer, np.ndarray) else buffer.data.ptr)
+
+
+def empty_pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Host memory that a GPU can copy to and from while it computes."""
+    nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    return np.ndarray(shape, dtype, cupy().cuda.alloc_pinned_memory(max(nbytes, 1)))
+
+
+def is_pinned(values: Any) -> bool:
+    """Whether a NumPy array lies in memory from `empty_pinned`."""
+    while isinstance(values, np.ndarray):
+        values = values.base
+    return isinstance(values, cupy().cuda.PinnedMemoryPointer)
+
+
+def transfer(buffer: Any, out: Any) -> None:
+    """`out[...] = buffer` for dense buffers, wherever each of them lives."""
+    source, target = owner(buffer), owner(out)
+    if source is None and target is None:
+        out[...] = buffer
+    elif not out.size:
+        return
+    elif source is None and target is not None:
+        target.upload(np.asarray(buffer), out)
+    elif source is not None and target is None:
+        source.download(buffer, out)
+    elif source is target and source is not None:
+        with source:
+            out[...] = buffer
+    elif source is not None and target is not None:
+        target.receive(source, buffer, out)
+
+
+def to_host(buffer: Any) -> np.ndarray[Any, Any]:
+    """The values of a dense buffer as a NumPy array; the buffer itself, if it is one."""
+    if isinstance(buffer, np.ndarray):
+        return buffer
+    with get(buffer.device.id):
+        return buffer.get()
