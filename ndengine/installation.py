@@ -8,6 +8,7 @@ import platform
 import re
 import tempfile
 from importlib import metadata
+from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
@@ -69,11 +70,18 @@ def _settings() -> Rows:
     ]
 
 
+def _size(entry: Path) -> int:
+    try:
+        return entry.stat().st_size
+    except FileNotFoundError:  # another process has just renamed or removed it
+        return 0
+
+
 def _cache() -> Rows:
     rows = [("folder", str(settings.current.cache_dir))]
     try:
         folder = cache._folder()
-        sizes = [entry.stat().st_size for entry in os.scandir(folder)]
+        sizes = list(map(_size, folder.iterdir()))
     except OSError as error:
         return [*rows, ("usable", f"no, so each process compiles for itself: {error}")]
     try:
