@@ -22,6 +22,10 @@ mx.settings.current.threads = mx.settings.current.threads or 2
 mx.engine.thread_budget.cache_clear()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-gpu", action="store_true", help="simulate the whole GPU op table")
+
+
 @pytest.fixture(autouse=True)
 def settled_engine():
     """Keep one test's unfinished or failed work from reaching the next."""
