@@ -62,6 +62,7 @@ class Derivative:
         self._parts: dict[tuple[Node, int], Node] = {}
         #: A cache for whoever calls `backward` and `backward_op`.
         self.backwards: dict[object, Any] = {}
+        self.caches = (self.backwards,)
         self.parents = range(len(wanted))
         if set(wanted) & set(plan.written):
             raise AutogradError(

@@ -102,6 +102,7 @@ class Plan(Program):
         op = call.op
         self.call, self.graph, self.single, self.visible = call, graph, single, visible
         self.derivatives: dict[int, Any] = {}
+        self.caches = (self.derivatives,)
         self.calls = 0
         position = {x: k for k, x in enumerate(graph.inputs)}
         self.written = [position[x] for x, _ in graph.stores]

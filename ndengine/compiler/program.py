@@ -188,14 +188,14 @@ class Program:
             _live.add(self)
 
     def _move_over_later(self, graph: Graph, calls: int) -> None:
-        reference = self._function
+        reference, program = self._function, weakref.proxy(self)  # so as to make no cycle
 
         def counting(*buffers: Any) -> Any:
             nonlocal calls
             calls -= 1
             if calls == -1:
-                with observing.timed("planning", self.name):
-                    self._build(graph, native=True)
+                with observing.timed("planning", program.name):
+                    program._build(graph, native=True)
             return reference(*buffers)
 
         self._set_run(counting)

@@ -31,16 +31,16 @@ def _visit_new(
     return results[0] if single else results
 
 
+def _opened(node: Node, inputs: list[Node]) -> Any:
+    op = node.op
+    if isinstance(op, Composite) and op.grad is None and is_dense_call(node, inputs):
+        return _visit_new(op.expand(node, inputs), inputs, _opened)
+    return rebuild(node, inputs)
+
+
 def inline(graph: Graph) -> Graph:
     """Open the composite ops that have no gradient rule of their own."""
-
-    def apply(node: Node, inputs: list[Node]) -> Any:
-        op = node.op
-        if isinstance(op, Composite) and op.grad is None and is_dense_call(node, inputs):
-            return _visit_new(op.expand(node, inputs), inputs, apply)
-        return rebuild(node, inputs)
-
-    return graph.with_results(replay(graph.results, {}, apply))
+    return graph.with_results(replay(graph.results, {}, _opened))
 
 
 def unbroadcast(x: Node) -> Node:
@@ -115,7 +115,7 @@ def primitives(graph: Graph) -> Graph:
         return seen[key][0]
 
     results = replay(graph.results, {}, apply)
-    seen.clear()  # `apply` refers to itself, so these would live until the cycle collector ran
+    apply = NotImplemented  # it refers to itself, so only the cycle collector could free it
     return graph.with_results(results)
 
 

@@ -22,7 +22,7 @@ from ndengine.operands import draw_key
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.families import graph_op
 from ndengine.ops.node import Graph, Node, ordered, placeholder
-from ndengine.ops.registry import Op, constant
+from ndengine.ops.registry import Op, constant, dismantle
 from ndengine.storage import random
 from ndengine.storage.device import Device, current_device
 from ndengine.storage.spec import Spec
@@ -171,15 +171,6 @@ def trace(
     )
 
 
-def _dismantle(entry: tuple[Op, Trace, Any] | None) -> None:
-    """Plans refer back to their op, so without this only the cycle collector could free them."""
-    if entry is not None:
-        for plan in list(entry[0].plans.values()):
-            plan.derivatives.clear()
-        entry[0].plans.clear()
-        entry[0].shortcuts.clear()
-
-
 class CachedOp:
     """A function of arrays that runs as one compiled op, and returns what the function would.
 
@@ -196,6 +187,7 @@ class CachedOp:
     ) -> None:
         self.function, self.name, self.rewrite = function, name, rewrite
         self._traces: dict[Any, tuple[Op, Trace, Any] | None] = {}
+        self.caches = (self._traces,)
         self._generation = _generation
         self._lock = threading.RLock()
 
@@ -240,7 +232,7 @@ class CachedOp:
     ) -> tuple[Op, Trace, Any] | None:
         with self._lock:
             if self._generation != _generation:
-                self._traces = {}
+                dismantle(self)
             if key not in self._traces:
                 try:
                     traced = trace(self.function, args, kwargs)
@@ -256,7 +248,7 @@ class CachedOp:
                         content if kind is NDArray else None,
                     )
                 if len(self._traces) >= MAX_TRACES:
-                    _dismantle(self._traces.pop(next(iter(self._traces))))
+                    dismantle((self._traces.pop(next(iter(self._traces))) or [None])[0])
                 self._traces[key] = entry
             # Tracing may itself have initialised parameters, which is no reason to trace again.
             self._generation = _generation

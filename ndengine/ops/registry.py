@@ -194,6 +194,7 @@ class Op:
     _inferred: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
+        self.caches = self.plans, self.shortcuts, self._inferred
         parameters = self._parameters()
         inputs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
         keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
@@ -398,15 +399,24 @@ def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     """Add to a bounded cache. When it is full, the older half goes."""
     if len(cache) >= CACHE_LIMIT:
         for old in list(cache)[: CACHE_LIMIT // 2]:
-            cache.pop(old, None)
+            dismantle(cache.pop(old, None))
     cache[key] = value
+
+
+def dismantle(thing: Any) -> None:
+    """Empty the `caches` of an op, plan or derivative that is being dropped. It goes on working.
+
+    Their entries refer back to it, so without this only the cycle collector could free them.
+    """
+    for cache in getattr(thing, "caches", ()):
+        for key in list(cache):
+            entry = cache.pop(key, None)
+            dismantle(entry[0] if type(entry) is tuple and entry else entry)
 
 
 def _forget_plans() -> None:
     for op in list(_all_ops):
-        op.plans.clear()
-        op.shortcuts.clear()
-        op._inferred.clear()
+        dismantle(op)
 
 
 settings.on_change.append(_forget_plans)
