@@ -5,6 +5,7 @@ import os
 
 import numpy as onp
 import pytest
+import simulated_gpu
 from helpers import assert_close, holding_everything, leaf, on_workers, run_program
 
 import ndengine as mx
@@ -256,6 +257,13 @@ def test_a_nan_that_is_given_or_asked_for_is_let_through(nans):
 
 def test_an_old_nan_does_not_hide_a_new_one_elsewhere(nans):
     assert "1 of 3 values" in blamed(bad_log, np.array([np.nan, 1, 6]))
+
+
+def test_arrays_on_a_gpu_are_checked(nans):
+    with simulated_gpu.installed():
+        x = np.array([1, 6], device=mx.gpu(0))
+        assert Around(np.exp)(x).device == mx.gpu(0)
+        assert "1 of 2 values" in blamed(bad_log, x, kind=NaNError)
 
 
 def test_the_environment_turns_it_on():

@@ -148,7 +148,7 @@ def test_a_program_that_moves_to_generated_code_stays_watched():
         np.negative(x)
     kernels = [x["args"]["kernels"] for x in trace(cat="operator")]
     assert len(kernels) == 10 and counts() == {"negative": 10}
-    assert kernels[0] == {"negative (NumPy)": 1} and kernels[-1] == {"negative": 1}
+    assert kernels[0] == {"negative (reference)": 1} and kernels[-1] == {"negative": 1}
 
 
 def test_queued_ops_run_in_their_lane_with_their_scope():

@@ -19,13 +19,16 @@ from ndengine.ndarray import NDArray
 from ndengine.observing import NaNError, user_line
 from ndengine.ops.families import Elementwise
 from ndengine.ops.registry import Attrs, Op
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, gpu
 from ndengine.storage.sparse import Sparse
 
 _INPUTS_SHOWN = 6
 
 
 def _values(buffer: Any) -> Any:
+    """The stored values of any buffer, or a number, as a NumPy array."""
+    if gpu.owner(buffer):
+        return gpu.to_host(buffer)
     return np.asarray(buffer.data if isinstance(buffer, Sparse) else buffer)
 
 

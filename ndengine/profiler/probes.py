@@ -62,7 +62,8 @@ def span(phase: str, category: str, name: str, start: int, **details: Any) -> No
 
 def _details(compiled: program.Program) -> dict[str, Any]:
     kernels = collections.Counter(
-        " + ".join(ops) + ("" if generated else " (NumPy)") for generated, ops in compiled.kernels
+        " + ".join(ops) + ("" if generated else " (reference)")
+        for generated, ops in compiled.kernels
     )
     details: dict[str, Any] = {"kernels": dict(kernels)}
     if isinstance(compiled, plan.Plan):
