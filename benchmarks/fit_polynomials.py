@@ -100,6 +100,11 @@ def problems(single: bool) -> dict[str, Problem]:
             lambda z: z / mp.cos(mp.sqrt(z)),
             0, angle_squared, 4 if single else 7,
         ),
+        "atan": Problem(
+            lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+            lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+            0, 1, 8 if single else 20,
+        ),
     }  # fmt: skip
 
 
@@ -123,6 +128,7 @@ def main() -> None:
     for float_type in (np.float32, np.float64):
         print(float_type.__name__)
         show("ln2", split(mp.ln2, float_type, 2))
+        show("log10_e", split(1 / mp.ln10, float_type, 2))
         show("two_thirds", split(mp.mpf(2) / 3, float_type, 2))
         show("half_pi", split(mp.pi / 2, float_type, 3))
         for name, problem in problems(float_type is np.float32).items():

@@ -10,15 +10,17 @@ import scipy.special
 from ndengine.codegen import jit, runtime, scalar
 from ndengine.codegen.loops import Access, Loop
 from ndengine.codegen.target import Target, host
+from ndengine.ops.node import registry
 
 pytestmark = pytest.mark.skipif(not host().usable, reason="this processor runs no generated code")
 each_dtype = pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
 
 MAX_ULP = {
     "exp": 2, "expm1": 2.5, "log": 2, "log1p": 2, "tanh": 3, "erf": 2.5, "sin": 2.5, "cos": 2.5,
-    "power": 1.5,
+    "power": 1.5, "exp2": 1.5, "log10": 1, "cbrt": 1, "atan2": 2.5, "hypot": 1.5, "fmod": 0,
 }  # fmt: skip
-UNARY = [name for name in MAX_ULP if name != "power"]
+BINARY = ["power", "atan2", "hypot", "fmod"]
+UNARY = [name for name in MAX_ULP if name not in BINARY]
 COUNT = 20_000
 
 
@@ -155,9 +157,49 @@ def test_power_accuracy(dtype):
         check("power", base.astype(dtype), y.astype(dtype))
 
 
+def pairs(dtype):
+    rng = np.random.default_rng(3)
+    special = np.array(list(itertools.product(special_values(dtype), repeat=2))).T
+    divisor = rng.uniform(-3, 3, COUNT)
+    parts = [
+        special,
+        [random_bits(rng, dtype), random_bits(rng, dtype)],
+        rng.uniform(-9, 9, (2, COUNT)),
+        [divisor * rng.integers(-(10**6), 10**6, COUNT), divisor],  # quotients near whole numbers
+        rng.uniform(-1, 1, (2, COUNT)) * np.finfo(dtype).smallest_normal,
+    ]
+    return np.concatenate(parts, 1, dtype=dtype)
+
+
 @each_dtype
-def test_power_special_values(dtype):
-    check("power", *np.array(list(itertools.product(special_values(dtype), repeat=2))).T)
+@pytest.mark.parametrize("name", BINARY)
+def test_functions_of_two(name, dtype):
+    check(name, *pairs(dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("name", ["floor_divide", "remainder", "nextafter"])
+def test_exact_ops_have_the_bits_of_numpy(name, dtype):
+    x, y = pairs(dtype)
+    got = run(functools.partial(registry[name].scalar, scalar), x, y)
+    assert not ulp_errors(got, getattr(np, name)(x, y)).any()
+
+
+@each_dtype
+@pytest.mark.parametrize("name", ["arcsin", "arccos"])
+def test_inverse_sine_and_cosine(name, dtype):
+    x = np.concatenate([np.linspace(-1, 1, COUNT), special_values(dtype)], dtype=dtype)
+    got = run(functools.partial(registry[name].scalar, scalar), x)
+    assert ulp_errors(got, reference(name, x)).max() <= 3
+
+
+@each_dtype
+def test_whole_logarithms_and_roots_are_exact(dtype):
+    n = np.arange(11, dtype=dtype)
+    np.testing.assert_array_equal(run(scalar.log10, (10 ** np.arange(11)).astype(dtype)), n)
+    np.testing.assert_array_equal(run(scalar.exp2, n - 5), np.ldexp(1, np.arange(-5, 6)))
+    n = np.arange(-250, 250, dtype=dtype)
+    np.testing.assert_array_equal(run(scalar.cbrt, n * n * n), n)
 
 
 @each_dtype

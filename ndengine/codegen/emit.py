@@ -91,6 +91,8 @@ class Emitter:
                 return f.convert("bitcast", args[0], type_)
             case "cast":
                 return self._cast(expr.args[0], args[0], expr.dtype, type_)
+            case "instruction" if expr.detail == "fmod":
+                return f.op(type_, f"frem {args[0]}, {args[1].name}")
             case "instruction":
                 return f.call(type_, f"llvm.{expr.detail}.{ir.mangle(type_)}", *args)
             case "library":

@@ -108,12 +108,14 @@ floor, ceil = _instruction("floor"), _instruction("ceil")
 trunc, rint = _instruction("trunc"), _instruction("rint")
 
 # Floats only. LLVM turns these into a call to the C library for each element, so they are slow.
-c_sin, c_cos = _instruction("sin"), _instruction("cos")
+c_sin, c_cos, c_fmod = _instruction("sin"), _instruction("cos"), _instruction("fmod")
 
 # Floats only. `vector_math` builds these from the operations above.
 exp, expm1, log, log1p = _library("exp"), _library("expm1"), _library("log"), _library("log1p")
 tanh, erf, sin, cos = _library("tanh"), _library("erf"), _library("sin"), _library("cos")
-tan, power = _library("tan"), _library("power")
+tan, atan2, power = _library("tan"), _library("atan2"), _library("power")
+exp2, log10, cbrt = _library("exp2"), _library("log10"), _library("cbrt")
+fmod, hypot = _library("fmod"), _library("hypot")
 
 
 def abs(x: Expr) -> Expr:

@@ -1,8 +1,8 @@
 """Elementary functions of float32 and float64, built from the operations in `scalar`.
 
 Each is within 3 ulp over the whole range of its dtype, subnormals included, and gives C99's results
-for NaN, infinities and signed zeros. Nothing branches, except that `sin` and `cos` hand a vector
-that holds a huge argument to the C library.
+for NaN, infinities and signed zeros. Nothing branches, except that `sin`, `cos` and `fmod` hand a
+vector that holds a huge argument to the C library.
 
 Each function reduces its argument to a short interval, where a minimax polynomial P takes over.
 benchmarks/fit_polynomials.py prints the coefficients, lowest power first. With z = r^2:
@@ -14,6 +14,7 @@ benchmarks/fit_polynomials.py prints the coefficients, lowest power first. With 
     erf       -ln erfc(r) = r + r P(r)                    0 <= r <= erf_limit
     sin       sin(r)      = r + r z P(z)                  |r| <= 1.01 pi / 4
     cos       cos(r)      = 1 + z P(z)                    the same
+    atan      atan(r)     = r + r z P(z)                  0 <= r <= 1
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ class _Table:
     angle_limit: float
     # Constants as sums of floats, the largest first.
     ln2: _Floats
+    log10_e: _Floats
     two_thirds: _Floats
     half_pi: _Floats
     # Polynomials.
@@ -54,6 +56,7 @@ class _Table:
     erf: _Floats
     sin: _Floats
     cos: _Floats
+    atan: _Floats
 
     @property
     def exp_limit(self) -> float:
@@ -69,6 +72,7 @@ _SINGLE = _Table(
     erf_limit=4.0,
     angle_limit=2.0**17,
     ln2=(0.6931472, -1.9046542e-09),
+    log10_e=(0.4342945, -1.010305e-08),
     two_thirds=(0.6666667, -1.9868216e-08),
     half_pi=(1.5707964, -4.371139e-08, -1.7151245e-15),
     exp=(  # error 0.097 eps
@@ -98,6 +102,11 @@ _SINGLE = _Table(
         -0.5, 0.041666616, -0.001388659,
         2.4375067e-05,
     ),
+    atan=(  # error 0.14 eps
+        -0.33333153, 0.19993773, -0.1421106,
+        0.10666025, -0.07552257, 0.043212365,
+        -0.016368236, 0.0029207685,
+    ),
 )  # fmt: skip
 _DOUBLE = _Table(
     integer=INT64,
@@ -107,6 +116,7 @@ _DOUBLE = _Table(
     erf_limit=6.0,
     angle_limit=2.0**40,
     ln2=(0.6931471805599453, 2.3190468138462996e-17),
+    log10_e=(0.4342944819032518, 1.098319650216765e-17),
     two_thirds=(0.6666666666666666, 3.700743415417188e-17),
     half_pi=(1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
     exp=(  # error 0.04 eps
@@ -150,6 +160,15 @@ _DOUBLE = _Table(
         -0.5, 0.04166666666666644, -0.0013888888888859143,
         2.4801587282625422e-05, -2.755731273716385e-07, 2.087553395313375e-09,
         -1.1350903171724197e-11,
+    ),
+    atan=(  # error 0.021 eps
+        -0.3333333333333307, 0.1999999999995147, -0.14285714282575665,
+        0.11111111007041134, -0.09090907003236601, 0.07692279841967431,
+        -0.06666404078181432, 0.058805279311847224, -0.05253519050149127,
+        0.04722323844619395, -0.04219183090168355, 0.0366419928617888,
+        -0.029903985338659917, 0.02198500600690397, -0.01390070136924527,
+        0.007196601740922783, -0.0028849685544594457, 0.0008313393527883665,
+        -0.00015216462270524906, 1.3225448915220177e-05,
     ),
 )  # fmt: skip
 _TABLES = {FLOAT32: _SINGLE, FLOAT64: _DOUBLE}
@@ -337,6 +356,42 @@ def tan(x: Expr) -> Expr:
     return s.rarely(huge, s.c_sin(x) / s.c_cos(x), where(x == 0, x, quotient))
 
 
+def atan2(y: Expr, x: Expr) -> Expr:
+    """The angle of the point (x, y), from that of a point in the first octant."""
+    t, across, up = _TABLES[x.dtype], s.abs(x), s.abs(y)
+    steep = up > across
+    small, large = where(steep, across, up), where(steep, up, across)
+    # The quotient is NaN at the origin, and where both are infinite.
+    r = where(small == large, s.cast(small > 0, x.dtype), small / large)
+    z = r * r
+    angle = fma(r * z, _polynomial(z, t.atan), r)
+    angle = where(steep, t.half_pi[0] - (angle - t.half_pi[1]), angle)
+    mirrored = 2 * t.half_pi[0] - (angle - 2 * t.half_pi[1])
+    return s.copysign(where(s.copysign(1, x) < 0, mirrored, angle), y)
+
+
+# Remainders and lengths
+
+
+def fmod(x: Expr, y: Expr) -> Expr:
+    """What is left of x after dividing by y and rounding toward zero. It is exact."""
+    a, b = s.abs(x), s.abs(y)
+    quotient = s.trunc(a / b)
+    rest = fma(-quotient, b, a)  # the division may have rounded up to the next whole number
+    usual = (quotient < 2.0 ** _TABLES[x.dtype].fraction_bits) & (b < math.inf)
+    return s.rarely(~usual, s.c_fmod(x, y), s.copysign(where(rest < 0, rest + b, rest), x))
+
+
+def hypot(x: Expr, y: Expr) -> Expr:
+    """sqrt(x^2 + y^2). Both are first scaled so that the squares neither overflow nor vanish."""
+    a, b, bias = s.abs(x), s.abs(y), _TABLES[x.dtype].bias
+    large, far, shift = where(a > b, a, b), 2.0 ** (bias // 3), 2.0 ** (bias * 3 // 4)
+    down = where(large > far, 1 / shift, where(large < 1 / far, shift, s.const(1, x.dtype)))
+    up = where(large > far, shift, where(large < 1 / far, 1 / shift, s.const(1, x.dtype)))
+    length = s.sqrt(fma(a * down, a * down, (b * down) * (b * down))) * up
+    return where((a == math.inf) | (b == math.inf), math.inf, length)
+
+
 # Powers. The error of y ln x is magnified by its size, so it is kept as a sum of two floats.
 
 
@@ -383,6 +438,29 @@ def _long_exp(high: Expr, low: Expr) -> Expr:
     value = head + fma(r * r, _polynomial(r, t.expm1), fma(r_low, head, lost))
     half = biased >> 1
     return value * _power_of_two(half, dtype) * _power_of_two(biased - half, dtype)
+
+
+def exp2(x: Expr) -> Expr:
+    """2^x, which is exact for whole x."""
+    t = _TABLES[x.dtype]
+    high, low = _exact_product(x, t.ln2[0])
+    return _long_exp(high, fma(x, t.ln2[1], low))
+
+
+def log10(x: Expr) -> Expr:
+    """The logarithm to base 10. It is rounded only once, so that of 1000 is exactly 3."""
+    ten, (high, low) = _TABLES[x.dtype].log10_e, _long_log(x)
+    return _with_log_limits(x, fma(high, ten[0], fma(high, ten[1], low * ten[0])))
+
+
+def cbrt(x: Expr) -> Expr:
+    """The real cube root: an estimate through the logarithm, then a step of Newton's method."""
+    a = s.abs(x)
+    root = exp(_log_of_parts(*_split(a)) * (1 / 3))
+    square, square_low = _exact_product(root, root)
+    quotient = a / square
+    excess = (root - quotient) + (fma(quotient, square, -a) + quotient * square_low) / square
+    return where((a > 0) & (a < math.inf), s.copysign(fma(excess, -1 / 3, root), x), x)
 
 
 def power(x: Expr, y: Expr) -> Expr:

@@ -57,6 +57,9 @@ fmod = Elementwise(
     doc="What is left of x after dividing by y and rounding toward zero. It has the sign of x.",
     dtypes=DIVIDING,
     kernel="fmod",
+    scalar=lambda s, x, y: s.fmod(x, y),
+    scalar_kinds="f",
+    exact=True,
     grad={"x": lambda g: g, "y": lambda g, x, y, out: -g * rint((x - out) / y)},
     samples=(uniform(-9, 9), uniform(1, 3)),
     known={(7.0, 2.0): 1.0, (-7.0, 2.0): -1.0},
@@ -74,11 +77,24 @@ copysign = Elementwise(
     known={(3.0, -0.0): -3.0, (-inf, 1.0): inf},
 )
 
+
+def _nextafter(s: Any, x: Any, y: Any) -> Any:
+    bits = s.bitcast(x, f"i{x.dtype.itemsize}")
+    moved = s.bitcast(s.where((x < y) == (x > 0), bits + 1, bits - 1), x.dtype)
+    least = s.copysign(float(np.finfo(x.dtype).smallest_subnormal), y)
+    return s.where(
+        s.isnan(x) | s.isnan(y), x + y, s.where(x == y, y, s.where(x == 0, least, moved))
+    )
+
+
 nextafter = Elementwise(
     "nextafter",
     doc="The next float after x in the direction of y.",
     dtypes=REAL_FLOATING,
     kernel="nextafter",
+    scalar=_nextafter,
+    scalar_if=lambda x: x.dtype.itemsize >= 4,  # the next float16 is not the next float32
+    exact=True,
     grad={"x": lambda g: g, "y": None},
     samples=uniform(-2, 2),
     known={(1.0, 1.0): 1.0, (1.0, nan): nan},
@@ -120,13 +136,22 @@ def _extreme_number(name: str, word: str, beats: Any, known: float) -> Elementwi
 fmax = _extreme_number("fmax", "larger", lambda x, y: x > y, 2.0)
 fmin = _extreme_number("fmin", "smaller", lambda x, y: x < y, 1.0)
 
+
+def _round(s: Any, x: Any, *, decimals: int) -> Any:
+    scale = 10.0 ** abs(decimals)
+    return s.rint(x * scale) / scale if decimals >= 0 else s.rint(x / scale) * scale
+
+
 round_ = Elementwise(
     "round",
     doc="Round to some decimal places; ties go to even.",
     kernel=lambda xp, x, *, decimals=0: (
         x.copy() if x.dtype == bool else xp.round(x.astype(dtypes.widened(x.dtype)), decimals)
     ).astype(x.dtype, copy=False),
+    scalar=_round,
+    scalar_if=lambda x, decimals: dtypes.rank(x.dtype) == 2 and abs(decimals) <= 22,
     grad=no_gradient("x"),
+    exact=True,
     samples=[
         Sample(
             np.array([0.125, -2.5, 7.0]),
@@ -216,6 +241,7 @@ conjugate = Elementwise(
     kernel="conjugate",
     scalar=lambda s, x: x,
     grad={"x": lambda g: g},
+    exact=True,
     samples=uniform(-2, 2),
     known={1 + 2j: 1 - 2j},
 )
@@ -227,6 +253,7 @@ real = Elementwise(
     kernel=lambda xp, x, *, out: xp.copyto(out, x.real),
     scalar=lambda s, x: x,
     grad={"x": lambda g: g},
+    exact=True,
     samples=uniform(-2, 2),
     known={1 + 2j: 1.0},
 )
@@ -236,6 +263,8 @@ imag = Elementwise(
     doc="The imaginary part.",
     dtypes=real_valued,
     kernel=lambda xp, x, *, out: xp.copyto(out, x.imag),
+    scalar=lambda s, x: s.const(0, x.dtype),
+    exact=True,
     grad={"x": lambda x: zeros_like(x)},
     samples=uniform(-2, 2),
     known={1 + 2j: 2.0},

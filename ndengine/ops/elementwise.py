@@ -166,11 +166,32 @@ divide = Elementwise(
     known={(3.0, 2.0): 1.5, (1.0, -0.0): -inf, (0.0, 0.0): nan},
 )
 
+
+def _crosses_zero(rest: Any, y: Any) -> Any:
+    """Whether rounding a quotient toward zero, which left `rest`, rounded it up."""
+    return (rest != 0) & ((rest < 0) ^ (y < 0))
+
+
+def _floor_divide(s: Any, x: Any, y: Any) -> Any:
+    rest = s.fmod(x, y)
+    near = (x - rest) / y - s.cast(_crosses_zero(rest, y), x.dtype)  # whole, but for rounding
+    whole = s.floor(near) + s.cast(near - s.floor(near) > 0.5, x.dtype)
+    return s.where(y == 0, x / y, s.where(near == 0, s.copysign(0, x / y), whole))
+
+
+def _remainder(s: Any, x: Any, y: Any) -> Any:
+    rest = s.fmod(x, y)
+    return s.where(rest == 0, s.copysign(0, y), s.where(_crosses_zero(rest, y), rest + y, rest))
+
+
 floor_divide = Elementwise(
     "floor_divide",
     doc="The quotient x / y, rounded down.",
     dtypes=DIVIDING,
     kernel="floor_divide",
+    scalar=_floor_divide,
+    scalar_kinds="f",
+    exact=True,
     grad=no_gradient("x", "y"),
     samples=(uniform(-9, 9), uniform(1, 3)),
     known={(7.0, 2.0): 3.0, (-7.0, 2.0): -4.0},
@@ -181,6 +202,9 @@ remainder = Elementwise(
     doc="What is left of x after floor division by y. It has the sign of y.",
     dtypes=DIVIDING,
     kernel="remainder",
+    scalar=_remainder,
+    scalar_kinds="f",
+    exact=True,
     grad={"x": lambda g: g, "y": lambda g, x, y: -g * floor_divide(x, y)},
     samples=(uniform(-9, 9), uniform(1, 3)),
     known={(7.0, 2.0): 1.0, (-7.0, 2.0): 1.0},

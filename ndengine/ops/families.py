@@ -100,6 +100,7 @@ class Elementwise(Op):
         scalar: `(s, *operands)`, the expression for the code generator. 16-bit floats reach it as
             float32, and complex numbers never do.
         scalar_kinds: The NumPy dtype kinds of the operands that `scalar` is valid for.
+        scalar_if: Says whether `scalar` is valid for these specs and attributes.
         samples: The range of each operand, or one range for all.
         known: Exact results: {operand, or tuple of operands: result}.
     """
@@ -108,6 +109,7 @@ class Elementwise(Op):
     dtypes: DTypeRule = ANY
     scalar: Function | None = None
     scalar_kinds: str = "biuf"
+    scalar_if: Function | None = None
     known: Mapping[Any, Any] = field(default_factory=dict)
 
     def _parameters(self) -> list[inspect.Parameter]:
@@ -143,9 +145,10 @@ class Elementwise(Op):
     def generates(self, node: Node) -> bool:
         """Whether `scalar` covers the dtypes of `node`."""
         kinds = {dtypes.widened(x.dtype).kind for x in node.inputs}
-        return (
-            self.scalar is not None and kinds <= set(self.scalar_kinds) and node.dtype.kind != "c"
-        )
+        if self.scalar is None or node.dtype.kind == "c" or not kinds <= set(self.scalar_kinds):
+            return False
+        specs = [x.spec for x in node.inputs]
+        return not self.scalar_if or call_by_name(self.scalar_if, self.scope(specs, node.attrs))
 
     def expression(self, node: Node, operands: Sequence[Expr]) -> Expr:
         """The value of one element of `node`."""

@@ -99,14 +99,41 @@ logical_not = Elementwise(
 )
 
 
-def _on_integers(name: str, doc: str, known: dict[tuple[int, int], int]) -> Elementwise:
+def _on_integers(name: str, doc: str, known: dict[Any, int], scalar: Any = None) -> Elementwise:
     return Elementwise(
-        name, doc=doc, dtypes=_INTEGER, kernel=name, samples=integers(0, 9), known=known
+        name,
+        doc=doc,
+        dtypes=_INTEGER,
+        kernel=name,
+        scalar=scalar,
+        exact=True,
+        samples=integers(0, 9),
+        known=known,
     )
 
 
-left_shift = _on_integers("left_shift", "x with its bits moved y places up.", {(5, 2): 20})
-right_shift = _on_integers("right_shift", "x with its bits moved y places down.", {(-9, 1): -5})
+def _shift(move: Any, beyond: Any) -> Any:
+    """A shift by a negative count, or by the width or more, moves every bit out, as in NumPy."""
+
+    def scalar(s: Any, x: Any, y: Any) -> Any:
+        last = 8 * x.dtype.itemsize - 1
+        return s.where((y & last) == y, move(x, y & last), beyond(x, last))
+
+    return scalar
+
+
+left_shift = _on_integers(
+    "left_shift",
+    "x with its bits moved y places up.",
+    {(5, 2): 20, (5, 64): 0, (5, -1): 0},
+    _shift(operator.lshift, lambda x, last: 0),
+)
+right_shift = _on_integers(
+    "right_shift",
+    "x with its bits moved y places down.",
+    {(-9, 1): -5, (-9, 64): -1, (9, -1): 0},
+    _shift(operator.rshift, lambda x, last: x >> last >> 1),
+)
 gcd = _on_integers("gcd", "The greatest common divisor.", {(12, -18): 6, (0, 0): 0})
 lcm = _on_integers("lcm", "The least common multiple.", {(12, -18): 36, (0, 3): 0})
 

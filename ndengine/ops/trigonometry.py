@@ -34,6 +34,7 @@ arcsin = Elementwise(
     doc="The inverse sine, between -pi/2 and pi/2.",
     dtypes=FLOATING,
     kernel="arcsin",
+    scalar=lambda s, x: s.atan2(x, s.sqrt(s.fma(-x, x, 1))),
     grad={"x": lambda g, x: g / sqrt((1 - x) * (1 + x))},
     samples=uniform(-0.9, 0.9),
     known={-0.0: -0.0, 0.5: pi / 6, 2.0: nan},
@@ -44,6 +45,7 @@ arccos = Elementwise(
     doc="The inverse cosine, between 0 and pi.",
     dtypes=FLOATING,
     kernel="arccos",
+    scalar=lambda s, x: s.atan2(s.sqrt(s.fma(-x, x, 1)), x),
     grad={"x": lambda g, x: -g / sqrt((1 - x) * (1 + x))},
     samples=uniform(-0.9, 0.9),
     known={1.0: 0.0, 0.5: pi / 3, 2.0: nan},
@@ -54,6 +56,7 @@ arctan = Elementwise(
     doc="The inverse tangent, between -pi/2 and pi/2.",
     dtypes=FLOATING,
     kernel="arctan",
+    scalar=lambda s, x: s.atan2(x, 1),
     grad={"x": lambda g, x: g / (1 + x * x)},
     samples=uniform(-3, 3),
     known={-0.0: -0.0, 1.0: pi / 4, inf: pi / 2},
@@ -70,6 +73,7 @@ hypot = Elementwise(
     doc="sqrt(x**2 + y**2), without overflow. Its gradient at the origin is zero.",
     dtypes=REAL_FLOATING,
     kernel="hypot",
+    scalar=lambda s, x, y: s.hypot(x, y),
     grad={"x": lambda g, x, out: g * _over(x, out), "y": lambda g, y, out: g * _over(y, out)},
     samples=uniform(-3, 3),
     known={(3.0, -4.0): 5.0, (inf, nan): inf, (0.0, -0.0): 0.0},
@@ -80,6 +84,7 @@ arctan2 = Elementwise(
     doc="The angle of the point whose ordinate is the first operand and abscissa the second.",
     dtypes=REAL_FLOATING,
     kernel="arctan2",
+    scalar=lambda s, x, y: s.atan2(x, y),
     grad={
         "x": lambda g, x, y: g * _over(_over(y, length := hypot(x, y)), length),
         "y": lambda g, x, y: g * -_over(_over(x, length := hypot(x, y)), length),
@@ -193,7 +198,7 @@ degrees = _rescaling("degrees", "An angle in radians, converted to degrees.", pi
 radians = _rescaling("radians", "An angle in degrees, converted to radians.", 180.0, pi)
 
 
-@composite(samples=[Sample(np.array([0.0, 1e-3, 0.5, -2.5]), expect=np.sinc)])
+@composite(hot=True, samples=[Sample(np.array([0.0, 1e-3, 0.5, -2.5]), expect=np.sinc)])
 def sinc(x: Node) -> Node:
     """sin(pi x) / (pi x), which is 1 at 0."""
     t = pi * x
