@@ -199,6 +199,12 @@ def expose(array: NDArray) -> None:
     for prepare in before_change:
         prepare([var])
     engine.wait_for_var(var, readers=True)
+    if var.saved and not var.exposed:  # from now on, no version will show a change to it
+        if var.shared:
+            var.version += 1
+        else:
+            array._data = snapshot(array)._data
+            array._var = var = Storage()
     var.shared = var.exposed = True
 
 

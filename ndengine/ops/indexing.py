@@ -258,6 +258,11 @@ def _added(x: Any, value: Any, where: Any) -> Any:
 
 
 def _scatter_add(xp: Any, x: Any, value: Any, *indices: Any, key: Key, out: Any) -> None:
+    if (wide := dtypes.widened(out.dtype)) != out.dtype:  # a float16 sum would stall at 2048
+        total = out.astype(wide)
+        _scatter_add(xp, x, xp.asarray(value, wide), *indices, key=key, out=total)
+        out[...] = total
+        return
     where = thaw(key, indices)
     if xp.size(value) >= max(256, out.size // 8):
         # `add.at` is about ten times quicker with one flat index, which costs a pass over `out`.

@@ -180,6 +180,11 @@ def add_n(*args: Node) -> Node:
 @classic("clip", "_npi_clip", numbers=("a_min", "a_max"))
 def clip(data: Node, *, a_min: float, a_max: float) -> Node:
     """The data held between two bounds."""
+    if data.dtype.kind in "iu" and data.dtype.itemsize > 2 and not is_sparse(data):
+        # A float would round the integers between the bounds, so those are taken from the data.
+        wide = data.astype(dtypes.FLOAT64)
+        held = elementwise.clip(wide, a_min, a_max)
+        return where(elementwise.equal(held, wide), data, held.astype(data.dtype))
     if is_sparse(data):
         return elementwise.minimum(elementwise.maximum(data, a_min), a_max).astype(data.dtype)
     return elementwise.clip(data, a_min, a_max).astype(data.dtype)
