@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench clean
+.PHONY: test-lowest check-package reference
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_digits.py
@@ -20,6 +21,19 @@ lint: $(VENV)/dev.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/run.py $(SUITES)
 
+# The tests, with each dependency at the lower bound that setup.cfg gives it.
+test-lowest:
+	mkdir -p $(VENV)/lowest
+	sed -n 's/^  *\([A-Za-z0-9_-]*\)>=/\1==/p' setup.cfg > $(VENV)/lowest/constraints.txt
+	$(MAKE) test VENV=$(VENV)/lowest PIP_FLAGS="--constraint $(VENV)/lowest/constraints.txt"
+
+check-package: $(VENV)/dev.installed
+	$(BIN)/python tests/check_package.py
+
+reference: $(VENV)/dev.installed
+	mkdir -p build
+	$(BIN)/python -m ndengine.reference > build/reference.md
+
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
@@ -27,5 +41,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[$*]"
 	touch $@
