@@ -476,6 +476,7 @@ def interrupt_at(count):
     def hook(frame, event, argument):
         # Python looks on entering a function and after a built-in returns, but not within `with`.
         inside = frame.f_globals["__name__"] in watched and frame.f_code.co_name != "conflicts"
+        inside &= getattr(argument, "__name__", "") not in ("__enter__", "__exit__")
         if inside and event in ("call", "c_return") and next(places) == count:
             landed.append(frame.f_code.co_name)
             raise KeyboardInterrupt

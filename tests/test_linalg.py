@@ -30,6 +30,8 @@ def listed(result):
 def assert_like_numpy(module, name, args, keywords):
     results = listed(getattr(getattr(np, module), name)(*map(array, args), **keywords))
     expected = listed(getattr(getattr(onp, module), name)(*args, **keywords))
+    if name in ("eig", "eigvals") and args[0].dtype.kind == "f" and not expected[0].imag.any():
+        expected = [x.real for x in expected]  # the newest NumPy leaves them complex
     for result, wanted in zip(results, map(onp.asarray, expected), strict=True):
         assert result.dtype == wanted.dtype or result.dtype.kind == wanted.dtype.kind == "i"
         assert_close(result, wanted, 1e-4 if result.dtype.char in "fF" else 1e-9)

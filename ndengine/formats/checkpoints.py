@@ -47,5 +47,5 @@ def save(
     """Write the arrays, and the graph if there is one. Neither replaces a file until both exist."""
     with contextlib.ExitStack() as stack:
         if text is not None:
-            stack.enter_context(replacing(caller, symbol_file(prefix))).write_text(text)
+            stack.enter_context(replacing(caller, symbol_file(prefix))).write_text(text, "utf-8")
         arrays.save(caller, params_file(prefix, epoch), named, format, numpy_shapes)

@@ -282,7 +282,7 @@ class SymbolBase:
         """Write `tojson` to a file. An older file of that name stays whole if this fails."""
         text = self.tojson(remove_amp_cast, **typed)
         with replacing("save", fname) as draft:
-            draft.write_text(text)
+            draft.write_text(text, "utf-8")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (type(self), json_format.dumps(self.entries, exact=True))
