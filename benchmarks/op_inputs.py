@@ -22,7 +22,7 @@ _LAPACK = """lu_solve solve substitute solve_triangular inv cofactor_change cofa
     tensorsolve""".split()
 _ELEMENTS = dict.fromkeys([*_LAPACK, "gamma_sample_slope", "ctc_loss", "ctc_alignment"], 2**15)
 _ELEMENTS |= dict.fromkeys(["convolve", "convolve_full", "polyval", "polyder", "polyint"], 2**12)
-_ELEMENTS |= dict.fromkeys(["rnn", "rnn_sweep"], 2**9)
+_ELEMENTS |= dict.fromkeys(["rnn", "rnn_sweep"], 2**14)
 #: Their inputs must add up to one, which a scaled sample does not.
 _ELEMENTS |= dict.fromkeys(["random_choice", "random_multinomial"], 0)
 #: Their other axes are those of a kernel, or have a fixed size.

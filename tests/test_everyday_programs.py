@@ -66,31 +66,6 @@ def test_a_hybridized_block_may_print(space, capsys):
     assert capsys.readouterr().out.count("<traced float32[2]>") == 3
 
 
-@pytest.mark.parametrize(
-    ("kind", "hybrid", "masked"), [(gluon.rnn.LSTM, True, False), (gluon.rnn.GRU, False, True)]
-)
-def test_padding_a_new_length_changes_no_result(kind, hybrid, masked):
-    mx.random.seed(0)
-    x, extra = np.random.normal(size=(2, 5, 3)), [np.array([5, 3])] * masked
-    x.attach_grad()
-    layer = kind(2, layout="NTC", bidirectional=True, use_sequence_length=masked)
-    layer.initialize(mx.init.Normal(0.5))
-    states = [np.random.normal(size=info["shape"]) for info in layer.state_info(2)]
-
-    def results():
-        with autograd.record():
-            y, last = layer(x, states, *extra)
-        autograd.backward([y, *last])
-        return [z.asnumpy() for z in (y, *last, x.grad, layer.rnn_param.grad())]
-
-    exact = results()
-    layer._lengths = {20, 30, 40}
-    assert [layer._padded_length(n) for n in (4, 5, 17, 20, 32)] == [None, 6, 24, None, 32]
-    layer.hybridize(hybrid)
-    for found, expected in zip(results(), exact, strict=True):
-        numpy.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
-
-
 def test_a_classic_loop_over_numpy_data():
     data = gluon.data.ArrayDataset(numpy.eye(4, dtype="float32"), numpy.array([0, 1, 2, 0]))
     right = 0

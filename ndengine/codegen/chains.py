@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ndengine.codegen.runtime import Call, Pointer, Step
@@ -74,7 +73,10 @@ class _Run:
 
 
 def _retiled(call: Call, step: Step, tile_rows: int) -> Call:
-    pointers = [replace(p, strides=[p.row_stride * tile_rows, 0]) for p in call.pointers]
+    pointers = [
+        Pointer(p.memory, p.offset, (p.row_stride * tile_rows, 0), p.per_thread)
+        for p in call.pointers
+    ]
     parameters = call.parameters_for(tile_rows) if call.parameters_for else call.parameters
     return Call(call.function, pointers, parameters, cols=step.cols)
 

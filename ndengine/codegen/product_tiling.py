@@ -124,6 +124,8 @@ def matmul(
             packing, shared[original] = _packed_once(b, shape)
             before.append(packing)
         b = shared[original]
+        for preparing in before:
+            preparing.once = True
     step = Step(batch, rows, cols, rows, cols, False)
     _choose_tiles(step, shape, terms)
 
@@ -147,8 +149,10 @@ def matmul(
     ]
     strides = (a_row * item, a_term * item, b_term * item, b_col * item, out.strides[-2] * item)
     pointers[0].row_bytes = ((terms - 1) * a_term + 1) * item
-    parameters = functools.partial(
-        gemm.block_parameters, shape, (rows, cols, terms), strides, pack_a, pack_b
+    parameters = functools.cache(
+        functools.partial(
+            gemm.block_parameters, shape, (rows, cols, terms), strides, pack_a, pack_b
+        )
     )
     step.calls.append(
         Call(gemm.block_address(), pointers, parameters(step.tile_rows), parameters_for=parameters)

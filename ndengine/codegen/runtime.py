@@ -14,8 +14,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,7 @@ class Step:
     """Tiles that are independent of each other, and so may run in parallel.
 
     `by_rows` allows any other cut into tiles of whole rows. `nanoseconds` is the cost on one core.
+    `once` marks a step that prepares an operand for all the turns of a loop.
     """
 
     outer: Sequence[int]
@@ -86,6 +87,23 @@ class Step:
     calls: list[Call] = field(default_factory=list)
     by_rows: bool = False
     nanoseconds: float = 0.0
+    once: bool = False
+
+    def moved(self, places: Mapping[Any, tuple[Any, int]]) -> Step:
+        """The same work, with some memories replaced by others and a byte offset in each."""
+
+        def move(p: Pointer) -> Pointer:
+            if p.memory not in places:
+                return p
+            memory, start = places[p.memory]
+            rest = p.strides, p.per_thread, p.row_stride, p.row_bytes, p.writes
+            return Pointer(memory, start + p.offset, *rest)
+
+        calls = [
+            Call(c.function, [*map(move, c.pointers)], c.parameters, c.cols, c.parameters_for)
+            for c in self.calls
+        ]
+        return replace(self, calls=calls)
 
     @property
     def memories(self) -> list[Any]:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ndengine.codegen import scalar, tiling
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.tiling import COUNTER, Body, Memory, Operand
+from ndengine.compiler import rewrite
 from ndengine.compiler.backends import CPU, Backend
 from ndengine.compiler.fusion import Group, fuse
 from ndengine.compiler.rewrite import unbroadcast
 from ndengine.engine import thread_budget
 from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import copy
-from ndengine.ops.families import Elementwise, Reduction
+from ndengine.ops.families import Composite, Elementwise, Reduction
 from ndengine.ops.node import Graph, Node, ordered
 from ndengine.ops.registry import call_by_name, literal, output
 from ndengine.ops.shape import join
@@ -69,6 +70,7 @@ class Lowering:
     """The actions that compute a graph.
 
     Unless `aliases` is set, each output gets contiguous memory of its own. `owned` says which did.
+    If the graph is a loop's step, `repeats` holds the inputs that are the same in every turn.
     """
 
     def __init__(
@@ -79,7 +81,10 @@ class Lowering:
         native: bool,
         aliases: bool,
         spent: Sequence[int] = (),
+        repeats: Container[Node] = (),
     ) -> None:
+        graph = rewrite.opened(graph, backend.has_kernel if native else lambda _: False)
+        self._repeats = repeats
         self.inputs, self.backend = graph.inputs, backend
         self.memory = {x: Memory(x.spec.nbytes, x.spec.device is None) for x in graph.inputs}
         self._settle_outputs(graph, aliases)
@@ -258,7 +263,7 @@ class Lowering:
             assert head.op is not None
             scope = head.op.scope([self._operand(x) for x in head.inputs], head.attrs)
             for x in (head.inputs[k] for k in head.op.reuses):
-                if self._reuses[x] >= _SHARED_FROM:
+                if self._reuses[x] >= _SHARED_FROM or x.source()[0] in self._repeats:
                     self._shared.setdefault(self._operand(x), None)
                     self._not_to_reuse.add(x.source()[0])
             outs = [self._operand(x) for x in results]
@@ -266,10 +271,21 @@ class Lowering:
                 "out": outs[0] if results[0] is head else outs,
                 "epilogue": body if stored else None,
                 "shared": self._shared,
+                "used": [x in self._last_use or x in self._returned for x in results],
+                "lower": self._lower_step,
             }
             steps += self.backend.kernel(head, scope)
-            nanoseconds += _estimate(head)
+            looping = isinstance(head.op, Composite)
+            nanoseconds += sum(step.nanoseconds for step in steps) if looping else _estimate(head)
         return Action(steps, nanoseconds=nanoseconds / thread_budget())
+
+    def _lower_step(self, graph: Graph, repeats: Container[Node]) -> tuple[list[Any], list[Memory]]:
+        """The steps of one turn of a loop, and the memories of its inputs and then its outputs."""
+        inner = Lowering(rewrite.primitives(graph), native=True, aliases=False, repeats=repeats)
+        assert all(action.node is None for action in inner.actions)
+        self.memory |= {x: memory for x, memory in inner.memory.items() if x.op is literal}
+        ends = (*inner.inputs, *(x.source()[0] for x in inner.outputs))
+        return [step for a in inner.actions for step in a.steps], list(map(inner.memory_of, ends))
 
     def _body(self, group: Group, stored: list[Node]) -> Body:
         body = Body([], [])

@@ -88,7 +88,10 @@ def _simplified(node: Node) -> Node:
 
 
 def primitives(graph: Graph) -> Graph:
-    """Expand every composite, make casts explicit, fold constants and merge repeated work."""
+    """Expand composites, make casts explicit, fold constants and merge repeated work.
+
+    A composite that has generated code of its own stays whole; see `opened`.
+    """
     seen: dict[Any, Any] = {}
 
     def apply(node: Node, inputs: list[Node]) -> Any:
@@ -104,7 +107,8 @@ def primitives(graph: Graph) -> Graph:
                 inputs = bare
         key = op, node.attrs, *map(id, inputs)
         if op.create_state or key not in seen:
-            expansion = op.expand(node, inputs) if is_dense_call(node, inputs) else None
+            opens = op.native is None and is_dense_call(node, inputs)
+            expansion = op.expand(node, inputs) if opens else None
             if expansion is not None:
                 result = _visit_new(expansion, inputs, apply)
             else:
@@ -117,6 +121,19 @@ def primitives(graph: Graph) -> Graph:
     results = replay(graph.results, {}, apply)
     apply = NotImplemented  # it refers to itself, so only the cycle collector could free it
     return graph.with_results(results)
+
+
+def opened(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
+    """A primitive graph, without the composites whose own generated code cannot be used."""
+    stuck = {x for x in ordered(graph.results) if isinstance(x.op, Composite) and x.op.native}
+    stuck = {x for x in stuck if not has_kernel(x)}
+    if not stuck:
+        return graph
+
+    def apply(node: Node, inputs: list[Node]) -> Any:
+        return node.op.expand(node, inputs) if node.op and node in stuck else rebuild(node, inputs)
+
+    return opened(primitives(graph.with_results(replay(graph.results, {}, apply))), has_kernel)
 
 
 def storage_of_call(op: Op, specs: Sequence[Spec], attrs: Attrs) -> tuple[DispatchMode, list[str]]:

@@ -1,4 +1,4 @@
-"""Recurrent layers. A sequence is unrolled, and the compiler fuses each step."""
+"""Recurrent layers. Each direction of a layer is one loop, and so is its gradient."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.activation import relu, sigmoid
-from ndengine.ops.creation import broadcast_to, positions
+from ndengine.ops.creation import broadcast_to, positions, zeros_like
 from ndengine.ops.elementwise import clip, is_literal, isnan, where
 from ndengine.ops.families import composite
 from ndengine.ops.layout import check_shape, float_dtypes
+from ndengine.ops.looping import Nodes, scan
 from ndengine.ops.node import Node
 from ndengine.ops.products import fully_connected, gemm
 from ndengine.ops.random import dropout, random_bits
@@ -45,43 +46,85 @@ def _gru_gates(x: Node, z: Node) -> tuple[Node, Node, Node]:
     return reset, sigmoid(x_keep + z_keep), tanh(x_fresh + reset * z_fresh)
 
 
-def _times(count: int, reverse: bool) -> Sequence[int]:
-    return range(count)[:: -1 if reverse else 1]
+def _if_active(active: Node | None, value: Node, otherwise: Any) -> Node:
+    return value if active is None else where(active, value, otherwise)
 
 
-def _if_active(active: Node | None, time: int, value: Node, otherwise: Any) -> Node:
-    return value if active is None else where(active[time], value, otherwise)
+def _cell(
+    states: Nodes, rows: Nodes, constants: Nodes, mode: str, clipping: Clipping
+) -> tuple[Nodes, Nodes]:
+    """One step. Its outputs are the new state, the recurrent sum, and an LSTM's old cell state."""
+    (h, *cells), (x, active, *_), (weight, *extra) = states, (*rows, None), constants
+    assert x is not None
+    z = gemm(h, weight.mT) + (extra[0] if mode == "gru" else x)
+    if mode == "lstm":
+        admit, keep, fresh, show = _lstm_gates(z)
+        cell = keep * cells[0] + admit * fresh
+        if clipping is not None:
+            low, high, nan_too = clipping
+            cell = clip(where(isnan(cell), low, cell) if nan_too else cell, low, high)
+        new = show * tanh(cell)
+        news = [gemm(new, extra[0].mT) if extra else new, cell]
+    elif mode == "gru":
+        _, keep, fresh = _gru_gates(x, z)
+        news = [fresh + keep * (h - fresh)]
+    else:
+        news = [relu(z) if mode == "rnn_relu" else tanh(z)]
+    news = [_if_active(active, new, old) for new, old in zip(news, states, strict=True)]
+    return news, [news[0], z, *cells]
 
 
-def _unrolled(
+def _sweep(
     operands: tuple[Node, Node, Node, Node, Node | None],
     mode: str,
     reverse: bool,
     projection: Node | None = None,
     clipping: Clipping = None,
-) -> list[Node]:
+) -> Nodes:
     x, weight, h, extra, active = operands
-    steps, recurrent = {}, weight.mT
-    for time in _times(x.shape[0], reverse):
-        z = gemm(h, recurrent) + (extra if mode == "gru" else x[time])
-        if mode == "lstm":
-            admit, keep, fresh, show = _lstm_gates(z)
-            cell = keep * extra + admit * fresh
-            if clipping is not None:
-                low, high, nan_too = clipping
-                cell = clip(where(isnan(cell), low, cell) if nan_too else cell, low, high)
-            extra = _if_active(active, time, cell, extra)
-            new = show * tanh(extra)
-            new = new if projection is None else gemm(new, projection.mT)
-        elif mode == "gru":
-            _, keep, fresh = _gru_gates(x[time], z)
-            new = fresh + keep * (h - fresh)
-        else:
-            new = relu(z) if mode == "rnn_relu" else tanh(z)
-        h = _if_active(active, time, new, h)
-        steps[time] = h, z, extra
-    states, sums, cells = zip(*(steps[time] for time in range(x.shape[0])), strict=True)
-    return [stack(*states), *sums, *cells * (mode == "lstm")]
+    constants = [weight, *[extra] * (mode == "gru"), *([] if projection is None else [projection])]
+    states, sequences = [h, *[extra] * (mode == "lstm")], [x] if active is None else [x, active]
+    last, stacked = scan(_cell, states, sequences, constants, mode, clipping, reverse=reverse)
+    return [*stacked, *last[1:]]
+
+
+def _cell_grad(
+    states: Nodes, rows: Nodes, constants: Nodes, mode: str, names: tuple[str, ...]
+) -> tuple[Nodes, Nodes]:
+    """One step back. Its outputs are the gradients of the recurrent sum and of a GRU's input."""
+    row = dict(zip(names, rows, strict=True))
+    active, to_h = row.get("active"), states[0] + row["to_h"]
+    to_new, to_cells, to_inputs = _if_active(active, to_h, 0), [], []
+    passed = None if active is None else where(active, 0, to_h)
+    if mode == "lstm":
+        admit, keep, fresh, show = _lstm_gates(row["z"])
+        shown = tanh(keep * row["old"] + admit * fresh)
+        to_cell = _if_active(active, states[1] + to_new * show * (1 - shown * shown), 0)
+        parts = [
+            to_cell * fresh * (admit * (1 - admit)),
+            to_cell * row["old"] * (keep * (1 - keep)),
+            to_cell * admit * (1 - fresh * fresh),
+            to_new * shown * (show * (1 - show)),
+        ]
+        to_old = _if_active(active, to_cell * keep, states[1])
+        to_cells = [to_old + row["to_old"] if "to_old" in row else to_old]
+    elif mode == "gru":
+        reset, keep, fresh = _gru_gates(row["x"], row["z"])
+        to_fresh = to_new * (1 - keep) * (1 - fresh * fresh)
+        parts = [
+            to_fresh * _split(row["z"], 3)[2] * (reset * (1 - reset)),
+            to_new * (row["old"] - fresh) * (keep * (1 - keep)),
+            to_fresh * reset,
+        ]
+        to_inputs = [concatenate(*parts[:2], to_fresh, axis=1)]
+        passed = _if_active(active, to_h * keep, to_h)
+    else:
+        new = row["new"]
+        parts = [where(new <= 0, 0, to_new) if mode == "rnn_relu" else to_new * (1 - new * new)]
+    to_z = concatenate(*parts, axis=1) if len(parts) > 1 else parts[0]
+    to_z = to_z + row["to_z"] if "to_z" in row else to_z
+    to_h = gemm(to_z, constants[0])
+    return [to_h if passed is None else to_h + passed, *to_cells], [to_z, *to_inputs]
 
 
 def _sweep_grad(
@@ -90,62 +133,33 @@ def _sweep_grad(
     x: Node,
     weight: Node,
     h: Node,
-    extra: Node,
     active: Node | None,
     mode: str,
     reverse: bool,
 ) -> list[Node | None]:
     """Unlike the derivative of the body, this gets the weight's gradient from one large product."""
-    count, states = x.shape[0], out[0]
-    times, to_sums, to_inputs = _times(count, reverse), {}, {}
-    to_h: Any = 0
-    to_cell: Any = 0
-    for time, before in reversed(list(zip(times, [None, *times], strict=False))):
-        z, to_h = out[1 + time], to_h + g[0][time]
-        to_new = _if_active(active, time, to_h, 0)
-        passed = None if active is None else where(active[time], 0, to_h)
-        if mode == "lstm":
-            admit, keep, fresh, show = _lstm_gates(z)
-            old, shown = (
-                extra if before is None else out[1 + count + before],
-                tanh(out[1 + count + time]),
-            )
-            total = to_cell + g[1 + count + time] + to_new * show * (1 - shown * shown)
-            to_cell = _if_active(active, time, total, 0)
-            parts = [
-                to_cell * fresh * (admit * (1 - admit)),
-                to_cell * old * (keep * (1 - keep)),
-                to_cell * admit * (1 - fresh * fresh),
-                to_new * shown * (show * (1 - show)),
-            ]
-            to_cell = _if_active(active, time, to_cell * keep, total)
-        elif mode == "gru":
-            reset, keep, fresh = _gru_gates(x[time], z)
-            to_fresh = to_new * (1 - keep) * (1 - fresh * fresh)
-            parts = [
-                to_fresh * _split(z, 3)[2] * (reset * (1 - reset)),
-                to_new * ((h if before is None else states[before]) - fresh) * (keep * (1 - keep)),
-                to_fresh * reset,
-            ]
-            to_inputs[time] = concatenate(*parts[:2], to_fresh, axis=1)
-            passed = _if_active(active, time, to_h * keep, to_h)
-        else:
-            new = states[time]
-            parts = [where(new <= 0, 0, to_new) if mode == "rnn_relu" else to_new * (1 - new * new)]
-        to_z = concatenate(*parts, axis=1) if len(parts) > 1 else parts[0]
-        to_sums[time] = to_z if _is_zero(g[1 + time]) else to_z + g[1 + time]
-        to_h = gemm(to_sums[time], weight)
-        to_h = to_h if passed is None else to_h + passed
-    to_z = stack(*(to_sums[time] for time in range(count)))
     first = h.reshape((1, *h.shape))
-    earlier = concatenate(states[1:], first) if reverse else concatenate(first, states[:-1])
-    rows = count * h.shape[0]
-    to_weight = gemm(to_z.reshape((rows, weight.shape[0])).mT, earlier.reshape((rows, h.shape[1])))
-    if mode == "gru":
-        to_x, to_extra = stack(*(to_inputs[time] for time in range(count))), to_z
+    earlier = concatenate(out[0][1:], first) if reverse else concatenate(first, out[0][:-1])
+    rows = {"to_h": g[0], "active": active, "to_z": None if _is_zero(g[1]) else g[1]}
+    if mode == "lstm":
+        rows |= {"z": out[1], "old": out[2], "to_old": None if _is_zero(g[2]) else g[2]}
     else:
-        to_x, to_extra = to_z, to_cell if mode == "lstm" else None
-    return [to_x, to_weight, to_h, to_extra, *[None] * (active is not None)]
+        rows |= {"z": out[1], "old": earlier, "x": x} if mode == "gru" else {"new": out[0]}
+    given = {name: row for name, row in rows.items() if row is not None}
+    (to_h, *to_cell), (to_z, *to_x) = scan(
+        _cell_grad,
+        [zeros_like(h), *g[3:]],
+        [*given.values()],
+        [weight],
+        *(mode, tuple(given)),
+        reverse=not reverse,
+    )
+    count = x.shape[0] * h.shape[0]
+    to_weight = gemm(
+        to_z.reshape((count, weight.shape[0])).mT, earlier.reshape((count, h.shape[1]))
+    )
+    to_extra = to_z if mode == "gru" else next(iter(to_cell), None)
+    return [next(iter(to_x), to_z), to_weight, to_h, to_extra, *[None] * (active is not None)]
 
 
 def _is_zero(g: Node) -> bool:
@@ -154,7 +168,7 @@ def _is_zero(g: Node) -> bool:
 
 def _one_step(x: Any, weight: Any, h: Any, _: Any, active: Any) -> Any:
     z = x[0] + h @ weight.T
-    return np.where(active, np.tanh(z), h), z
+    return np.where(active, np.tanh(z), h), z[None]
 
 
 @composite(
@@ -180,9 +194,10 @@ def rnn_sweep(
     """One direction of one layer of `rnn`, on inputs that have been through their own weights.
 
     `extra` is an LSTM's cell state or a GRU's recurrent bias. Where `active` is false, the state
-    stays. It gives the stacked states, then each step's recurrent sum, then each one's cell state.
+    stays. It gives the states and the recurrent sums of all steps; then, for an LSTM, the cell
+    state that each step started from, and the last one.
     """
-    return _unrolled((x, weight, h, extra, active), mode, reverse)
+    return _sweep((x, weight, h, extra, active), mode, reverse)
 
 
 def _layout(
@@ -329,11 +344,10 @@ def rnn(
             operands = projected, recurrent, h, cell[0] if cell else extra, active
             if projection_size or clipping:
                 projection = next(weights) if projection_size else None
-                states, *rest = _unrolled(operands, mode, reverse, projection, clipping)
+                states, *rest = _sweep(operands, mode, reverse, projection, clipping)
             else:
                 states, *rest = rnn_sweep(*operands, mode, reverse)
-            last = 0 if reverse else -1
-            finals.append([states[last], *(rest[x.shape[0] :][last] for _ in cell)])
+            finals.append([states[0 if reverse else -1], *rest[2:]])
             outputs.append(states)
         x = concatenate(*outputs, axis=2) if bidirectional else outputs[0]
     y = (x if active is None else where(active, x, 0)).astype(dtype)

@@ -13,19 +13,14 @@ from typing import Any
 
 from ndengine import initializer, npx
 from ndengine import numpy as np
-from ndengine.errors import ArgumentError, NotTraceable
+from ndengine.errors import ArgumentError
 from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.nn.basic import sizes
 from ndengine.gluon.parameter import Parameter
 from ndengine.gluon.rnn.sequences import Stateful
-from ndengine.modes import thread
-from ndengine.ndarray import NDArray
 from ndengine.optimizer.base import leaves
 
 __all__ = ["GRU", "LSTM", "RNN"]
-
-#: A layer compiles a loop for each length up to `_SHORT`, and for this many longer ones.
-_SHORT, _EXACT_LENGTHS = 4, 3
 
 
 class _Layer(Stateful, HybridBlock):
@@ -52,7 +47,6 @@ class _Layer(Stateful, HybridBlock):
             )
         self._layout, self._input_size = layout, input_size
         self._use_sequence_length = use_sequence_length
-        self._lengths: set[int] = set()
         self._sizes: dict[str, Any] = {
             "mode": mode,
             "num_layers": num_layers,
@@ -94,19 +88,6 @@ class _Layer(Stateful, HybridBlock):
         self._input_size = x.shape[-1]
         self.rnn_param.shape = self._size(self._input_size)
 
-    def _padded_length(self, steps: int) -> int | None:
-        """Compiling a length takes some milliseconds a step. So a layer that has met several pads
-        any other to one of 6, 8, 12, 16, 24... and masks the padding."""
-        tracer = thread.modes.intercept
-        if steps <= _SHORT or steps in self._lengths or getattr(tracer, "makes_symbol", False):
-            return None
-        if len(self._lengths) < _EXACT_LENGTHS:
-            self._lengths.add(steps)
-            return None
-        if tracer is not None:  # each trace would compile the padded loop again
-            raise NotTraceable("a recurrent layer within it gets sequences of many lengths.")
-        return steps + -steps % (1 << (steps.bit_length() - 2))
-
     def forward(self, inputs: Any, states: Any = None, sequence_length: Any = None) -> Any:
         if (sequence_length is not None) != self._use_sequence_length:
             raise ArgumentError(
@@ -115,14 +96,6 @@ class _Layer(Stateful, HybridBlock):
         x = np.swapaxes(inputs, 0, 1) if self._layout == "NTC" else inputs
         first = self._zero_state(x, x.shape[1]) if states is None else states
         h, *cell = leaves(first)
-        steps = x.shape[0] if isinstance(x, NDArray) else 0
-        if padded := self._padded_length(steps):
-            filler = np.zeros((padded - steps, *x.shape[1:]), x.dtype, device=x.device)
-            limit = np.full(x.shape[1:2], steps, "int32", device=x.device)
-            x = np.concatenate([x, filler])
-            sequence_length = (
-                limit if sequence_length is None else np.minimum(sequence_length, limit)
-            )
         outputs, *last = npx.rnn(
             x,
             self.rnn_param.beside(x),
@@ -134,7 +107,6 @@ class _Layer(Stateful, HybridBlock):
             **self._sizes,
             **self._options,
         )
-        outputs = outputs[:steps] if padded else outputs
         outputs = np.swapaxes(outputs, 0, 1) if self._layout == "NTC" else outputs
         return outputs if states is None else (outputs, last)
 
