@@ -7,7 +7,7 @@ array([2., 2.])
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ndengine import (
     autograd,
@@ -16,17 +16,11 @@ from ndengine import (
     debugging,
     device,
     engine,
-    gluon,
-    initializer,
-    kvstore,
-    lr_scheduler,
     nd,
     npx,
-    optimizer,
     random,
     settings,
     sparse,
-    test_utils,
     util,
 )
 from ndengine import numpy as np
@@ -37,10 +31,13 @@ from ndengine.storage.device import Device, cpu, current_device, gpu, num_gpus
 from ndengine.util import is_np_array, is_np_shape, np_array, np_shape, set_np_shape, use_np
 from ndengine.version import VERSION
 
+if TYPE_CHECKING:
+    from ndengine import gluon, initializer, kvstore, lr_scheduler, optimizer, test_utils
+    from ndengine import initializer as init
+    from ndengine import kvstore as kv
+
 __version__ = VERSION
-init, kv = initializer, kvstore
 vars(nd)["sparse"] = sys.modules["ndengine.nd.sparse"] = sparse
-metric = gluon.metric  # where MXNet 1 has it
 ndarray = nd  # `from ndengine.ndarray import ...` still reaches the module of the handle
 Context, current_context = Device, current_device
 
@@ -60,11 +57,13 @@ _LAZY = {
         "is_np_default_dtype", "np_default_dtype", "use_np_array", "use_np_default_dtype",
         "use_np_shape",
     )},
+    "init": "initializer", "kv": "kvstore", "metric": "gluon.metric",
     "sym": "symbol", "visualization": "viz", "AttrScope": "attribute:AttrScope",
     "executor": "symbol.executor", "alias_as_mxnet": "aliasing:alias_as_mxnet", "model": "model",
     **{name: name for name in (
         "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol",
         "viz", "profiler", "extension", "library", "operator",
+        "gluon", "initializer", "kvstore", "lr_scheduler", "optimizer", "test_utils",
     )},
 }  # fmt: skip
 
@@ -76,6 +75,10 @@ def __getattr__(name: str) -> Any:
     module = importlib.import_module(f"ndengine.{path}")
     found = globals()[name] = getattr(module, member) if member else module
     return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
 
 
 def _get_symbol(x: Any) -> Any:

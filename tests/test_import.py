@@ -9,7 +9,8 @@ def test_slow_libraries_load_at_first_use():
         import sys
 
         assert (mx.np.ones(3) * 2).sum().item() == 6
-        loaded = {"llvmlite", "ml_dtypes", "scipy", "threadpoolctl"} & set(sys.modules)
+        slow = {"llvmlite", "ml_dtypes", "ndengine.gluon", "scipy", "threadpoolctl"}
+        loaded = slow & set(sys.modules)
         assert not loaded, loaded
         assert (mx.np.ones(2, "bfloat16") * 3).asnumpy().astype("float32").tolist() == [3, 3]
         """

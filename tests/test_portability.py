@@ -57,7 +57,7 @@ def test_it_trains_and_saves_without_what_only_unix_has(tmp_path):
         net.hybridize()
         trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
         rows = list(np.ones((128, 64), "float32"))
-        for x in mx.gluon.data.DataLoader(rows, 64):
+        for x in mx.gluon.data.DataLoader(rows, 64, num_workers=2):
             with mx.autograd.record():
                 loss = net(x) ** 2
             loss.backward()

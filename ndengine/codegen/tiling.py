@@ -199,7 +199,8 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
     if axis == 0:
         step.tile_rows, step.tile_cols = min(rows.size, FOLD_ROWS), min(cols.size, 4096)
     elif axis == 1 and not uses_folds:
-        step.tile_cols = min(cols.size, FOLD_COLS)
+        # Each lane adds up as many terms with narrow vectors as with sixteen lanes.
+        step.tile_cols = min(cols.size, FOLD_COLS * loops.lanes_for(host()) // 16)
     elif axis is None and any(
         abs(c) > 1 == abs(r) for r, c in zip(rows.strides, cols.strides, strict=True)
     ):

@@ -23,7 +23,8 @@ def _forward(name: str, doc: str) -> Callable[..., Any]:
     def function(*args: Any, **keywords: Any) -> Any:
         return call_numpy(name, *args, **keywords)
 
-    function.__wrapped__ = getattr(numpy, name)  # type: ignore[attr-defined]
+    if not isinstance(original := getattr(numpy, name), numpy.ufunc):  # no signature before 2.4
+        function.__wrapped__ = original  # type: ignore[attr-defined]
     return named(function, name, f"{doc} It takes NumPy's arguments, and has no gradient.")
 
 

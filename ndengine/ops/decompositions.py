@@ -303,8 +303,10 @@ eig_parts: Op = lapack(
     samples=[
         Sample(
             example(2, 3, 3),
-            expect=lambda a: [part for x in np.linalg.eig(a) for part in (x, 0 * x)],
+            expect=lambda a: [part for x in np.linalg.eig(a) for part in (x.real, x.imag)],
         ),
-        Sample(example(3, 3), vectors=False, expect=lambda a: (np.linalg.eigvals(a), np.zeros(3))),
+        Sample(
+            example(3, 3), vectors=False, expect=lambda a: (np.linalg.eigvals(a).real, np.zeros(3))
+        ),
     ],
 )

@@ -120,7 +120,7 @@ class DataLoader:
 
     def _ahead(self, load: Load, jobs: Iterator[tuple[Sequence[int], int]]) -> Iterator[Any]:
         pool: futures.Executor
-        if self._thread_pool:
+        if self._thread_pool or "fork" not in multiprocessing.get_all_start_methods():
             pool = futures.ThreadPoolExecutor(self._num_workers, "ndengine-loader")
         else:
             fork = multiprocessing.get_context("fork")
