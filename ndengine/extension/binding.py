@@ -13,8 +13,6 @@ from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import numpy as np
-
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
 from ndengine.extension.operators import Context, Operator
@@ -23,7 +21,7 @@ from ndengine.modes import thread
 from ndengine.ops.classic.table import Bound, signed
 from ndengine.ops.node import Node
 from ndengine.ops.registry import STATE, Attrs, DispatchMode, Function, Inferred, Resource
-from ndengine.storage import dtypes, sparse
+from ndengine.storage import dtypes, gpu, sparse
 from ndengine.storage.device import cpu
 from ndengine.storage.sparse import Sparse
 from ndengine.storage.spec import Spec
@@ -161,7 +159,7 @@ class _Call(Bound):
 
 
 def _prepared(x: Any) -> Any:
-    return x.validate() if isinstance(x, Sparse) else np.asarray(x, order="C")
+    return x.validate() if isinstance(x, Sparse) else gpu.namespace(x).asarray(x, order="C")
 
 
 def _kernel(name: str, operator: Operator, direction: str, device_type: str) -> Function:
