@@ -208,12 +208,19 @@ def expose(array: NDArray) -> None:
     var.shared = var.exposed = True
 
 
+def shared_storage(array: NDArray) -> Storage:
+    """The variable of an array that is about to get a view."""
+    var = storage_of(array)
+    if not var.shared:
+        var.shared, var.size = True, array._spec.size
+    return var
+
+
 def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:
     """A handle for a view of the buffer of `base`."""
-    view = wrap(cls, data, spec)
-    view._var = storage_of(base)
-    if not view._var.shared:
-        view._var.shared, view._var.size = True, base._spec.size
+    view = _new(cls)
+    view._data, view._spec, view._ag, view._dc = data, spec, None, None
+    view._var = base._var if base._var.shared else shared_storage(base)
     view._alias = Alias(base if base._alias is None else base._alias.root)
     return view
 

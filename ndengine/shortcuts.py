@@ -16,7 +16,7 @@ from ndengine.compiler.plan import Plan
 from ndengine.compiler.pycode import PyCode, listed
 from ndengine.dispatch import SPARSE_WORKER_FROM
 from ndengine.errors import blame
-from ndengine.ndarray import FREE, NDArray, class_for, share, storage_of
+from ndengine.ndarray import FREE, Alias, NDArray, class_for, shared_storage, storage_of
 from ndengine.ops.registry import Op, remember
 
 #: Takes the operands, and the class for a result that has no array operand to follow.
@@ -86,8 +86,8 @@ def _build(
     """A shortcut for running `plan`, which is inline, on operands like these."""
     code = PyCode(
         plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame,
-        new=object.__new__, share=share, storage_of=storage_of, entry=tape.entry,
-        attach_outputs=tape.attach_outputs, FREE=FREE,
+        new=object.__new__, Alias=Alias, shared_storage=shared_storage, storage_of=storage_of,
+        entry=tape.entry, attach_outputs=tape.attach_outputs, FREE=FREE,
         waiting=holding.waiting, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
     )  # fmt: skip
     wanted = derivative.wanted if derivative else () if recording else None
@@ -123,13 +123,17 @@ def _build(
         )
     for k, output in enumerate(plan.outputs[: plan.visible]):
         spec, kind = code.refer(output), code.refer(class_for(cls, output))
+        # What `wrap` does, or `share`.
+        code.add(f"o{k} = new({kind}); o{k}._data = d{k}; o{k}._spec = {spec}")
         if plan.is_view:
-            code.add(f"o0 = share(cls, d0, {spec}, a0)")
-        else:  # what `wrap` does
+            code.add("o0._var = v0 if v0.shared else shared_storage(a0); o0._ag = o0._dc = None")
             code.add(
-                f"o{k} = new({kind}); o{k}._data = d{k}; o{k}._spec = {spec}; o{k}._var = FREE"
+                "o0._alias = alias = new(Alias)",
+                "alias.root = root = a0 if a0._alias is None else a0._alias.root",
+                "alias.history = root._ag; alias.trace = root._dc",
             )
-            code.add(f"o{k}._alias = o{k}._ag = o{k}._dc = None")
+        else:
+            code.add(f"o{k}._var = FREE; o{k}._alias = o{k}._ag = o{k}._dc = None")
     if derivative:
         code.add(*_recording(code, derivative, operands))
     code.add(

@@ -144,3 +144,11 @@ def test_views_share_writes():
     x.T[1] = 5
     x[x > 4] *= 2
     assert x.tolist() == [[0, 10, 0], [1, 10, 1]]
+
+
+def test_unstack_and_broadcast_arrays_give_views():
+    x = mx.np.zeros((2, 3))
+    columns, (wide, _) = mx.np.unstack(x, axis=1), mx.np.broadcast_arrays(x, mx.np.ones((4, 1, 1)))
+    columns[1][...] = 5
+    assert x.tolist() == wide[3].tolist() == x.real.tolist() == [[0, 5, 0]] * 2
+    assert mx.np.real(x) is x

@@ -153,3 +153,13 @@ def test_bad_subscripts(subscripts, shapes, message):
 def test_bad_path(optimize):
     with pytest.raises(ValueError, match=r"^einsum: .*path"):
         np.einsum("i,i", np.ones(2), np.ones(2), optimize=optimize)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 1, 3), (3, 1, 1), (3, 1, 3), (1, 3, 1), (2, 3, 2)]
+)
+def test_zero_times_nan_is_nan_in_a_small_product(shape):
+    rows, terms, cols = shape
+    for left, right in ((0, float("nan")), (float("nan"), 0)):
+        product = mx.np.full((rows, terms), float(left)) @ mx.np.full((terms, cols), float(right))
+        assert mx.np.isnan(product).all()

@@ -25,7 +25,7 @@ from ndengine.compiler.lowering import Lowering
 from ndengine.compiler.writer import Writer
 from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import to_device
-from ndengine.ops.families import Elementwise
+from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.node import Graph, Node, ordered
 from ndengine.ops.registry import StorageFallbackWarning, fallback, literal
 from ndengine.storage import dtypes
@@ -65,6 +65,8 @@ def _ops_of(group: Group) -> tuple[str, ...]:
 
 
 def _is_exact(node: Node) -> bool:
+    if isinstance(node.op, Reduction) and dtypes.rank(node.dtype) < 2:
+        return True  # the order of the terms does not matter
     narrow = any(dtypes.widened(x.dtype) != x.dtype for x in (node, *node.inputs))
     return node.op is not None and node.op.exact and not narrow
 

@@ -26,6 +26,12 @@ def call(op: Op, inputs: Sequence[Any], attrs: Attrs, out: Any, cls: type[NDArra
 
 def as_shape(sizes: Any) -> Shape:
     """A shape from one size or a sequence of them."""
+    if type(sizes) is tuple:
+        for size in sizes:
+            if type(size) is not int:
+                break
+        else:
+            return sizes
     try:
         if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", False):
             return tuple(map(operator.index, sizes))

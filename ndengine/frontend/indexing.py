@@ -12,7 +12,7 @@ from ndengine.errors import IndexingError, blame
 from ndengine.history import is_watched
 from ndengine.imperative import in_place_operator, invoke, invoke_into
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray, share, wrap
+from ndengine.ndarray import NDArray, ready, share, wrap
 from ndengine.ops import choosing, elementwise, indexing, shape
 from ndengine.ops.indexing import ARRAY, Key, thaw
 from ndengine.ops.registry import remember
@@ -34,6 +34,15 @@ def _plain_view(x: NDArray, data: Any) -> NDArray:
     if spec is None:
         remember(_view_specs, layout, spec := Spec.of(data, x._spec.device))
     return share(type(x), data, spec, x)
+
+
+def rows_of(x: NDArray) -> tuple[Any, ...]:
+    """Views of all the slices along the first axis, which nothing records."""
+    if x._data is None:
+        ready(x)
+    first = _plain_view(x, x._data[0, ...])
+    cls, spec, data = type(x), first._spec, x._data
+    return first, *(share(cls, data[k, ...], spec, x) for k in range(1, x.shape[0]))
 
 
 def _plain_copy(x: NDArray, key: Any) -> NDArray:

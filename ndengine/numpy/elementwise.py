@@ -123,7 +123,6 @@ positive = _unary(arithmetic.positive)
 fabs = _unary(arithmetic.fabs)
 reciprocal = _unary(arithmetic.reciprocal)
 conjugate = _unary(arithmetic.conjugate)
-real = _unary(arithmetic.real)
 imag = _unary(arithmetic.imag)
 isinf = _unary(logic.isinf)
 isfinite = _unary(logic.isfinite)
@@ -167,6 +166,13 @@ left_shift = _binary(logic.left_shift)
 right_shift = _binary(logic.right_shift)
 gcd = _binary(logic.gcd)
 lcm = _binary(logic.lcm)
+
+
+def real(x: Any, out: Any = None, **kwargs: Any) -> ndarray:
+    """The real part: a copy if x is complex, and otherwise x itself."""
+    if type(x) is multiarray.ndarray and out is None and not kwargs and x._spec.dtype.kind != "c":
+        return x
+    return _ufunc(arithmetic.real, (x,), out, **kwargs)
 
 
 def power(x1: Any, x2: Any, out: Any = None, **kwargs: Any) -> ndarray:

@@ -8,6 +8,9 @@ import numpy
 
 from ndengine.errors import ArgumentError, MXNetError, blame
 from ndengine.frontend.calls import as_shape, require_default
+from ndengine.frontend.indexing import get_item, rows_of
+from ndengine.history import is_watched
+from ndengine.imperative import invoke
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.numpy import multiarray
@@ -123,8 +126,15 @@ def broadcast_to(array: Any, shape: Any) -> ndarray:
 
 
 def broadcast_arrays(*args: Any) -> tuple[ndarray, ...]:
-    """Copies of arrays, each repeated to fill the shape that they broadcast to."""
-    return tuple(apply(arrangement.broadcast_arrays, tuple(map(as_operand, args)))) if args else ()
+    """Read-only views of arrays, each repeated to fill the shape that they broadcast to."""
+    parts = tuple(map(as_operand, args))
+    if not all(map(_has_fixed_shape, parts)):
+        return tuple(apply(arrangement.broadcast_arrays, parts))
+    try:
+        sizes = families.broadcast_shapes(*(x.shape for x in parts))
+    except MXNetError as error:
+        raise blame("broadcast_arrays", error) from None
+    return tuple(invoke(creation.broadcast_to, (x,), (sizes,)) for x in parts)
 
 
 def broadcast_shapes(*shapes: Any) -> Shape:
@@ -191,16 +201,21 @@ def block(arrays: Any) -> ndarray:
     return assemble(arrays, depth(arrays))
 
 
-def _split(x: Any, sections: Any, axis: int | None, even: bool) -> list[ndarray]:
-    # A symbol gets the op, which works for other shapes too.
+def _has_fixed_shape(x: Any) -> bool:
+    """Whether views of x may be cut to its shape. A symbol gets an op, which suits other shapes."""
     symbolic = getattr(thread.modes.intercept, "makes_symbol", False)
-    if symbolic or not isinstance(x, multiarray.ndarray):
+    return isinstance(x, multiarray.ndarray) and not symbolic
+
+
+def _split(x: Any, sections: Any, axis: int | None, even: bool) -> list[ndarray]:
+    if not _has_fixed_shape(x):
         return apply(arrangement.split, (x,), (_whole(sections), axis, even))
     try:
         axis, bounds = arrangement.pieces(x.shape, _whole(sections), axis, even)
     except MXNetError as error:
         raise blame("split", error) from None
-    return [x[(*[slice(None)] * axis, slice(*ends))] for ends in bounds]
+    before = (slice(None),) * axis
+    return [get_item(x, (*before, slice(*ends), ...)) for ends in bounds]
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
@@ -229,10 +244,13 @@ def dsplit(ary: Any, indices_or_sections: Any) -> list[ndarray]:
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[ndarray, ...]:
-    """Copies of the slices of x along an axis."""
-    if isinstance(x, NDArray) and not len(moveaxis(x, axis, 0)):
+    """Views of the slices of x along an axis."""
+    if isinstance(x, NDArray) and not len(rows := moveaxis(x, axis, 0)):
         return ()  # an op has at least one result
-    return tuple(apply(arrangement.unstack, (x,), (axis,)))
+    # Recorded, each view would have a gradient as large as x, where the op has one for them all.
+    if not _has_fixed_shape(x) or is_watched((x,)):
+        return tuple(apply(arrangement.unstack, (x,), (axis,)))
+    return rows_of(rows)
 
 
 def tile(A: Any, reps: Any) -> ndarray:

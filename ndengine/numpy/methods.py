@@ -40,7 +40,7 @@ class NumpyMethods:
 
     @property
     def real(self) -> Any:
-        """A copy of the real part."""
+        """The real part: a copy if the array is complex, and otherwise the array itself."""
         return elementwise.real(self)
 
     @property

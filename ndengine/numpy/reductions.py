@@ -8,6 +8,8 @@ import numpy
 
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import optional_dtype
+from ndengine.imperative import invoke
+from ndengine.ndarray import NDArray
 from ndengine.numpy.calls import apply, is_operand
 from ndengine.ops import diagonals, elementwise, masked, reduction, scans, statistics
 from ndengine.ops.registry import Op
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 
 def _reduce(op: Op, a: Any, attrs: tuple[Any, ...], out: Any, initial: Any, where: Any) -> ndarray:
     if initial is None and (where is None or where is True):
-        return apply(op, (a,), attrs, out)
+        plain = out is None and isinstance(a, NDArray)
+        return invoke(op, (a,), attrs) if plain else apply(op, (a,), attrs, out)
     inputs = a, True if where is None else where, *(() if initial is None else (initial,))
     return apply(masked.reduce_where, inputs, masked.reduce_where.pack(op.name, *attrs), out)
 

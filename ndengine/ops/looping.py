@@ -82,7 +82,7 @@ def _rolled(
     turn, memories = lower(wanted, set(body.parts(graph.inputs)[2] if len(times) > 2 else ()))
     initial, sequences, constants = body.parts(operands)
     # States go back and forth between two places, and so end up in the results.
-    here, there = out[: body.states], [Operand.scratch(x.shape, x.dtype) for x in initial]
+    here, there = [*out[: body.states]], [Operand.scratch(x.shape, x.dtype) for x in initial]
     here, there = (there, here) if len(times) % 2 else (here, there)
     steps = [step for pair in zip(initial, here, strict=True) for step in copy(*pair)]
     for time in times:

@@ -33,7 +33,11 @@ def _gemm_spec(a: Spec, b: Spec) -> Spec:
 def _gemm_kernel(xp: Any, a: Any, b: Any, *, out: Any) -> None:
     if out.size > 1024:
         limit_blas()
-    xp.matmul(a, b, out=out)
+    # For small matrices `dot` is twice as quick. With one element, it would let 0 * NaN be 0.
+    if a.ndim == b.ndim == 2 and a.size > 1 and b.size > 1:
+        a.dot(b, out)
+    else:
+        xp.matmul(a, b, out=out)
 
 
 def _like(x: Node, left: Node, right: Node) -> Node:

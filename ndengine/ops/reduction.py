@@ -21,6 +21,8 @@ from ndengine.storage.spec import Shape, Spec
 
 Axis = int | Sequence[int] | None
 
+_SEARCHED_FROM = 4096
+
 
 def _fold_samples(function: Callable[..., Any]) -> list[Sample]:
     return [
@@ -157,16 +159,33 @@ def min_(x: Node, *, axis: Axis = None, keepdims: bool = False) -> Node:
     return _reduce(fold_min, x, axis, keepdims, x.dtype)
 
 
-@composite(samples=_samples(np.any, bools))
+#: Unlike a generated fold, NumPy stops at the first element that decides.
+_search = Op(
+    "search",
+    kernel=lambda xp, x, *, name: getattr(x, name)(),
+    infer=lambda: Spec((), BOOL),
+    cost=lambda x: x.size / 64,
+    registered=False,
+)
+
+
+def _logical(name: str, fold: Op, x: Node, axis: Axis, keepdims: bool) -> Node:
+    stored = x.op is None and x.dtype == BOOL and x.spec.stype == "default"
+    if stored and axis is None and x.size >= _SEARCHED_FROM:
+        return _search(x, name).reshape((1,) * (x.ndim * keepdims))
+    return _reduce(fold, x, axis, keepdims, BOOL)
+
+
+@composite(samples=[*_samples(np.any, bools), Sample(np.arange(5000) == 4999, expect=np.any)])
 def any_(x: Node, *, axis: Axis = None, keepdims: bool = False) -> Node:
     """Whether any element is true along some axes; by default, all."""
-    return _reduce(fold_sum, x, axis, keepdims, BOOL)
+    return _logical("any", fold_sum, x, axis, keepdims)
 
 
-@composite(samples=_samples(np.all, bools))
+@composite(samples=[*_samples(np.all, bools), Sample(np.arange(5000) != 4999, expect=np.all)])
 def all_(x: Node, *, axis: Axis = None, keepdims: bool = False) -> Node:
     """Whether every element is true along some axes; by default, all."""
-    return _reduce(fold_prod, x, axis, keepdims, BOOL)
+    return _logical("all", fold_prod, x, axis, keepdims)
 
 
 def sum_to(g: Node, shape: Shape) -> Node:

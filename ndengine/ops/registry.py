@@ -21,6 +21,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -367,7 +368,7 @@ class Op:
         if isinstance(kernel, str):
             return getattr(xp, kernel)
         assert kernel is not None
-        bound = functools.partial(kernel, xp, **self.unpack(attrs))
+        bound = functools.partial(_with_defaults(kernel, self.unpack(attrs)), xp)
         if sparse:
             bound = functools.partial(_on_valid_inputs, bound)
         if not self.takes_ctx:
@@ -386,6 +387,16 @@ class Op:
             return (*results, state) if isinstance(results, tuple | list) else (results, state)
 
         return with_context
+
+
+def _with_defaults(kernel: Function, attrs: dict[str, Any]) -> Function:
+    """A kernel with its attributes filled in. Defaults cost a tenth of what keywords do."""
+    if type(kernel) is not FunctionType or not attrs.keys() <= set(_names(kernel)[2]):
+        return functools.partial(kernel, **attrs)
+    twin = FunctionType(kernel.__code__, kernel.__globals__, None, None, kernel.__closure__)
+    twin.__defaults__ = kernel.__defaults__
+    twin.__kwdefaults__ = (kernel.__kwdefaults__ or {}) | attrs
+    return twin
 
 
 def _on_valid_inputs(kernel: Function, *buffers: Any, **options: Any) -> Any:

@@ -243,6 +243,7 @@ erf = Elementwise(
     dtypes=REAL_FLOATING,
     kernel=_erf,
     scalar=lambda s, x: s.erf(x),
+    hot=True,  # SciPy takes longer to import than the kernel does to compile
     grad={"x": lambda g, x: g * (2 / math.sqrt(pi) * exp(-(x * x)))},
     samples=uniform(-3, 3),
     known={-inf: -1.0, 0.0: 0.0, 0.5: math.erf(0.5), inf: 1.0},
