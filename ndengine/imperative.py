@@ -28,6 +28,10 @@ from ndengine.storage.spec import SCALARS
 from ndengine.tape import Mark
 from ndengine.writes import assign, write
 
+#: Set by `amp.init`. Gives the operands that a call should get instead, or None if it needs no
+#: casts. It is only asked when there is no plan, so a call that needs casts must never leave one.
+autocast: Callable[[Op, Sequence[Any], Attrs], Sequence[Any] | None] | None = None
+
 
 def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] = NDArray) -> Any:
     """Apply `op` to arrays and Python scalars. Gives an array, or a list if the op has several.
@@ -80,12 +84,17 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
         return invoke(op, inputs, freeze(op, attrs), cls)
     except KeyError:
         plan = None
+    if plan is None and autocast and (cast := autocast(op, inputs, attrs)) is not None:
+        if cast is not inputs:
+            return invoke(op, cast, attrs, cls)
+        key, hint = (*key, autocast), None  # this call is exempt, but the next may not be
+        plan = op.plans.get(key)
     if plan is None:
         if op.dynamic and held:
             return _invoke_converted(op, inputs, attrs, cls)
         if op.dynamic:
             return dispatch.run_dynamic(op, inputs, attrs, cls)
-        plan = make_plan(Call(op, attrs, key[1:], len(inputs)), key)
+        plan = make_plan(Call(op, attrs, tuple(signature[1:]), len(inputs)), key)
     if plan.holdable and holding.may_hold(inputs):
         return holding.hold(plan, inputs, cls)
     if held:

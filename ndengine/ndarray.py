@@ -194,7 +194,7 @@ def storage_of(array: NDArray) -> Storage:
 
 def expose(array: NDArray) -> None:
     """Finish all work on an array's memory before another library gets to use it."""
-    array.wait_to_read()
+    ready(array)
     var = storage_of(array)
     for prepare in before_change:
         prepare([var])
