@@ -18,6 +18,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# For some of it: make bench SUITES="training --only MLP". `benchmarks/run.py --help` has the rest.
 bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/run.py $(SUITES)
 

@@ -1,138 +1,127 @@
-"""Time ndengine beside its peers, and print a Markdown table for each suite.
+"""Time ndengine beside its peers, save the figures, and print them beside the targets.
 
-Each library runs in its own process, and the others are suspended meanwhile so that their idle
-threads cannot spin. Results are checked equal first. Then the libraries take turns, round after
-round; a time is the median over rounds, and a ratio is the median of each round's ratio.
+Each peer runs in its own process, and the others are suspended meanwhile. Results are checked
+equal first. Then the peers take turns, round after round; a time is the median over rounds, and a
+lead is the median of each round's ratio. A run replaces only the rows that it measures.
 
 Set MXNET_PYTHON to a command that runs a Python with real MXNet 2.0, to include that too.
+`render.py` puts the figures into the docs, and `steps.py` gives one step to profile.
 """
 
 import argparse
-import contextlib
-import dataclasses
-import json
 import os
-import shlex
 import signal
-import statistics
-import subprocess
 import sys
-import tempfile
+import time
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from workloads import SUITES, Suite, Workload
+import conditions
+import machine
+import memory
+import starting
+import tables
+from processes import Peer, PeerError
+from results import DEFAULT_PATH, Results
+from suites import SUITES, title
+from tables import duration
+from timing import Bench
+from workloads import CASES, Case
 
-HERE = Path(__file__).resolve().parent
-ORACLE = HERE.parent.parent / "shared" / "real-mxnet"
-MXNET_PYTHON = (
-    shlex.split(os.environ.get("MXNET_PYTHON", "")) or [str(ORACLE), "2"] * ORACLE.exists()
-)
-TITLES = {"mx": "ndengine", "mxnet": "MXNet", "torch": "PyTorch", "jax": "JAX", "numpy": "NumPy"}
+__all__ = ["Peer", "duration"]
 
-
-class Peer:
-    """A worker process, which runs only while it is answering."""
-
-    def __init__(self, label: str, cache: str, worker: str = "worker.py") -> None:
-        name, self.variant = label.split(":")
-        self.title = TITLES[name] + ("" if self.variant == "eager" else f" {self.variant}")
-        env = os.environ | {"BENCHMARK_PEER": name, "PYTHONPATH": str(HERE.parent)}
-        env |= {"NDENGINE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
-        if name != "mxnet":  # these hold a current OpenBLAS back, though an old one may need them
-            env = {k: v for k, v in env.items() if not k.startswith("OPENBLAS_")}
-        command = [
-            *(MXNET_PYTHON if name == "mxnet" else [sys.executable]),
-            str(HERE / worker),
-        ]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process: Any = subprocess.Popen(command, env=env, text=True, **pipes)
-        self.process.send_signal(signal.SIGSTOP)
-
-    def ask(self, **request: Any) -> Any:
-        self.process.send_signal(signal.SIGCONT)
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        answer = self.process.stdout.readline()
-        if not answer:
-            sys.exit(f"{self.title} failed.")
-        self.process.send_signal(signal.SIGSTOP)
-        return json.loads(answer)
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+#: Suites that measure something other than a step's time. Each has `CASES` and `measure`.
+STUDIES = {"conditions": conditions, "first-step": starting, "memory": memory}
+NAMES = ["machine", "import", *SUITES, *STUDIES]
+SUMMARY = ("targets", "other-targets", "losses")
 
 
-def duration(seconds: float) -> str:
-    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
-        if seconds * scale >= 1 or unit == "µs":
-            return f"{seconds * scale:.3g} {unit}" if seconds * scale < 999.5 else f"1000 {unit}"
-    raise AssertionError
+def chosen(name: str, only: list[str]) -> list[Case]:
+    cases = STUDIES[name].CASES if name in STUDIES else [x for x in CASES if x.suite == name]
+    return [x for x in cases if not only or any(text.lower() in x.key.lower() for text in only)]
 
 
-def measure(
-    workload: Workload, peers: list[Peer], rivals: int, rounds: int
-) -> tuple[list[str], float]:
-    """A table row, and how many times faster the first peer is than the best of the next few."""
-    built = {
-        peer: peer.ask(workload=dataclasses.asdict(workload), variant=peer.variant)
-        for peer in peers
-    }
-    able = [peer for peer in peers if built[peer]]
-    ours = np.array(built[peers[0]]["witness"])
-    for peer in able:
-        tolerance = 1e-4 * np.abs(ours).max()
-        np.testing.assert_allclose(built[peer]["witness"], ours, atol=tolerance, err_msg=peer.title)
-    times: dict[Peer, list[float]] = {peer: [] for peer in able}
-    for _ in range(rounds):
-        for peer in able:
-            times[peer].append(peer.ask(steps=max(3, int(0.1 / built[peer]["each"]))))
-    best = min(
-        (p for p in peers[1 : 1 + rivals] if p in times),
-        key=lambda peer: statistics.median(times[peer]),
-    )
-    ratio = statistics.median(b / a for a, b in zip(times[peers[0]], times[best], strict=True))
-    cells = [
-        f"{duration(statistics.median(times[p]))} ({duration(built[p]['first'])})"
-        if p in times
-        else "-"
-        for p in peers
-    ]
-    return [workload.name, *cells, f"{ratio:.2f}x"], ratio
+def run_suite(name: str, cases: list[Case], bench: Bench, results: Results, quick: bool) -> bool:
+    """Print each row as it comes. False if a peer failed, other than MXNet, which has faults."""
+    print(tables.table(tables.suite_headings(name), []))
+    sound = True
+    for case in cases:
+        row = bench.measure(case, results["cases"].get(case.key), quick)
+        results.save("cases", {case.key: row})
+        print(tables.line(tables.suite_cells(case, row, results["machine"])), flush=True)
+        for label, reason in row["failed"].items():
+            print(f"  {title(label)} was not timed: {reason}", file=sys.stderr)
+            sound &= label.startswith("mxnet")
+    return sound
 
 
-def run(name: str, suite: Suite, options: argparse.Namespace) -> None:
-    rival_labels, others = (
-        [x for x in labels if MXNET_PYTHON or "mxnet" not in x]
-        for labels in (suite.rivals, () if options.rivals_only else suite.others)
-    )
-    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
-        labels = (suite.ours, *rival_labels, *others)
-        peers = [stack.enter_context(contextlib.closing(Peer(x, cache))) for x in labels]
-        rivals = ", ".join(peer.title for peer in peers[1 : 1 + len(rival_labels)])
-        print(
-            f"\n## {name}\n\nTime for a step (first step, empty cache). Lead over the best of:"
-            f" {rivals}.\n"
-        )
-        print("| Workload |", " | ".join(peer.title for peer in peers), "| Lead |")
-        print("|---" * (len(peers) + 2) + "|")
-        ratios = []
-        for workload in (w for w in suite.workloads if options.only in w.name):
-            row, ratio = measure(workload, peers, len(rival_labels), options.rounds)
-            print("|", " | ".join(row), "|", flush=True)
-            ratios.append(ratio)
-        print(
-            f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x."
-        )
+def run_study(name: str, cases: list[Case], bench: Bench, results: Results, quick: bool) -> bool:
+    sound = True
+    for case in cases:
+        try:
+            row = STUDIES[name].measure(bench, case, quick)
+            results.save(name, {case.key: results[name].get(case.key, {}) | row})
+        except PeerError as error:
+            print(f"  {case.key} was not measured: {error}", file=sys.stderr)
+            sound = False
+    print(tables.TABLES[name](results))
+    return sound
+
+
+def run(options: argparse.Namespace, results: Results) -> bool:
+    names, sound, start = options.suites or NAMES, True, time.perf_counter()
+    whole = not options.only and not options.quick
+    if "machine" in (names if whole else options.suites) or not results["machine"]:
+        results.save("machine", machine.measure())
+        print(tables.hardware(results))
+    with Bench(options.cache, options.rounds, options.seconds, options.skip) as bench:
+        if "import" in (options.suites if options.only else names):
+            results.save("import", {"seconds": starting.import_seconds(bench)})
+        for name in names:
+            if (name in SUITES or whole or options.suites) and (
+                cases := chosen(name, options.only)
+            ):
+                print(f"\n## {name} (at {time.perf_counter() - start:.0f} s)\n", flush=True)
+                runner = run_study if name in STUDIES else run_suite
+                sound &= runner(name, cases, bench, results, options.quick)
+    return sound
+
+
+def parse() -> argparse.Namespace:
+    cache = os.environ.get("BENCHMARK_CACHE", DEFAULT_PATH.parent / "bench-cache")
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", help=f"any of {', '.join(NAMES)}; by default, all")
+    add("--only", action="append", default=[], help="just the workloads with this in their name")
+    add("--quick", action="store_true", help="time only ndengine, against the peers' saved times")
+    add("--skip", action="append", default=[], help="leave out a peer: mxnet, torch:compiled, ...")
+    add("--rounds", type=int, default=5)
+    add("--seconds", type=float, default=0.04, help="for each peer in each round")
+    add("--cache", type=Path, default=cache, help="for compiled code; or set BENCHMARK_CACHE")
+    add("--results", type=Path, default=DEFAULT_PATH, help="the JSON file to merge figures into")
+    add("--list", action="store_true", help="show the workloads' names, and stop")
+    add("--summary", action="store_true", help="show the saved figures' summary, and stop")
+    options = parser.parse_args()
+    options.cache = options.cache.resolve()
+    if unknown := set(options.suites) - set(NAMES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    if options.only and not any(chosen(name, options.only) for name in options.suites or NAMES):
+        parser.error("--only matches no workload; --list shows their names")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    if options.list:
+        cases = (x for name in options.suites or SUITES for x in chosen(name, options.only))
+        print(*(case.key for case in cases), sep="\n")
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no peer is left suspended
+    results = Results(options.results)
+    sound = options.summary or run(options, results)
+    for name in SUMMARY:
+        print(f"\n## {name}\n\n{tables.TABLES[name](results)}")
+    sys.exit(None if sound else "A peer failed, or gave other results; see above.")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
-    parser.add_argument("--only", default="", help="run just the workloads with this in their name")
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--rivals-only", action="store_true", help="skip peers that are only shown")
-    arguments = parser.parse_args()
-    for suite_name in arguments.suites or SUITES:
-        run(suite_name, SUITES[suite_name], arguments)
+    main()

@@ -1,93 +1,213 @@
-"""JAX: the whole step under jax.jit, with the weights donated."""
+"""JAX: the whole step under jax.jit, with donated weights, `lax.scan` and channels last."""
 
 import functools
-from types import SimpleNamespace
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import models
 import numpy as np
-from workloads import LEARNING_RATE
+from jax import lax
+from workloads.declaring import Function, Program
+
+from peers.library import SLOTS, Library
 
 # Handing each call to another thread costs more than it gains on a CPU.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+LOSSES = {
+    "cross_entropy": lambda x, y: -jnp.take_along_axis(jax.nn.log_softmax(x), y[:, None], 1)[:, 0],
+    "logistic": lambda x, y: (jax.nn.softplus(x) - x * y).mean(1),
+    "squared": lambda x, y: (x - y) ** 2,
+}
 
 
-def _conv(x: Any, w: Any, b: Any) -> Any:
-    y = jax.lax.conv_general_dilated(
-        x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-    return y if b is None else y + b
+def _depthwise(x: Any, weight: Any, stride: int, padding: int) -> Any:
+    """A sum of shifted images, which XLA runs much faster than a grouped convolution."""
+    x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+    rows, cols = (n - len(weight) + 1 for n in x.shape[1:3])
+    taps = itertools.product(range(len(weight)), repeat=2)
+    return sum(x[:, i : i + rows : stride, j : j + cols : stride] * weight[i, j] for i, j in taps)
 
 
-def _normalised(x: Any, w: Any, b: Any, axes: Any) -> Any:
-    centred = x - x.mean(axes, keepdims=True)
-    return centred * jax.lax.rsqrt((centred**2).mean(axes, keepdims=True) + 1e-5) * w + b
+def _lstm_cell(state: Any, entering: Any, carried: Any) -> Any:
+    i, f, g, o = jnp.split(entering + carried, 4, 1)
+    c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return jax.nn.sigmoid(o) * jnp.tanh(c), c
 
 
-def _lstm(xs: Any, w_in: Any, bias: Any, w_state: Any) -> Any:
-    def cell(state: Any, z: Any) -> Any:
-        i, f, g, o = jnp.split(z + state[0] @ w_state.T, 4, 1)
-        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
-        h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        return (h, c), h
-
-    zeros = jnp.zeros((xs.shape[1], w_state.shape[1]))
-    return jax.lax.scan(cell, (zeros, zeros), xs @ w_in.T + bias)[1]
+def _gru_cell(state: Any, entering: Any, carried: Any) -> Any:
+    (r, z, n), (hr, hz, hn) = jnp.split(entering, 3, 1), jnp.split(carried, 3, 1)
+    keep = jax.nn.sigmoid(z + hz)
+    return ((1 - keep) * jnp.tanh(n + jax.nn.sigmoid(r + hr) * hn) + keep * state[0],)
 
 
-def _causal_attention(*parts: Any) -> Any:
-    return jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in parts), is_causal=True
-    ).swapaxes(1, 2)
+class Jax(Library):
+    """Layers read `parameters`, which holds tracers while a step is traced."""
 
+    xp, convert = jnp, staticmethod(jnp.array)
+    relu, tanh, sigmoid = map(staticmethod, (jax.nn.relu, jnp.tanh, jax.nn.sigmoid))
+    gelu = staticmethod(functools.partial(jax.nn.gelu, approximate=False))
 
-LIB = SimpleNamespace(
-    gelu=functools.partial(jax.nn.gelu, approximate=False),
-    conv=_conv,
-    max_pool=lambda x: x.reshape(len(x), x.shape[1] // 2, 2, -1, 2, x.shape[3]).max((2, 4)),
-    mean_pool=lambda x: x.mean((1, 2)),
-    flatten=lambda x: x.transpose(0, 3, 1, 2).reshape(len(x), -1),
-    batch_norm=functools.partial(_normalised, axes=(0, 1, 2)),
-    layer_norm=functools.partial(_normalised, axes=-1),
-    causal_attention=_causal_attention,
-    lstm=_lstm,
-    linear=lambda x, w, b=None: x @ w.T if b is None else x @ w.T + b,
-    tanh=jnp.tanh,
-    sigmoid=jax.nn.sigmoid,
-    relu=jax.nn.relu,
-)
+    def build(self) -> Function:
+        jax.clear_caches()
+        jax.config.update("jax_enable_x64", self.dtype == "float64")
+        self.orders: list[tuple[int, ...]] = []
+        return super().build()
 
+    def images(self, *shape: int) -> Any:
+        return jnp.moveaxis(self.normal(*shape), 1, -1)
 
-def build(kind: str, variant: str, data: list[Any]) -> Any:
-    if kind.startswith("gemm"):
-        # JAX has no transposed views, so the transposition goes inside the compiled function.
-        flip = kind == "gemm_tn", kind == "gemm_nt"
-        a, b = (jnp.array(x.T if t else x) for x, t in zip(data, flip, strict=True))
-        product = jax.jit(lambda a, b: (a.T if flip[0] else a) @ (b.T if flip[1] else b))
-        return lambda: product(a, b).block_until_ready()
-    x, labels, *weights = map(jnp.array, data)
-    # JAX is quickest with channels last.
-    x = x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
-    weights = [w.transpose(2, 3, 1, 0) if w.ndim == 4 else w for w in weights]
+    def bucketed(self, values: np.ndarray) -> np.ndarray:
+        return np.pad(values, [(0, -len(values) % 16)] + [(0, 0)] * (values.ndim - 1))
 
-    def loss_of(weights: Any, x: Any, labels: Any) -> Any:
-        scores = jax.nn.log_softmax(models.NETWORKS[kind](LIB, x, *weights))
-        return -jnp.take_along_axis(scores, labels[:, None], 1).mean()
+    def _learned(self, weights: list[np.ndarray], outputs_last: bool = True) -> Function:
+        start = len(self.parameters)
+        for w in weights:
+            swap = outputs_last and w.ndim > 1
+            self.orders.append((*range(2, w.ndim), 1, 0) if swap else tuple(range(w.ndim)))
+            self.parameters.append(jnp.array(w.transpose(self.orders[-1])))
+        return lambda: self.parameters[start : start + len(weights)]
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def update(weights: Any, x: Any, labels: Any) -> Any:
-        loss, grads = jax.value_and_grad(loss_of)(weights, x, labels)
-        return [w - LEARNING_RATE * g for w, g in zip(weights, grads, strict=True)], loss
+    def weights(self) -> list[np.ndarray]:
+        pairs = zip(self.parameters, self.orders, strict=True)
+        return [np.array(w).transpose(np.argsort(order)) for w, order in pairs]
 
-    def step() -> Any:
-        nonlocal weights
-        weights, loss = update(weights, x, labels)
-        return loss
+    def make_parameter(self, values: np.ndarray) -> Function:
+        read = self._learned([values], outputs_last=False)
+        return lambda: read()[0]
 
-    return step
+    def _biased(self, product: Function, weights: list[np.ndarray], activation: Any) -> Function:
+        read = self._learned(weights)
 
+        def layer(x: Any) -> Any:
+            weight, *bias = read()
+            return product(x, weight) + bias[0] if bias else product(x, weight)
 
-def fetch(result: Any) -> Any:
-    return np.asarray(result)
+        return self.activated(layer, activation)
+
+    def make_dense(self, weights: list[np.ndarray], activation: str | None) -> Function:
+        def product(x: Any, weight: Any) -> Any:
+            return (x.reshape(-1, len(weight)) @ weight).reshape(*x.shape[:-1], -1)
+
+        return self._biased(product, weights, activation)
+
+    def make_conv(
+        self, weights: list[np.ndarray], activation: Any, stride: int, padding: int, groups: int
+    ) -> Function:
+        def product(x: Any, weight: Any) -> Any:
+            if groups > 1:
+                return _depthwise(x, weight, stride, padding)
+            axes = "HW"[: x.ndim - 2]
+            strides, pads = [stride] * len(axes), [(padding, padding)] * len(axes)
+            layout = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+            return lax.conv_general_dilated(x, weight, strides, pads, dimension_numbers=layout)
+
+        return self._biased(product, weights, activation)
+
+    def make_layer_norm(self, weights: list[np.ndarray], axes: Any = -1) -> Function:
+        read = self._learned(weights)
+
+        def layer(x: Any) -> Any:
+            centred, (gain, shift) = x - x.mean(axes, keepdims=True), read()
+            return centred * lax.rsqrt((centred**2).mean(axes, keepdims=True) + 1e-5) * gain + shift
+
+        return layer
+
+    def make_batch_norm(self, weights: list[np.ndarray]) -> Function:
+        return self.make_layer_norm(weights, (0, 1, 2))
+
+    def make_embedding(self, values: np.ndarray) -> Function:
+        table = self.make_parameter(values)
+        return lambda ids: table()[ids]
+
+    def make_recurrent(self, mode: str, weights: list[np.ndarray]) -> Function:
+        read = self._learned(weights)
+        cell, count = (_lstm_cell, 2) if mode == "lstm" else (_gru_cell, 1)
+
+        def layer(xs: Any) -> Any:
+            entry, carry, entry_bias, carry_bias = read()
+
+            def advance(state: Any, entering: Any) -> Any:
+                state = cell(state, entering, state[0] @ carry + carry_bias)
+                return state, state[0]
+
+            start = (self.zeros(xs.shape[1], len(carry)),) * count
+            return lax.scan(advance, start, xs @ entry + entry_bias)[1]
+
+        return layer
+
+    def max_pool(self, size: int, padding: int = 0, dims: int = 2) -> Function:
+        def windows(x: Any) -> Any:
+            pads = (0, 0), *[(padding, padding)] * dims, (0, 0)
+            shape, strides = (1, *[size] * dims, 1), (1, *[2] * dims, 1)
+            return lax.reduce_window(x, -jnp.inf, lax.max, shape, strides, pads)
+
+        def pairs(x: Any) -> Any:
+            halves = [n // 2 for n in x.shape[1:-1]]
+            x = x[(slice(None), *(slice(2 * n) for n in halves))]
+            x = x.reshape(len(x), *(m for n in halves for m in (n, 2)), -1)
+            return x.max(tuple(range(2, 2 * dims + 1, 2)))
+
+        return pairs if size == 2 else windows  # a reshape has the quicker gradient
+
+    def mean_pool(self, dims: int) -> Function:
+        return lambda x: x.mean(tuple(range(1, 1 + dims)))
+
+    def flatten(self) -> Function:
+        return lambda x: jnp.moveaxis(x, -1, 1).reshape(len(x), -1)
+
+    def loss(self, name: str) -> Function:
+        return LOSSES[name]
+
+    def zeros(self, *shape: int) -> Any:
+        return jnp.zeros(shape, self.dtype)
+
+    def split(self, x: Any, count: int) -> Any:
+        return jnp.split(x, count, -1)
+
+    def scan(self, cell: Function, state: Any, xs: Any) -> Any:
+        return lax.scan(lambda s, x: (cell(s, x), None), state, xs, unroll=self.alternative())[0]
+
+    def attention(self, *parts: Any, causal: bool) -> Any:
+        by_token = (x.swapaxes(1, 2) for x in parts)
+        return jax.nn.dot_product_attention(*by_token, is_causal=causal).swapaxes(1, 2)
+
+    def slope(self, function: Function, x: Any) -> Any:
+        return jax.grad(lambda x: function(x).sum())(x)
+
+    def runner(self, program: Program) -> Function:
+        net = jax.jit(program.net)
+        return lambda *batch: program.use(net, *batch).block_until_ready()
+
+    def trainer(self, program: Program) -> Function:
+        def loss_of(weights: list[Any], batch: Any) -> Any:
+            self.parameters = weights
+            return program.use(program.net, *batch).mean()
+
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def update(weights: list[Any], state: Any, batch: Any) -> Any:
+            loss, grads = jax.value_and_grad(loss_of)(weights, batch)
+            news = [self.updated(*x, state[0]) for x in zip(weights, grads, state[1], strict=True)]
+            return (
+                [new[0] for new in news],
+                (self.ticked(state[0]), [new[1:] for new in news]),
+                loss,
+            )
+
+        slots = range(SLOTS[self.case.optimizer])
+        state = self.clock(), [[jnp.zeros_like(w) for _ in slots] for w in self.parameters]
+
+        def step(*batch: Any) -> Any:
+            nonlocal state
+            self.parameters, state, loss = update(self.parameters, state, batch)
+            return loss
+
+        return step
+
+    def wait(self, result: Any) -> None:
+        jax.block_until_ready((result, self.parameters))
+
+    def fetch(self, array: Any) -> np.ndarray:
+        return np.moveaxis(np.asarray(array), -1, 1) if array.ndim == 4 else np.asarray(array)

@@ -1,31 +1,22 @@
-"""NumPy, and SciPy for sparse products."""
+"""NumPy, and SciPy for softmax and sparse products."""
 
-import functools
 from typing import Any
 
-import models
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
+from workloads.declaring import Function
+
+from peers.library import Library
 
 
-def build(kind: str, variant: str, data: list[Any]) -> Any:
-    if kind in models.EXPRESSIONS:
-        return functools.partial(models.EXPRESSIONS[kind], *data)
-    if kind in models.LARGE_EXPRESSIONS:
-        return functools.partial(models.LARGE_EXPRESSIONS[kind], np, *data)
-    if kind.startswith("gemm"):
-        a, b = models.gemm_operands(kind, *data, lambda x: x)
-        return lambda: a @ b
-    if kind.startswith("csr"):
-        matrix = sparse.csr_array(tuple(data[:3]), shape=(len(data[2]) - 1, int(data[4])))
-        matrix.indices, matrix.indptr = (
-            matrix.indices.astype("int32"),
-            matrix.indptr.astype("int32"),
-        )
-        left = matrix.T if kind == "csr_t" else matrix
-        return lambda: left @ data[3]
-    return None
+class NumPy(Library):
+    xp, tanh, convert = np, np.tanh, staticmethod(np.asarray)
 
+    def softmax(self, x: Any) -> Any:
+        return special.softmax(x, -1)
 
-def fetch(result: Any) -> Any:
-    return result
+    def csr(self, parts: tuple[np.ndarray, ...], shape: tuple[int, int]) -> Any:
+        return sparse.csr_array((parts[0], *(x.astype("int32") for x in parts[1:])), shape)
+
+    def sparse_product(self, matrix: Any, transposed: bool) -> Function:
+        return (matrix.T if transposed else matrix).__matmul__
