@@ -131,7 +131,7 @@ class _Call(Bound):
             for k, n in changed:
                 filled[n][...] = inputs[k]
                 inputs[k] = filled[n]
-            ctx = Context(self, device, is_train, None, buffers[0] if first else None)
+            ctx = Context(self, device, is_train, None, buffers[0] if first else None, xp)
             # The array ops that a kernel calls are its own business: not recorded, and not traced.
             modes = thread.modes
             outer = modes.recording, modes.intercept, modes.training

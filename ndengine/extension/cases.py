@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ndengine.ops.families import Elementwise
 from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.samples import Draw, Sample
 from ndengine.storage import random
+from ndengine.storage.device import current_device
 from ndengine.storage.dtypes import rank
 from ndengine.storage.spec import Spec
 
@@ -31,10 +32,12 @@ class Case:
     dtype: str
     strided: bool = False
     known: bool = False
-    attrs: Attrs = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.attrs = self.op.pack(**self.sample.attrs)
+    @property
+    def attrs(self) -> Attrs:
+        """The attributes. An op that places its result does so on the default device."""
+        placed = {"device": current_device()} if "device" in self.op.attrs else {}
+        return self.op.pack(**placed | self.sample.attrs)
 
     def __str__(self) -> str:
         return f"{self.op.name}-{self.label}-{self.dtype}" + "-strided" * self.strided

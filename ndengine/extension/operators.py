@@ -12,6 +12,7 @@ from ndengine.errors import ArgumentError
 from ndengine.ops.node import Node
 from ndengine.ops.registry import OpContext
 from ndengine.ops.samples import Sample
+from ndengine.storage import gpu
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.sparse import CSR, Sparse
@@ -26,17 +27,18 @@ class Context(OpContext):
 
     def streams(self, count: int) -> list[np.random.Generator]:
         """Independent generators, for the threads of a kernel. Like `rng`, they follow the seed."""
-        return np.random.default_rng(self.rng.integers(2**63, size=2)).spawn(count)
+        return np.random.default_rng(self.rng.integers(0, 2**63, (2,)).tolist()).spawn(count)
 
     @staticmethod
     def allocate(output: Sparse, entries: int) -> Any:
         """Give a sparse output room for so many elements (csr) or rows (row_sparse). Returns it."""
         if not isinstance(output, Sparse):
             raise ArgumentError("only a sparse output is allocated by its kernel.")
-        output.data = np.zeros((entries, *output.data.shape[1:]), output.dtype)
-        output.indices = np.zeros(entries, INT64)
+        xp = gpu.namespace(output.data)
+        output.data = xp.zeros((entries, *output.data.shape[1:]), output.dtype)
+        output.indices = xp.zeros(entries, INT64)
         if isinstance(output, CSR):
-            output.indptr = np.zeros(output.shape[0] + 1, INT64)
+            output.indptr = xp.zeros(output.shape[0] + 1, INT64)
         return output
 
 
@@ -47,7 +49,8 @@ class Operator:
     the state. `__init__` may set any of the class attributes for its instance.
 
     Kernels get C-contiguous NumPy arrays, or the holders in `ndengine.storage.sparse`. `forward`
-    and `backward` serve the CPU; `forward_gpu` and `backward_gpu` are looked up for a GPU.
+    and `backward` serve the CPU; `forward_gpu` and `backward_gpu` serve a GPU, get CuPy's
+    arrays, and run with that device current. `ctx.xp` is the module for either.
     """
 
     #: The names of the inputs, and of those among them that `forward` changes in place.

@@ -14,7 +14,8 @@ from ndengine.graph.shape_inference import Shapes, is_whole
 from ndengine.graph.type_inference import Types
 from ndengine.graph.vertex import Entry
 from ndengine.nd import NDArray as ClassicArray
-from ndengine.ndarray import NDArray, class_for, wrap
+from ndengine.ndarray import NDArray, class_for, expose, wrap
+from ndengine.storage import gpu
 from ndengine.storage.device import Device, cpu
 from ndengine.storage.sparse import Sparse
 from ndengine.storage.spec import Spec
@@ -23,6 +24,9 @@ from ndengine.symbol import load_json
 
 def as_array(buffer: Any, device: Device | None, cls: type[NDArray] = ClassicArray) -> Any:
     """A kernel's input or output as an array that shares its memory, to call array ops on."""
+    if gpu.owner(buffer):
+        expose(array := wrap(cls, buffer, Spec.of(buffer, device)))
+        return array
     if not isinstance(buffer, Sparse):
         return conversion.borrow(cls, buffer, device or cpu())
     spec = Spec(buffer.shape, buffer.dtype, device or cpu(), stype=buffer.stype)

@@ -66,6 +66,7 @@ ctc_alignment = Op(
     kernel=_align,
     infer=lambda x: [Spec(x.shape[1:2], x.dtype), x],
     grad={"x": lambda g, out, x: g[0][:, None] * _final(out[1], x)},
+    gpu_lacks=lambda: "CuPy has no routine for aligning sequences",
     cost=lambda x: 10_000 * x.shape[0] * x.shape[1],
     samples=[
         Sample(

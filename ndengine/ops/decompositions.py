@@ -61,7 +61,9 @@ cholesky = lapack(
 
 
 def _covariance_root(xp: Any, a: Any, *, tolerance: float) -> Any:
-    bound = tolerance * abs(a).max((-2, -1), keepdims=True, initial=0)
+    if not a.size:
+        return a
+    bound = tolerance * abs(a).max((-2, -1), keepdims=True)
     if (abs(a - a.mT) > bound).any():
         raise LinAlgError("the covariance is not symmetric.")
     try:

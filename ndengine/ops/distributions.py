@@ -19,6 +19,7 @@ import numpy as np
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import Composite, broadcast_shapes, composite
+from ndengine.ops.like_numpy import scipy_module
 from ndengine.ops.node import Node
 from ndengine.ops.random import random_bits
 from ndengine.ops.reduction import max_, sum_
@@ -99,8 +100,7 @@ noise = Op(
 
 def _gamma_slope(xp: Any, a: Any, x: Any) -> Any:
     """-(dP/da) / (dP/dx) for the distribution function P, which has no closed derivative in a."""
-    from scipy import special
-
+    special = scipy_module(xp, "special")
     a, x = a.astype(FLOAT64), x.astype(FLOAT64)
     step = 1e-5 * xp.minimum(a, xp.sqrt(a))
     # Differences are taken in the smaller tail, where they do not cancel.

@@ -20,7 +20,7 @@ from ndengine.storage.spec import Spec
 
 
 def _check_rows(xp: Any, indices: Any, *, count: int, out: Any) -> None:
-    if indices.size and not (indices.min() >= 0 and indices.max() < count):
+    if indices.size and not (indices.min() >= 0) & (indices.max() < count):
         bad = indices[~((indices >= 0) & (indices < count))][0]
         raise IndexingError(f"index {bad} is out of range for a table of {count} rows.")
     out.reshape(indices.shape)[...] = indices

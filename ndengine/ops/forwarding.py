@@ -28,6 +28,32 @@ FUNCTIONS = frozenset(
 #: Stands for the next input among the arguments of a call.
 INPUT = "<input>"
 
+#: The functions that CuPy has with NumPy's meaning, and how many arrays each takes first.
+_IN_CUPY = {
+    name: count
+    for count, names in enumerate(
+        (
+            "diag_indices tril_indices triu_indices",
+            "argpartition argwhere bincount flatnonzero frexp histogram unique unravel_index",
+            "digitize intersect1d isin repeat setdiff1d setxor1d union1d",
+        )
+    )
+    for name in names.split()
+}
+_CUPY_KEYWORDS = """assume_unique axis density invert minlength range return_counts return_index
+return_indices return_inverse right weights""".split()
+
+
+def _gpu_lacks(name: str, args: Sequence[Any], keywords: Sequence[Any]) -> str | None:
+    if name not in _IN_CUPY:
+        return (
+            f"CuPy has no `{name}` that does all that NumPy's does" if name in FUNCTIONS else None
+        )
+    named, arrays = dict(keywords), _IN_CUPY[name]
+    words = {x for x in (*args, *named.values()) if isinstance(x, str)} - {INPUT, "C", "F"}
+    fits = tuple(args[:arrays]) == (INPUT,) * arrays and named.keys() <= set(_CUPY_KEYWORDS)
+    return None if fits and not words else f"CuPy's `{name}` does not take these arguments"
+
 
 def _filled_in(template: Any, inputs: Iterator[Any]) -> Any:
     if isinstance(template, tuple):
@@ -68,6 +94,7 @@ numpy_call = Op(
     "numpy_call",
     doc="Call a NumPy function that has no gradient. Each INPUT among its arguments is an operand.",
     kernel=_call,
+    gpu_lacks=_gpu_lacks,
     samples=[
         Sample(integers(0, 5, 9), name="bincount", args=(INPUT,), expect=np.bincount),
         Sample(

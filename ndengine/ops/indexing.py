@@ -24,6 +24,7 @@ from ndengine.ops.creation import (
 )
 from ndengine.ops.elementwise import maximum, minimum, remainder, where
 from ndengine.ops.families import View, broadcast_shapes, composite, no_gradient, normal_axis
+from ndengine.ops.like_numpy import assign, check_indices
 from ndengine.ops.node import Node, placeholder, registry
 from ndengine.ops.reduction import fold_sum, sum_to
 from ndengine.ops.registry import Op
@@ -219,6 +220,8 @@ def _gathered_shape(x: Spec, indices: Sequence[Spec], key: Key) -> Shape:
 
 
 def _gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:
+    if xp is not np:
+        check_indices(xp, x, thaw(key, indices))
     if key[-1] == ARRAY and key.count(_ALL) == len(key) - 1 and x.flags.c_contiguous:
         return x.take(indices[0], len(key) - 1)  # about twice as quick as indexing
     return x[thaw(key, indices)]
@@ -264,7 +267,8 @@ def _scatter_add(xp: Any, x: Any, value: Any, *indices: Any, key: Key, out: Any)
         out[...] = total
         return
     where = thaw(key, indices)
-    if xp.size(value) >= max(256, out.size // 8):
+    check_indices(xp, out, where)
+    if getattr(value, "size", 1) >= max(256, out.size // 8):
         # `add.at` is about ten times quicker with one flat index, which costs a pass over `out`.
         places = _gather(xp, xp.arange(out.size).reshape(out.shape), *indices, key=key)
         out, where = out.reshape(-1), places.ravel()
@@ -311,7 +315,7 @@ def _assigned(x: Any, value: Any, where: Any) -> Any:
 scatter: Op = Op(
     "scatter",
     doc="A copy of x with a value of the same dtype written at the chosen elements.",
-    kernel=lambda xp, x, value, *indices, key, out: out.__setitem__(thaw(key, indices), value),
+    kernel=lambda xp, x, value, *indices, key, out: assign(xp, out, thaw(key, indices), value),
     infer=_scattered_spec,
     overwrites=True,
     grad=_scatter_grad,

@@ -14,6 +14,7 @@ from ndengine.errors import ArgumentError, LinAlgError, ShapeError
 from ndengine.ops.arrangement import moveaxis
 from ndengine.ops.creation import broadcast_to
 from ndengine.ops.families import broadcast_shapes, composite, normal_axes
+from ndengine.ops.like_numpy import scipy_module
 from ndengine.ops.matrices import (
     as_column,
     as_matrix,
@@ -103,12 +104,17 @@ def _substitute(xp: Any, a: Any, b: Any, *, lower: bool) -> Any:
         # NumPy loops over a stack in C, and its LU leaves an upper triangle as it is.
         turn = (..., slice(None, None, -1 if lower else 1), slice(None))
         return xp.linalg.solve(xp.triu(a[turn][..., turn[1]]), b[turn])[turn]
-    from scipy import linalg
-
+    if not a.diagonal(0, -2, -1).all():
+        raise LinAlgError("Singular matrix")
     limit_blas()
-    solver = functools.partial(linalg.solve_triangular, lower=lower, check_finite=False)
-    kinds = [xp.result_type(a, b)]
-    return xp.vectorize(solver, kinds, signature="(n,n),(n,k)->(n,k)")(a, b)
+    solver, stack = scipy_module(xp, "linalg"), broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    result = xp.empty(stack + b.shape[-2:], xp.result_type(a, b))
+    a, b = (
+        xp.broadcast_to(x.astype(result.dtype, copy=False), stack + x.shape[-2:]) for x in (a, b)
+    )
+    for k in np.ndindex(stack):
+        result[k] = solver.solve_triangular(a[k], b[k], lower=lower, check_finite=False)
+    return result
 
 
 def _substitute_grad(g: Node, a: Node, out: Node, lower: bool) -> list[Node]:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.ops.creation import positions
 from ndengine.ops.elementwise import where
@@ -89,8 +91,8 @@ def uniform(
 def _standard_normal(
     xp: Any, seed: Any, scale: Any, *, shape: Shape, dtype: DType, ctx: OpContext, out: Any
 ) -> None:
-    if xp.count_nonzero(scale < 0):
-        raise ArgumentError(f"the scale cannot be negative, got {xp.min(scale)}.")
+    if np.count_nonzero(scale < 0):
+        raise ArgumentError(f"the scale cannot be negative, got {np.min(scale)}.")
     ctx.rng.standard_normal(dtype=dtype, out=out)
 
 

@@ -30,8 +30,8 @@ from ndengine import settings
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, MXNetError, TraceError, blame
 from ndengine.ops.node import Node, registry
-from ndengine.ops.on_gpu import gpu_kernel
-from ndengine.storage import pool, random
+from ndengine.ops.on_gpu import gpu_kernel, host_kernel
+from ndengine.storage import gpu_random, pool, random
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.sparse import Sparse
@@ -86,6 +86,8 @@ class OpContext:
     is_train: bool
     state: Any = None
     seed: pool.Array | None = None
+    #: NumPy, or on a GPU, CuPy.
+    xp: Any = np
 
     def _check(self, resource: Resource) -> None:
         if resource not in self.op.resources:
@@ -94,14 +96,16 @@ class OpContext:
     def temp_space(self, shape: Shape, dtype: DType) -> pool.Array:
         """Uninitialised memory that returns to the pool when the kernel lets go of it."""
         self._check(Resource.kTempSpace)
-        return pool.empty(shape, np.dtype(dtype))
+        return (pool if self.xp is np else self.xp).empty(shape, np.dtype(dtype))
 
     @functools.cached_property
-    def rng(self) -> np.random.Generator:
-        """A generator for this call alone."""
+    def rng(self) -> Any:
+        """A generator for this call alone: NumPy's, or one like it that draws on the GPU."""
         self._check(Resource.kRandom)
         assert self.seed is not None
-        return random.generator(self.seed)
+        return (
+            random.generator(self.seed) if self.xp is np else gpu_random.Generator(int(self.seed))
+        )
 
 
 class Inferred(NamedTuple):
@@ -151,6 +155,8 @@ class Op:
         cuda: Gives launches for a GPU; see `ndengine.codegen.cuda.tiling`. A function that builds
             its steps with an argument `copy` can serve as both.
         cuda_if: Says whether `cuda` can handle these specs.
+        gpu_lacks: Gives the reason, if there is one, why the kernel cannot run on CuPy. It then
+            runs on the host, with a warning.
         takes_epilogue: `native` can apply the elementwise ops that follow while its tile is hot.
         any_strides: `native` needs no particular strides, even those in its inputs' specs.
         reuses: Inputs that `native` can prepare once, in `shared`, when several calls use them.
@@ -180,6 +186,7 @@ class Op:
     native_if: Function | None = None
     cuda: Function | None = None
     cuda_if: Function | None = None
+    gpu_lacks: Function | None = None
     takes_epilogue: bool = False
     any_strides: bool = False
     reuses: Sequence[int] = ()
@@ -359,6 +366,8 @@ class Op:
         They are NumPy's, unless it runs `on` a GPU.
         """
         if on is not None and on.is_gpu:
+            if self.gpu_lacks and (lack := call_by_name(self.gpu_lacks, self.scope(specs, attrs))):
+                return host_kernel(self, lack, on, self._bound(specs, attrs, np))
             return gpu_kernel(self, specs, on, functools.partial(self._bound, specs, attrs))
         return self._bound(specs, attrs, np)
 
@@ -376,9 +385,8 @@ class Op:
         device, scope = self.device_of(specs, attrs), self.scope(specs, attrs)
 
         def with_context(*buffers: Any, **out: Any) -> Any:
-            ctx = OpContext(
-                self, device, bool(scope.get("train")), seed=buffers[0] if self.random else None
-            )
+            seed = buffers[0] if self.random else None
+            ctx = OpContext(self, device, bool(scope.get("train")), seed=seed, xp=xp)
             if self.create_state is None:
                 return bound(*buffers, ctx=ctx, **out)
             state = np.empty((), object)

@@ -27,14 +27,15 @@ def _top_positions(xp: Any, x: Any, *, k: int, largest: bool) -> Any:
     if k == 1:
         return key.argmin(-1, keepdims=True)
     if not k or x.shape[-1] < _SELECT_FROM * k:
-        return key.argsort(-1, stable=True)[..., :k]
+        return key.argsort(-1, kind="stable")[..., :k]
     worst = xp.partition(key, k - 1)[..., k - 1 : k]
     chosen = key <= worst
     if xp.count_nonzero(chosen) > worst.size * k:  # of those tied for last place, the first get in
         better, tied = key < worst, key == worst
         chosen = better | (tied & (tied.cumsum(-1) <= k - better.sum(-1, keepdims=True)))
     found = (xp.flatnonzero(chosen) % x.shape[-1]).reshape(*x.shape[:-1], k)
-    return xp.take_along_axis(found, xp.take_along_axis(key, found, -1).argsort(stable=True), -1)
+    order = xp.take_along_axis(key, found, -1).argsort(kind="stable")
+    return xp.take_along_axis(found, order, -1)
 
 
 def _top_spec(x: Spec, k: int) -> Spec:
@@ -65,7 +66,7 @@ top_positions = Op(
 
 
 def _require(xp: Any, condition: Any, *, message: str) -> Any:
-    if not xp.all(condition):
+    if not np.all(condition):
         raise ArgumentError(message)
     return xp.array(True)
 

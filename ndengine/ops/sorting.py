@@ -40,8 +40,9 @@ def _stable_order(xp: Any, x: Any, axis: int) -> Any:
         return x.argsort(axis, kind="stable")
     # NumPy's vector sort is not stable, but several times quicker. So each element becomes an
     # integer that sorts as it does, with its position in the low bits to break ties.
-    x = xp.add(x.swapaxes(axis, -1), 0, order="C")  # which makes -0.0 equal to 0.0
-    x[x != x] = xp.nan
+    x = x.swapaxes(axis, -1)
+    x = xp.add(x, 0, out=xp.empty(x.shape, x.dtype))  # which makes -0.0 equal to 0.0
+    xp.copyto(x, xp.nan, where=x != x)
     bits = x.view(dtypes.INT32)
     bits ^= (bits >> 31) & 0x7FFFFFFF
     keys = xp.left_shift(bits, 32, dtype=INT64)
@@ -57,7 +58,7 @@ def _argsort(xp: Any, x: Any, *, axis: int | None = -1, descending: bool = False
         return xp.ascontiguousarray(_stable_order(xp, x, axis))
     # Sorting the reversed line keeps equal elements in their order once it is turned back.
     order = xp.flip(_stable_order(xp, xp.flip(x, axis), axis), axis)
-    return xp.subtract(x.shape[axis] - 1, order, order="C")
+    return xp.subtract(x.shape[axis] - 1, order, out=xp.empty(x.shape, INT64))
 
 
 argsort = Op(

@@ -12,7 +12,7 @@ from ndengine.nd.ndarray import NDArray
 from ndengine.ndarray import CLASS_FOR_STORAGE
 from ndengine.ops import indexing
 from ndengine.ops.sparse.storage import retain
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, gpu
 from ndengine.storage.pool import Array
 from ndengine.storage.sparse import Sparse
 from ndengine.writes import clear
@@ -28,7 +28,8 @@ class BaseSparseNDArray(NDArray):
         return self._data
 
     def _component(self, name: str) -> NDArray:
-        return conversion.from_data(NDArray, getattr(self._buffer(), name), None, self.device)
+        values = gpu.to_host(getattr(self._buffer(), name))
+        return conversion.from_data(NDArray, values, None, self.device)
 
     @property
     def data(self) -> NDArray:
@@ -49,7 +50,7 @@ class BaseSparseNDArray(NDArray):
 
     def asnumpy(self) -> Array:
         """The values as a dense NumPy array."""
-        return self._buffer().toarray()
+        return self._buffer().on_host().toarray()
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number."""
@@ -90,7 +91,7 @@ class BaseSparseNDArray(NDArray):
             invoke_into(indexing.overwrite, (self, value), (), self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        buffer: Sparse = self._buffer()
+        buffer: Sparse = self._buffer().on_host()
         fields = (buffer.data, buffer.indices, *([buffer.indptr] if self.stype == "csr" else []))  # type: ignore[attr-defined]
         return conversion.from_components, (self.stype, fields, self.shape, self.dtype, self.device)
 
@@ -112,7 +113,7 @@ class CSRNDArray(BaseSparseNDArray):
         """A copy as a `scipy.sparse.csr_matrix`. 16-bit floats are widened, as SciPy has none."""
         from scipy import sparse
 
-        x = self._buffer().validate().astype(dtypes.widened(self.dtype))
+        x = self._buffer().on_host().validate().astype(dtypes.widened(self.dtype))
         return sparse.csr_matrix((x.data, x.indices, x.indptr), self.shape, copy=True)
 
 

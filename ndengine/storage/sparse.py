@@ -5,26 +5,45 @@ index arrays freely, because nothing changes those in place. Each owns its `data
 
 A holder that kernels made is well formed: its indices are in range, sorted and distinct. One that a
 user put together is not trusted until `validate` has passed, which every reader calls first.
+
+Its arrays are all NumPy's, or all CuPy's. Kernels run within their device; the methods that others
+call too (`validate`, `toarray`, `copy` and `to`) enter it themselves.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
 from ndengine.errors import ArgumentError
-from ndengine.storage import pool
+from ndengine.storage import gpu, pool
+from ndengine.storage.device import Device, cpu
 from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.pool import Array
 from ndengine.storage.spec import Shape, Spec
 
-_NO_INDICES = np.zeros(0, INT64)
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-_contiguous = functools.partial(np.asarray, order="C")
+def _xp(array: Any) -> Any:
+    return np if type(array) is np.ndarray else gpu.namespace(array)
+
+
+def _contiguous(array: Any) -> Any:
+    return _xp(array).asarray(array, order="C")
+
+
+def _on_its_device(method: Method) -> Method:
+    @functools.wraps(method)
+    def run(self: Sparse, *args: Any) -> Any:
+        owner = gpu.owner(self.data)
+        return (method if owner is None else owner.within(method))(self, *args)
+
+    return cast(Method, run)
 
 
 def _first(flags: Array) -> int | None:
@@ -55,14 +74,14 @@ class Sparse:
     def from_dense(cls, dense: Array) -> Self:
         """The entries of a dense array that are not all zero."""
         entries = dense.reshape(cls.entries_shape(dense.shape))
-        keys = np.flatnonzero(_any_by_entry(entries))
+        keys = _xp(dense).flatnonzero(_any_by_entry(entries))
         return cls.from_keys(keys, entries[keys], dense.shape)
 
     @classmethod
-    def zeros(cls, shape: Shape, dtype: DType) -> Self:
+    def zeros(cls, shape: Shape, dtype: DType, xp: Any = np) -> Self:
         """An array with no entries."""
         return cls.from_keys(
-            _NO_INDICES, np.zeros((0, *cls.entries_shape(shape)[1:]), dtype), shape
+            xp.zeros(0, INT64), xp.zeros((0, *cls.entries_shape(shape)[1:]), dtype), shape
         )
 
     @staticmethod
@@ -85,7 +104,7 @@ class Sparse:
     def validate(self, full: bool = True) -> Self:
         """Raise unless the array is well formed."""
         if not self.trusted:
-            if problem := self.problem(full):
+            if problem := _on_its_device(type(self).problem)(self, full):
                 raise ArgumentError(
                     f"this {self.stype} array of shape {self.shape} is malformed: {problem}."
                 )
@@ -97,6 +116,23 @@ class Sparse:
         twin = object.__new__(type(self))
         twin.__dict__ = {k: v for k, v in vars(self).items() if k != "transposed"} | {"data": data}
         return twin
+
+    @_on_its_device
+    def copy(self) -> Self:
+        """A holder with its own copy of the values."""
+        return self.with_data(self.data.copy())
+
+    def to(self, device: Device) -> Self:
+        """A copy on a device."""
+        twin = self.with_data(device.put(self.data))
+        if device.is_gpu or gpu.owner(self.data):
+            for name in vars(self).keys() & {"indices", "indptr"}:
+                setattr(twin, name, device.put(getattr(self, name)))
+        return twin
+
+    def on_host(self) -> Self:
+        """The array with NumPy's buffers; itself, if it has them."""
+        return self.to(cpu()) if gpu.owner(self.data) else self
 
     def astype(self, dtype: DType) -> Self:
         """The values in another dtype; the array itself, if it has that one."""
@@ -111,18 +147,19 @@ class Sparse:
 
     def at_keys(self, keys: Array) -> Array:
         """The entries with these keys, as a dense array. Those not stored are zero."""
-        mine = self.keys()
-        places = np.searchsorted(mine, keys).clip(max=max(0, len(mine) - 1))
-        found = mine[places] == keys if len(mine) else np.zeros(len(keys), bool)
-        result = np.zeros((len(keys), *self.data.shape[1:]), self.dtype)
+        xp, mine = _xp(keys), self.keys()
+        places = mine.searchsorted(keys).clip(max=max(0, len(mine) - 1))
+        found = mine[places] == keys if len(mine) else xp.zeros(len(keys), bool)
+        result = xp.zeros((len(keys), *self.data.shape[1:]), self.dtype)
         result[found] = self.data[places[found]]
         return result
 
+    @_on_its_device
     def toarray(self) -> Array:
         """A dense copy."""
         self.validate()
         pool.check_fits(Spec(self.shape, self.dtype).nbytes, f"a dense copy of shape {self.shape}")
-        dense = np.zeros(self.shape, self.dtype)
+        dense = _xp(self.data).zeros(self.shape, self.dtype)
         dense[self.places()] = self.data
         return dense
 
@@ -131,7 +168,7 @@ class Sparse:
         self.__dict__ = other.__dict__
 
     def __setitem__(self, everything: Any, other: Self) -> None:
-        self.take_over(other.with_data(other.data.copy()))
+        self.take_over(other.copy())
 
 
 def _any_by_entry(entries: Array) -> Array:
@@ -203,7 +240,8 @@ class CSR(Sparse):
 
     @classmethod
     def from_keys(cls, keys: Array, data: Array, shape: Shape) -> Self:
-        indptr = np.searchsorted(keys, np.arange(shape[0] + 1) * shape[1]).astype(INT64, copy=False)
+        starts = _xp(keys).arange(shape[0] + 1) * shape[1]
+        indptr = keys.searchsorted(starts).astype(INT64, copy=False)
         return cls(data, keys % max(1, shape[1]), indptr, shape)
 
     @classmethod
@@ -221,7 +259,7 @@ class CSR(Sparse):
 
     def rows(self) -> Array:
         """The row of each entry."""
-        return np.repeat(np.arange(self.shape[0]), np.diff(self.indptr))
+        return _xp(self.data).arange(self.shape[0]).repeat(self.indptr[1:] - self.indptr[:-1])
 
     def keys(self) -> Array:
         return self.rows() * self.shape[1] + self.indices
@@ -233,8 +271,8 @@ class CSR(Sparse):
         """The matrix of some rows, which are in range."""
         starts = self.indptr[rows]
         counts = self.indptr[rows + 1] - starts
-        indptr = np.concatenate([[0], np.cumsum(counts)]).astype(INT64, copy=False)
-        chosen = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], counts)
+        indptr = running_counts(counts)
+        chosen = _xp(rows).arange(int(indptr[-1])) + (starts - indptr[:-1]).repeat(counts)
         return CSR(self.data[chosen], self.indices[chosen], indptr, (len(rows), self.shape[1]))
 
     @functools.cached_property
@@ -261,19 +299,26 @@ class CSR(Sparse):
         return found and f"{found[1]}, in row {np.searchsorted(indptr, found[0], 'right') - 1}"
 
 
+def running_counts(counts: Array) -> Array:
+    """Zero, and then the running sum."""
+    sums = _xp(counts).zeros(len(counts) + 1, INT64)
+    counts.cumsum(out=sums[1:])
+    return sums
+
+
 def group_by(labels: Array, limit: int) -> tuple[Array, Array, Array]:
     """A stable order that sorts labels below `limit`, the distinct labels, and their starts."""
-    bits = len(labels).bit_length()
+    xp, bits = _xp(labels), len(labels).bit_length()
     if limit.bit_length() + bits < 63:  # sorting plain integers is several times quicker
-        packed = labels << bits | np.arange(len(labels))
+        packed = labels << bits | xp.arange(len(labels))
         packed.sort()
         order, labels = packed & (1 << bits) - 1, packed >> bits
     else:
-        order = np.argsort(labels, kind="stable")
+        order = labels.argsort(kind="stable")
         labels = labels[order]
-    edges = np.ones(len(labels) + 1, bool)
-    np.not_equal(labels[1:], labels[:-1], out=edges[1:-1])
-    starts = np.flatnonzero(edges)
+    edges = xp.ones(len(labels) + 1, bool)
+    xp.not_equal(labels[1:], labels[:-1], out=edges[1:-1])
+    starts = xp.flatnonzero(edges)
     return order, labels[starts[:-1]], starts
 
 
@@ -283,5 +328,8 @@ KINDS: dict[str, type[Sparse]] = {kind.stype: kind for kind in (CSR, RowSparse)}
 def allocator(spec: Spec) -> Any:
     """A function that returns a new buffer of any storage type. A sparse one is still empty."""
     if spec.stype == "default":
-        return (spec.device or pool).allocator(spec.shape, spec.dtype)
-    return functools.partial(KINDS[spec.stype].zeros, spec.shape, spec.dtype)
+        is_state = spec.dtype.kind == "O"  # a Python object, which stays on the host
+        return (pool if is_state else spec.device or pool).allocator(spec.shape, spec.dtype)
+    device = spec.device or cpu()
+    make = functools.partial(KINDS[spec.stype].zeros, spec.shape, spec.dtype, device.xp)
+    return device.gpu.within(make) if device.is_gpu else make

@@ -12,7 +12,7 @@ import ndengine as mx
 from ndengine.codegen.cuda import blas, launches
 from ndengine.storage import gpu
 
-from . import arrays, cublas
+from . import cublas, modules
 
 
 def _forget():
@@ -25,13 +25,15 @@ def _forget():
 
 @contextlib.contextmanager
 def installed():
-    real = sys.modules.get("cupy"), blas._library
-    sys.modules["cupy"], blas._library = arrays.module, lambda: cublas
+    real, library = {n: sys.modules[n] for n in modules.by_name if n in sys.modules}, blas._library
+    sys.modules.update(modules.by_name)
+    blas._library = lambda: cublas
     _forget()
     try:
         yield
     finally:
-        sys.modules["cupy"], blas._library = real
-        if real[0] is None:
-            del sys.modules["cupy"]
+        for name in modules.by_name:
+            sys.modules.pop(name, None)
+        sys.modules.update(real)
+        blas._library = library
         _forget()

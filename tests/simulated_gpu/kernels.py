@@ -11,6 +11,7 @@ from ndengine import settings
 
 _FUNCTIONS = (
     "sqrt fabs floor ceil trunc rint sin cos tan exp expm1 log log1p tanh erf pow copysign fma"
+    " atan2 exp2 log10 cbrt fmod hypot"
 )
 
 _HEADER = """

@@ -14,7 +14,7 @@ from ndengine.ops.families import Elementwise
 from ndengine.ops.node import registry
 from ndengine.ops.registry import Op
 from ndengine.ops.sparse.storage import checked_rows, is_sparse
-from ndengine.storage.sparse import CSR, RowSparse, Sparse
+from ndengine.storage.sparse import CSR, RowSparse, Sparse, running_counts
 from ndengine.storage.spec import SCALARS, Spec
 
 _ALL = (None, None, None)
@@ -31,13 +31,13 @@ def _serves(op: Op, infer_storage: Callable[..., Any]) -> Callable[[Any], Any]:
 # Elementwise ops
 
 
-def _apply(op: Elementwise, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
-    """The dense kernel, on NumPy arrays and Python scalars."""
+def _apply(xp: Any, op: Elementwise, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    """The dense kernel, on arrays and Python scalars."""
     specs = tuple(SCALARS.get(type(x)) or Spec(x.shape, x.dtype) for x in values)
     packed = op.pack(**attrs)
     (spec,) = op._infer(specs, packed).specs
-    operands = [np.asarray(x, dtype) for x, dtype in zip(values, op.dtypes(specs)[0], strict=True)]
-    kernel, out = op.reference(specs, packed), np.empty(spec.shape, spec.dtype)
+    operands = [xp.asarray(x, dtype) for x, dtype in zip(values, op.dtypes(specs)[0], strict=True)]
+    kernel, out = op._bound(specs, packed, xp), xp.empty(spec.shape, spec.dtype)
     if op.takes_out:
         kernel(*operands, out=out)
     else:
@@ -45,10 +45,10 @@ def _apply(op: Elementwise, values: Sequence[Any], attrs: dict[str, Any]) -> Any
     return out
 
 
-def _at_zero(op: Elementwise, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
+def _at_zero(xp: Any, op: Elementwise, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
     """What the op gives wherever its sparse operands have no entry."""
     return _apply(
-        op, [np.zeros((), x.dtype) if isinstance(x, Sparse) else x for x in values], attrs
+        xp, op, [xp.zeros((), x.dtype) if isinstance(x, Sparse) else x for x in values], attrs
     )
 
 
@@ -63,7 +63,9 @@ def _elementwise_storage(
     if len(others) + 1 == len(specs) and all(spec.stype == first.stype for spec in others):
         try:
             with np.errstate(all="ignore"):
-                stays = not _apply(op, [np.zeros((), spec.dtype) for spec in specs], attrs).any()
+                stays = not _apply(
+                    np, op, [np.zeros((), spec.dtype) for spec in specs], attrs
+                ).any()
         except (MXNetError, ValueError, TypeError):
             stays = False  # the dense op will say what is wrong
         return [first.stype] if stays else None
@@ -84,20 +86,20 @@ def _elementwise_kernel(op: Elementwise, xp: Any, *values: Any, **attrs: Any) ->
     ]
     stays_sparse = _elementwise_storage(op, specs, attrs) != ["default"]
     # An infinity or a zero divisor fills the places that have no entry.
-    if not stays_sparse or _at_zero(op, values, attrs).any():
-        dense = _apply(op, [x.toarray() if isinstance(x, Sparse) else x for x in values], attrs)
+    if not stays_sparse or _at_zero(xp, op, values, attrs).any():
+        dense = _apply(xp, op, [x.toarray() if isinstance(x, Sparse) else x for x in values], attrs)
         return first.from_dense(dense) if stays_sparse else dense
     if others:
-        keys = functools.reduce(np.union1d, (x.keys() for x in values))
-        data = _apply(op, [x.at_keys(keys) for x in values], attrs)
+        keys = functools.reduce(xp.union1d, (x.keys() for x in values))
+        data = _apply(xp, op, [x.at_keys(keys) for x in values], attrs)
         return first.from_keys(keys, data, first.shape).pruned()
 
     def at_entries(x: Any) -> Any:
         if x is first:
             return first.data
-        return np.broadcast_to(x, first.shape)[first.places()] if np.ndim(x) else x
+        return xp.broadcast_to(x, first.shape)[first.places()] if getattr(x, "ndim", 0) else x
 
-    return first.with_data(_apply(op, list(map(at_entries, values)), attrs))
+    return first.with_data(_apply(xp, op, list(map(at_entries, values)), attrs))
 
 
 def enrol(op: Elementwise) -> None:
@@ -110,25 +112,27 @@ for _op in registry.values():
     if isinstance(_op, Elementwise):
         enrol(_op)
 
+elementwise.to_device.kernel_ex = lambda xp, x, *, device: x.to(device)
+
 
 # Reductions, slices and joins
 
 
 @_serves(reduction.fold_sum, lambda: ["default"])
 def _sum(xp: Any, x: Sparse, *, axes: tuple[int, ...]) -> Any:
-    result = np.zeros([1 if k in axes else n for k, n in enumerate(x.shape)], x.dtype)
+    result = xp.zeros([1 if k in axes else n for k, n in enumerate(x.shape)], x.dtype)
     if len(axes) == len(x.shape) or (isinstance(x, RowSparse) and 0 in axes):
-        result[...] = np.add.reduce(
+        result[...] = xp.add.reduce(
             x.data, None if len(axes) == len(x.shape) else axes, x.dtype, keepdims=True
         )
     elif isinstance(x, RowSparse):
-        result[x.indices] = np.add.reduce(x.data, axes, x.dtype, keepdims=True)
+        result[x.indices] = xp.add.reduce(x.data, axes, x.dtype, keepdims=True)
     else:
         wide = result.astype(
             np.promote_types(x.dtype, "float64") if x.dtype.kind in "fc" else x.dtype
         )
         places: Any = tuple(0 if k in axes else p for k, p in enumerate(x.places()))
-        np.add.at(wide, places, x.data)
+        xp.add.at(wide, places, x.data)
         result[...] = wide
     return result
 
@@ -145,14 +149,15 @@ def _block(xp: Any, x: CSR, *, key: Any) -> CSR:
     )
     if rows.step == 1 and rows:
         indptr = x.indptr[rows.start : rows.stop + 1]
-        data, indices = (part[indptr[0] : indptr[-1]].copy() for part in (x.data, x.indices))
-        x = CSR(data, indices, indptr - indptr[0], (len(rows), x.shape[1]))
+        start, stop = int(indptr[0]), int(indptr[-1])
+        data, indices = (part[start:stop].copy() for part in (x.data, x.indices))
+        x = CSR(data, indices, indptr - start, (len(rows), x.shape[1]))
     else:
-        x = x.take_rows(np.arange(rows.start, rows.stop, rows.step))
+        x = x.take_rows(xp.arange(rows.start, rows.stop, rows.step))
     if len(cols) == x.shape[1]:
         return x
     kept = (x.indices >= cols.start) & (x.indices < cols.stop)
-    indptr = np.concatenate([[0], np.cumsum(kept)])[x.indptr]
+    indptr = running_counts(kept)[x.indptr]
     return CSR(x.data[kept], x.indices[kept] - cols.start, indptr, (len(rows), len(cols)))
 
 
@@ -178,6 +183,6 @@ def _look_up(xp: Any, table: RowSparse, rows: Any) -> Any:
 @_serves(shape.join, lambda parts, axis: parts[:1] if axis == 0 and len(set(parts)) == 1 else None)
 def _join(xp: Any, *parts: Sparse, axis: int) -> Sparse:
     starts = np.cumsum([0, *(x.entries_shape(x.shape)[0] for x in parts)])
-    keys = np.concatenate([x.keys() + start for x, start in zip(parts, starts, strict=False)])
+    keys = xp.concatenate([x.keys() + start for x, start in zip(parts, starts, strict=False)])
     whole = sum(x.shape[0] for x in parts), *parts[0].shape[1:]
-    return parts[0].from_keys(keys, np.concatenate([x.data for x in parts]), whole)
+    return parts[0].from_keys(keys, xp.concatenate([x.data for x in parts]), whole)

@@ -15,6 +15,7 @@ from ndengine import settings
 from ndengine.codegen import segments
 from ndengine.codegen.target import host
 from ndengine.ops.families import common_dtype
+from ndengine.ops.like_numpy import scipy_module
 from ndengine.ops.node import Node, registry
 from ndengine.ops.registry import Op
 from ndengine.ops.sparse.storage import is_sparse, with_storage
@@ -40,16 +41,18 @@ def _prepared(rows: int, tail: Shape, dtype: DType, magnitude: int) -> tuple[Any
 settings.on_change.append(_prepared.cache_clear)
 
 
-def weighted_rows(matrix: CSR, table: Any) -> Any:
+def weighted_rows(xp: Any, matrix: CSR, table: Any) -> Any:
     """`matrix @ table` as a dense array. Both have one dtype."""
     if isinstance(table, RowSparse):
         if len(table.indices) < table.shape[0]:  # look up just the rows that are needed
-            rows, places = np.unique(matrix.indices, return_inverse=True)
+            rows, places = xp.unique(matrix.indices, return_inverse=True)
             shape = matrix.shape[0], len(rows)
             return weighted_rows(
-                CSR(matrix.data, places, matrix.indptr, shape), table.at_keys(rows)
+                xp, CSR(matrix.data, places, matrix.indptr, shape), table.at_keys(rows)
             )
         table = table.data
+    if xp is not np:
+        return _product_on_gpu(xp, matrix, table)
     entries = matrix.data.size
     allocate, kernel, sizes = _prepared(
         matrix.shape[0], table.shape[1:], table.dtype, entries.bit_length()
@@ -58,10 +61,26 @@ def weighted_rows(matrix: CSR, table: Any) -> Any:
     if kernel:
         kernel(sizes, matrix.indptr, matrix.indices, matrix.data, np.ascontiguousarray(table), out)
     else:
-        out[...] = 0
-        weights = matrix.data.reshape(-1, *[1] * (table.ndim - 1))
-        np.add.at(out, matrix.rows(), weights * table[matrix.indices])
+        _add_up(np, matrix, table, out)
     return out
+
+
+def _add_up(xp: Any, matrix: CSR, table: Any, out: Any) -> Any:
+    out[...] = 0
+    weights = matrix.data.reshape(-1, *[1] * (table.ndim - 1))
+    xp.add.at(out, matrix.rows(), weights * table[matrix.indices])
+    return out
+
+
+def _product_on_gpu(xp: Any, matrix: CSR, table: Any) -> Any:
+    """Through cuSPARSE, which takes neither integers nor empty operands."""
+    if table.dtype.char not in "fdFD" or not matrix.data.size or not table.size:
+        return _add_up(
+            xp, matrix, table, xp.empty((matrix.shape[0], *table.shape[1:]), table.dtype)
+        )
+    arrays = matrix.data, matrix.indices, matrix.indptr
+    product = scipy_module(xp, "sparse").csr_matrix(arrays, shape=matrix.shape) @ table
+    return xp.ascontiguousarray(product)
 
 
 def _scattered(a: CSR, b: Any, sizes: Any) -> RowSparse:
@@ -86,7 +105,7 @@ def _transposed_times(xp: Any, a: CSR, b: Any) -> RowSparse:
         if generated:
             return _scattered(a, b, sizes)
     columns, transposed = a.transposed
-    return RowSparse(weighted_rows(transposed, b), columns, shape)
+    return RowSparse(weighted_rows(xp, transposed, b), columns, shape)
 
 
 def _outer(left: Node, right: Node) -> Node:
@@ -99,7 +118,7 @@ def _outer(left: Node, right: Node) -> Node:
 csr_times: Op = Op(
     "csr_times",
     kernel=lambda xp, a, b: a @ b,
-    kernel_ex=lambda xp, a, b: weighted_rows(a, b),
+    kernel_ex=lambda xp, a, b: weighted_rows(xp, a, b),
     infer=lambda a, b: Spec((a.shape[0], *b.shape[1:]), b.dtype),
     infer_storage=lambda a, b: ["default"] if a == "csr" != b else None,
     grad={"a": lambda g, b: _outer(g, b), "b": lambda g, a: csr_transposed_times(a, g)},
@@ -136,8 +155,8 @@ def sparse_product(a: Node, b: Node, transpose_a: bool = False, transpose_b: boo
 
 def _rows_gradient(xp: Any, values: Any, rows: Any, *, count: int) -> RowSparse:
     order, distinct, starts = group_by(rows, count)
-    summing = CSR(np.ones(len(rows), values.dtype), order, starts, (len(distinct), len(rows)))
-    return RowSparse(weighted_rows(summing, values), distinct, (count, values.shape[1]))
+    summing = CSR(xp.ones(len(rows), values.dtype), order, starts, (len(distinct), len(rows)))
+    return RowSparse(weighted_rows(xp, summing, values), distinct, (count, values.shape[1]))
 
 
 #: The transpose of `take_rows`, with a row-sparse result: add each row of values to its row.

@@ -31,16 +31,16 @@ def sparse_spec(shape: Shape, dtype: DType, stype: str) -> Spec:
 
 def _convert(xp: Any, x: Any, *, stype: str) -> Any:
     if not isinstance(x, Sparse):
-        return x if stype == "default" else KINDS[stype].from_dense(np.asarray(x))
+        return x if stype == "default" else KINDS[stype].from_dense(xp.asarray(x))
     if stype == "default":
         return x.toarray()
     if isinstance(x, CSR) and stype == "row_sparse":
-        rows = np.flatnonzero(np.diff(x.indptr))
+        rows = xp.flatnonzero(xp.diff(x.indptr))
         return RowSparse(x.take_rows(rows).toarray(), rows, x.shape)
     if isinstance(x, RowSparse) and stype == "csr":
-        rows, columns = np.nonzero(x.data)
+        rows, columns = xp.nonzero(x.data)
         return CSR.from_keys(x.indices[rows] * x.shape[1] + columns, x.data[rows, columns], x.shape)
-    return x.with_data(x.data.copy())
+    return x.copy()
 
 
 cast_storage = Op(
@@ -67,7 +67,7 @@ sparse_zeros = Op(
     "sparse_zeros",
     doc="Zeros with any storage type.",
     kernel=lambda xp, *, shape, dtype, stype, device=None: (
-        xp.zeros(shape, dtype) if stype == "default" else KINDS[stype].zeros(shape, dtype)
+        xp.zeros(shape, dtype) if stype == "default" else KINDS[stype].zeros(shape, dtype, xp)
     ),
     infer=sparse_spec,
     samples=[Sample(shape=(2,), dtype=FLOAT32, stype="default", expect=lambda: np.zeros(2))],
@@ -89,7 +89,7 @@ def _retain_dense(xp: Any, x: Any, indices: Any) -> Any:
 
 
 def _retain_rows(xp: Any, x: RowSparse, indices: Any) -> RowSparse:
-    rows = np.unique(checked_rows(indices, x.shape[0]))
+    rows = xp.unique(checked_rows(indices, x.shape[0]))
     return RowSparse(x.at_keys(rows), rows, x.shape)
 
 

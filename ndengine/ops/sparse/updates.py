@@ -23,27 +23,28 @@ class Compiled:
     run: ClassVar[Callable[[Op, Attrs, Sequence[Any]], Sequence[Any]]]
 
 
-def _rows_in(array: Any, rows: Any) -> tuple[Any, Any]:
+def _rows_in(xp: Any, array: Any, rows: Any) -> tuple[Any, Any]:
     """The dense matrix that holds some rows of an array, and where they are in it."""
     if not isinstance(array, RowSparse):
         return array, rows
     if len(array.indices) == array.shape[0]:
         return array.data, rows
-    places = np.searchsorted(array.indices, rows)
+    places = xp.searchsorted(array.indices, rows)
     if places.max() >= len(array.indices) or (array.indices[places] != rows).any():
-        keys = np.union1d(array.indices, rows)
+        keys = xp.union1d(array.indices, rows)
         array.take_over(RowSparse(array.at_keys(keys), keys, array.shape))
-        places = np.searchsorted(keys, rows)
+        places = xp.searchsorted(keys, rows)
     return array.data, places
 
 
-def _padded(matrix: Any, places: Any, size: int) -> Any:
+def _padded(xp: Any, matrix: Any, places: Any, size: int) -> Any:
     """Some rows of a matrix, or all if `places` is None, and then the last again up to `size`."""
     count = len(matrix if places is None else places)
     if places is None and count == size:
         return matrix
-    rows = pool.empty((size, *matrix.shape[1:]), matrix.dtype)
-    if places is None or not matrix.flags.c_contiguous:  # `take` would copy the whole matrix
+    rows = (pool if xp is np else xp).empty((size, *matrix.shape[1:]), matrix.dtype)
+    # NumPy's `take` would copy the whole of a strided matrix, and CuPy's has no mode.
+    if places is None or xp is not np or not matrix.flags.c_contiguous:
         rows[:count] = matrix if places is None else matrix[places]
     else:
         matrix.take(places, 0, rows[:count], "clip")  # "raise" would make another copy
@@ -51,8 +52,8 @@ def _padded(matrix: Any, places: Any, size: int) -> Any:
     return rows
 
 
-def _put_rows(matrix: Any, places: Any, rows: Any) -> None:
-    if matrix.flags.c_contiguous and rows.flags.c_contiguous and rows.size:
+def _put_rows(xp: Any, matrix: Any, places: Any, rows: Any) -> None:
+    if xp is np and matrix.flags.c_contiguous and rows.flags.c_contiguous and rows.size:
         # NumPy is several times quicker when each row is one element.
         row = np.dtype((np.void, rows.nbytes // len(rows)))
         matrix, rows = (x.reshape(-1).view(row) for x in (matrix, rows))
@@ -72,12 +73,12 @@ def _lazily(rule: Op, attrs: Attrs) -> Op:
         # Repeating the last row rounds the count up to one of a few sizes, each planned once.
         step = 1 << max(0, count.bit_length() - 3)
         size = -(-count // step) * step
-        homes = [_rows_in(x, grad.indices) for x in out]
-        operands = [*inputs[:1], _padded(grad.data, None, size), *inputs[2:]]
+        homes = [_rows_in(xp, x, grad.indices) for x in out]
+        operands = [*inputs[:1], _padded(xp, grad.data, None, size), *inputs[2:]]
         for k, (matrix, places) in zip(changed, homes, strict=True):
-            operands[k] = _padded(matrix, places, size)
+            operands[k] = _padded(xp, matrix, places, size)
         for (matrix, places), rows in zip(homes, Compiled.run(rule, attrs, operands), strict=True):
-            _put_rows(matrix, places, rows[:count])
+            _put_rows(xp, matrix, places, rows[:count])
 
     def infer(inputs: Sequence[Spec]) -> list[Spec]:
         if len(shapes := {inputs[k].shape for k in (1, *changed)}) > 1:
