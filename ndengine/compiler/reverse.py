@@ -49,16 +49,17 @@ def _input_gradients(node: Node, g: Any, out: Any, wanted: list[bool]) -> Sequen
     if callable(op.grad):
         return call_by_name(op.grad, scope)
     rules: Mapping[str, Any] = op.grad or {}
-    gradients: list[Node | None] = []
-    for k, (x, is_wanted) in enumerate(zip(node.inputs, wanted, strict=True)):
+    gradients: list[Node | None] = [None] * len(node.inputs)
+    # The small ones come first: what they read may then make room for the large ones.
+    for k, x in sorted(enumerate(node.inputs), key=lambda pair: pair[1].size):
         name = op.inputs[min(k, len(op.inputs) - 1)]
-        if not is_wanted or rules.get(name, False) is None:
-            gradients.append(None)
-        elif name in rules:
-            gradients.append(call_by_name(rules[name], scope))
+        if not wanted[k] or rules.get(name, False) is None:
+            continue
+        if name in rules:
+            gradients[k] = call_by_name(rules[name], scope)
         else:
             why = f"{op.name} has no gradient for {name!r}. Detach that input, or use `pause`."
-            gradients.append(_missing(some_g, x, why))
+            gradients[k] = _missing(some_g, x, why)
     return gradients
 
 
