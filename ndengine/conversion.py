@@ -135,7 +135,7 @@ def from_components(stype: str, components: Any, shape: Shape, dtype: DType, dev
     except (ValueError, TypeError, OverflowError) as error:
         raise blame(stype, error) from error
     buffer.trusted = False
-    return wrap(CLASS_FOR_STORAGE[stype], buffer, spec)
+    return wrap(CLASS_FOR_STORAGE[stype], buffer.to(device) if device.is_gpu else buffer, spec)
 
 
 def is_scipy_sparse(x: Any) -> bool:
@@ -151,4 +151,5 @@ def from_scipy(matrix: Any, dtype: Any, device: Device) -> Any:
         x = CSR.from_scipy(matrix, dtype)
     except ValueError as error:
         raise blame("csr", error) from error
+    x = x.to(device) if device.is_gpu else x
     return wrap(CLASS_FOR_STORAGE["csr"], x, sparse_spec(x.shape, dtype, "csr").on(device))

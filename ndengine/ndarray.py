@@ -252,7 +252,7 @@ def snapshot(x: NDArray) -> NDArray:
     """A copy with the same strides, so that it suits the same plans."""
     engine.wait_for_var(x._var)
     if isinstance(x._data, Sparse):
-        return wrap(NDArray, x._data.with_data(x._data.data.copy()), x._spec)
+        return wrap(NDArray, x._data.copy(), x._spec)
     reaches = [(size - 1) * step for size, step in zip(x.shape, x._spec.strides, strict=True)]
     start = -sum(min(reach, 0) for reach in reaches)
     memory = x.device.allocator((sum(map(abs, reaches)) + 1,), x.dtype)()

@@ -183,6 +183,8 @@ class _Custom(Operator):
         for array, buffer in zip(results, input_grads, strict=False):
             finish(array, buffer)
 
+    forward_gpu, backward_gpu = forward, backward
+
 
 def _arrays(ctx: Context, buffers: Sequence[Any]) -> list[Any]:
     return [as_array(x, ctx.device, ctx.state[1]) for x in buffers]

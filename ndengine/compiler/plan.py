@@ -14,6 +14,7 @@ from ndengine.ops.indexing import stored
 from ndengine.ops.node import Graph, Node, placeholder
 from ndengine.ops.registry import Attrs, Op, remember
 from ndengine.ops.sparse.updates import Compiled
+from ndengine.storage import gpu
 from ndengine.storage.device import Device, cpu
 from ndengine.storage.spec import SCALARS, Spec
 
@@ -174,7 +175,9 @@ def plan_for(op: Op, attrs: Attrs, specs: tuple[Spec, ...]) -> Plan:
 
 def _run_on_buffers(op: Op, attrs: Attrs, buffers: Sequence[Any]) -> Sequence[Any]:
     """All the results of `op`, new values of mutated inputs included, with nothing changed."""
-    specs = tuple(SCALARS.get(type(x)) or Spec.of(x, None) for x in buffers)
+    owner = gpu.owner(buffers[0])
+    device = None if owner is None else Device("gpu", owner.number)
+    specs = tuple(SCALARS.get(type(x)) or Spec.of(x, device) for x in buffers)
     key = "pure", attrs, specs
     if (program := op.plans.get(key)) is None:
         inputs = [placeholder(spec) for spec in specs]

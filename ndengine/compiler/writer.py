@@ -45,7 +45,7 @@ def _adopt(xp: Any, result: Any, spec: Spec, shape: Shape, destination: Any, *ot
             return result.astype(spec.dtype)
         destination.take_over(result.astype(spec.dtype))
         return destination
-    array = xp.asarray(result, spec.dtype, order="C")
+    array = (np if spec.dtype.kind == "O" else xp).asarray(result, spec.dtype, order="C")
     if array.shape != spec.shape:
         raise MXNetError(f"its kernel returned shape {array.shape}, but {spec.shape} was inferred.")
     if destination is not None:

@@ -8,6 +8,7 @@ from math import inf, nan, pi
 from typing import Any
 
 from ndengine.ops.families import REAL_FLOATING, Elementwise
+from ndengine.ops.like_numpy import scipy_module
 from ndengine.ops.registry import Function
 from ndengine.ops.samples import Sample, uniform
 from ndengine.ops.transcendental import exp
@@ -23,8 +24,14 @@ def _from_scipy(name: str) -> Any:
     return getattr(special, name)
 
 
-def _scipy(name: str, x: Any, *before: Any) -> Any:
-    return _from_scipy(name)(*before, x.astype(dtypes.widened(x.dtype), copy=False))
+def _scipy(name: str, x: Any) -> Any:
+    """SciPy's ufuncs hand CuPy's arrays to their counterparts in CuPy."""
+    return _from_scipy(name)(x.astype(dtypes.widened(x.dtype), copy=False))
+
+
+def _polygamma(xp: Any, x: Any, *, order: int) -> Any:
+    wide = x.astype(dtypes.widened(x.dtype), copy=False)
+    return scipy_module(xp, "special").polygamma(xp.asarray(order), wide)
 
 
 def _special(name: str, doc: str, grad: Function, **declaration: Any) -> Elementwise:
@@ -75,7 +82,7 @@ polygamma: Elementwise = Elementwise(
     "polygamma",
     doc="A derivative of digamma.",
     dtypes=REAL_FLOATING,
-    kernel=lambda xp, x, *, order: _scipy("polygamma", x, order),
+    kernel=_polygamma,
     grad={"x": lambda g, x, order: g * polygamma(x, order + 1)},
     samples=[Sample(uniform(1, 1, 2), order=1, expect=lambda x: x * pi**2 / 6)],
 )
