@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.codegen import convolution_tiling, tiling
+from ndengine.codegen.cuda import convolution as on_cuda
 from ndengine.codegen.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.families import composite
@@ -27,6 +28,7 @@ from ndengine.ops.layout import (
     per_axis,
 )
 from ndengine.ops.node import Node
+from ndengine.ops.products import multiplied_in
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats
 from ndengine.ops.shape import transpose
@@ -90,6 +92,8 @@ correlate: Op = Op(
         "w": lambda g, x, window, groups: correlate_weight(x, g, window, groups),
     },
     native=convolution_tiling.output,
+    cuda=on_cuda.output,
+    cuda_if=lambda x, w: on_cuda.can_convolve(x, w),
     native_if=is_tiled,
     takes_epilogue=True,
     cost=lambda x, w, window: _cost(x.shape[0], window, math.prod(w.shape[-2:])),
@@ -108,6 +112,8 @@ correlate_input: Op = Op(
         "w": lambda g, y, window, groups: correlate_weight(g, y, window, groups),
     },
     native=convolution_tiling.input_gradient,
+    cuda=on_cuda.input_gradient,
+    cuda_if=lambda y, w: on_cuda.can_convolve(y, w),
     native_if=lambda y: is_tiled(y),
     takes_epilogue=True,
     cost=lambda y, w, window: _cost(y.shape[0], window, math.prod(w.shape[-2:])),
@@ -126,6 +132,8 @@ correlate_weight: Op = Op(
         "y": lambda g, x, window, groups: correlate(x, g, window, groups),
     },
     native=convolution_tiling.weight_gradient,
+    cuda=on_cuda.weight_gradient,
+    cuda_if=lambda x, y: on_cuda.can_convolve(x, y),
     native_if=is_tiled,
     cost=lambda x, y, window, groups: _cost(
         x.shape[0], window, x.shape[-1] // groups * y.shape[-1]
@@ -173,7 +181,8 @@ def _layer(
     window = place(x.shape[spatial], weight.shape[spatial])
     if min(*window.source, *window.target) < 1:
         raise ShapeError(f"a kernel of {window.kernel} leaves no output for shape {x.shape}.")
-    dtype, wide = float_dtypes(*operands)
+    dtype, _ = float_dtypes(*operands)
+    wide = multiplied_in(dtype, x, weight)
     taps = transpose(weight.astype(wide), (*range(x.ndim)[spatial], channel_axis, 0))
     result = primitive((x if last else channels_last(x)).astype(wide), taps, window, groups)
     if bias is not None:

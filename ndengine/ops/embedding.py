@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.codegen import channelwise
+from ndengine.codegen.cuda import rows as on_cuda
 from ndengine.errors import IndexingError, ShapeError
 from ndengine.ops.families import Composite, composite, no_gradient
 from ndengine.ops.layout import check_shape, is_tiled
@@ -44,6 +45,8 @@ take_rows: Op = Op(
     grad={"table": lambda g, table, rows: _summed(g, rows, table.shape[0]), "rows": None},
     native=lambda table, rows, out: channelwise.move_rows(table, out, rows, adds=False),
     native_if=lambda table: is_tiled(table),
+    cuda=on_cuda.take,
+    cuda_if=lambda table: table.size > 0,
     cost=lambda table, rows: rows.size * (10 + table.shape[1] * table.dtype.itemsize / 16),
     exact=True,
     samples=[Sample(floats(4, 19), integers(0, 4, 6), expect=lambda table, rows: table[rows])],
@@ -67,6 +70,8 @@ sum_rows: Op = Op(
     grad={"values": lambda g, rows: take_rows(g, rows), "rows": None},
     native=lambda values, rows, out: channelwise.move_rows(out, values, rows, adds=True),
     native_if=lambda values: is_tiled(values),
+    cuda=on_cuda.add_up,
+    cuda_if=lambda values: is_tiled(values) and values.shape[1] <= on_cuda.WIDEST,
     exact=True,
     samples=[
         Sample(floats(6, 19), integers(0, 4, 6), count=4, expect=lambda v, r: np.eye(4)[r].T @ v)

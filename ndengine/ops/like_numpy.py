@@ -138,7 +138,9 @@ def _linalg(xp: Any) -> _Completed:
         cholesky=cholesky,
         solve=solve,
         pinv=pinv,
-        **{name: checked(name, "Eigenvalues did not converge") for name in eigen},
+        **{
+            name: checked(name, "Eigenvalues did not converge, or there is a NaN") for name in eigen
+        },
     )
 
 

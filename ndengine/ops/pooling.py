@@ -9,6 +9,7 @@ import numpy as np
 
 from ndengine.codegen import channelwise
 from ndengine.codegen.channelwise import Kind
+from ndengine.codegen.cuda import windows as on_cuda
 from ndengine.codegen.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.creation import positions
@@ -79,6 +80,8 @@ window_sum: Op = Op(
         Kind.CHOSEN if chosen else Kind.SUM, x, chosen, out, epilogue, window
     ),
     native_if=is_tiled,
+    cuda=lambda x, chosen, out, window: on_cuda.pool(x, chosen, out, window, backward=False),
+    cuda_if=is_tiled,
     takes_epilogue=True,
     samples=[
         Sample(floats(2, 6, 3), window=_PAIRS, expect=lambda x: x[:, ::2] + x[:, 1::2]),
@@ -101,6 +104,8 @@ window_spread: Op = Op(
         Kind.CHOSEN if chosen else Kind.SUM, y, chosen, out, epilogue, window
     ),
     native_if=lambda y: is_tiled(y),
+    cuda=lambda y, chosen, out, window: on_cuda.pool(y, chosen, out, window, backward=True),
+    cuda_if=lambda y: is_tiled(y),
     takes_epilogue=True,
     samples=[Sample(floats(2, 3, 3), window=_PAIRS, expect=lambda y: y.repeat(2, 1))],
 )
@@ -113,6 +118,8 @@ window_max = Op(
     grad={"x": lambda g, out, window: window_spread(g[0], out[1], window)},
     native=lambda x, out, window: channelwise.gather(Kind.MAX, x, out[1], out[0], None, window),
     native_if=is_tiled,
+    cuda=on_cuda.maximum,
+    cuda_if=is_tiled,
     exact=True,
     samples=[
         Sample(

@@ -9,7 +9,7 @@ import contextlib
 import sys
 
 import ndengine as mx
-from ndengine.codegen.cuda import blas, launches
+from ndengine.codegen.cuda import blas, cudnn, launches
 from ndengine.storage import gpu
 
 from . import cublas, modules
@@ -18,21 +18,22 @@ from . import cublas, modules
 def _forget():
     gpu._in_use.clear()
     launches._kernels.clear()
-    for cached in (gpu.count, blas._handles):
+    for cached in (gpu.count, blas._handles, cudnn._library):
         cached.cache_clear()
     mx.settings.changed()
 
 
 @contextlib.contextmanager
 def installed():
-    real, library = {n: sys.modules[n] for n in modules.by_name if n in sys.modules}, blas._library
-    sys.modules.update(modules.by_name)
+    stand_ins = modules.by_name | {"cudnn": None}  # the real one cannot use simulated memory
+    real, library = {n: sys.modules[n] for n in stand_ins if n in sys.modules}, blas._library
+    sys.modules.update(stand_ins)
     blas._library = lambda: cublas
     _forget()
     try:
         yield
     finally:
-        for name in modules.by_name:
+        for name in stand_ins:
             sys.modules.pop(name, None)
         sys.modules.update(real)
         blas._library = library

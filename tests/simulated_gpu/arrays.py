@@ -9,7 +9,8 @@ import numpy as np
 from . import streams, surface
 
 #: These launch nothing, so any device may be current.
-_VIEWS = "reshape transpose swapaxes squeeze view diagonal as_strided broadcast_to flip moveaxis"
+_VIEWS = """reshape transpose swapaxes squeeze view diagonal as_strided broadcast_to flip moveaxis
+may_share_memory"""
 #: The host waits for these, as it needs their values or their sizes.
 _WAITING = """__bool__ __int__ __float__ __complex__ item tolist tobytes nonzero flatnonzero unique
 argwhere union1d intersect1d setdiff1d setxor1d bincount extract"""

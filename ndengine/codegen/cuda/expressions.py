@@ -56,7 +56,7 @@ class Emitter:
     """Appends a line for each expression to `lines`. `known` names those already evaluated."""
 
     def __init__(
-        self, lines: list[str], load: Callable[[Expr], str], known: dict[Expr, str] | None = None
+        self, lines: list[str], load: Callable[..., str], known: dict[Expr, str] | None = None
     ) -> None:
         self.lines, self._load, self.known = lines, load, dict(known or {})
 
@@ -84,6 +84,8 @@ class Emitter:
                 return from_bits(dtype, f"{bits:#x}ull")
             case "operand":
                 return self._load(expr)
+            case "fetch":
+                return f"{args[0]} ? {self._load(expr, args[1])} : 0"
             case "where" | "rarely":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
             case "neg":

@@ -16,7 +16,7 @@ import numpy as np
 
 from ndengine import settings
 from ndengine.codegen.cuda.expressions import OPTIONS, PRELUDE
-from ndengine.codegen.cuda.loops import THREADS, Loop, Place
+from ndengine.codegen.cuda.loops import THREADS, Place
 from ndengine.codegen.runtime import FIRST_ARGUMENT_SLOT
 from ndengine.codegen.tiling import Memory
 from ndengine.storage import gpu as gpus
@@ -70,11 +70,29 @@ def _packer(count: int) -> Callable[[list[int]], Any]:
     return lambda words: np.frombuffer(pack(*words), record)
 
 
+class Form(Protocol):
+    """Describes a kernel whose table starts as that of a `Loop` does."""
+
+    @property
+    def places(self) -> Sequence[Place]:
+        """Where each operand is."""
+
+    @property
+    def words_per_operand(self) -> int:
+        """How much of the table an operand takes."""
+
+    def description(self) -> str:
+        """Text that determines the code."""
+
+    def source(self, name: str) -> str:
+        """The kernel, to follow the prelude."""
+
+
 class Kernel:
-    """A launch of a generated loop. In `table`, each operand's address is still an offset."""
+    """A launch of a generated kernel. In `table`, each operand's address is still an offset."""
 
     def __init__(
-        self, loop: Loop, memories: list[Memory], table: list[int], grid: tuple[int, int]
+        self, loop: Form, memories: list[Memory], table: list[int], grid: tuple[int, int]
     ) -> None:
         self.loop, self.memories, self._table, self._grid = loop, memories, table, grid
 

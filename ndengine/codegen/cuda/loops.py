@@ -110,9 +110,9 @@ class _Writer:
         return self._move("i", range(self.loop.kept_axes), starts, "p")
 
     def _emitter(self, addresses: list[str], known: dict[Expr, str]) -> Emitter:
-        def load(expr: Expr) -> str:
+        def load(expr: Expr, skip: str = "0") -> str:
             k, place = expr.detail, self.loop.places[expr.detail]
-            bits = f"*(const {bits_of(expr.dtype)}*){addresses[k]}"
+            bits = f"((const {bits_of(expr.dtype)}*){addresses[k]})[{skip}]"
             if place is Place.HOST:
                 bits = f"{addresses[k]} ? {bits} : w.at[{k * self.loop.words_per_operand + 1}]"
             return from_bits(expr.dtype, addresses[k] if place is Place.COUNTER else bits)

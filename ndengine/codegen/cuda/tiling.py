@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ndengine.codegen import scalar, tiling
 from ndengine.codegen.cuda.launches import Kernel, Launch
 from ndengine.codegen.cuda.loops import THREADS, Extent, Loop, Place
+from ndengine.codegen.scalar import Expr
 from ndengine.codegen.tiling import COUNTER, Axis, Body, Operand
+from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Shape
 
 #: A thread adds up at most this many terms in a row, which keeps sums accurate.
 _TERMS = 256
 #: A fold is cut into pieces until about this many threads have work.
 _BUSY_THREADS = 1 << 17
+#: So few terms, such as the taps of a window, are not worth sharing among threads.
+_SHORT = 32
 _MOST_BLOCKS, _MOST_PIECES = 1 << 20, 1 << 15
 
 
@@ -33,6 +37,8 @@ def _extent(axes: list[Axis], may_cut: bool) -> Extent:
     adjacent = axes[-1].folded
     lanes = THREADS if adjacent else THREADS // min(32, _power_of_two(kept))
     lanes = min(lanes, _power_of_two(-(-folded // 4)))
+    if not adjacent and folded <= _SHORT:
+        lanes = 1
     terms = -(-folded // lanes)
     pieces = max(-(-terms // _TERMS), min(terms // 16, _BUSY_THREADS // (kept * lanes)), 1)
     piece = -(-folded // min(pieces, _MOST_PIECES)) if may_cut else folded
@@ -80,3 +86,37 @@ def _place(x: Operand, moves_along_folds: bool) -> Place:
 
 
 copy = functools.partial(tiling.copy_with, loop)
+
+
+class Nest:
+    """Builds a loop over `shape` from arrays that each run along some of its axes."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self._body = shape, Body([], [])
+
+    def _add(self, x: Operand, strides: Mapping[int, int], offset: int = 0) -> int:
+        steps = tuple(strides.get(axis, 0) for axis in range(len(self.shape)))
+        self._body.operands.append(x.window(self.shape, steps, offset))
+        return len(self._body.operands) - 1
+
+    def counter(self, strides: Mapping[int, int], start: int, dtype: DType) -> Expr:
+        """A number that grows by a stride along each axis. The kernel's code depends on neither."""
+        return scalar.operand(self._add(Operand(COUNTER, dtype, (), ()), strides, start), dtype)
+
+    def read(self, x: Operand, axes: Sequence[int]) -> Expr:
+        """The element of an array that has these axes of the loop."""
+        return scalar.operand(self._add(x, dict(zip(axes, x.strides, strict=True))), x.dtype)
+
+    def fetch(
+        self, x: Operand, strides: Mapping[int, int], start: int, valid: Expr, skip: Expr
+    ) -> Expr:
+        """The element `skip` after where the strides lead; or, with no load, zero if not valid."""
+        return Expr("fetch", x.dtype, (valid, skip), self._add(x, strides, start))
+
+    def write(self, out: Operand, axes: Sequence[int], value: Expr) -> None:
+        """Store a value in an array that has these axes of the loop."""
+        self._body.stores.append((self.read(out, axes).detail, scalar.cast(value, out.dtype)))
+
+    def launches(self, folded: Sequence[int] = ()) -> list[Launch]:
+        """The launches of the loop, whose folds run along the axes `folded`."""
+        return loop(self.shape, self._body, folded)
