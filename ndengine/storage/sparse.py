@@ -275,13 +275,15 @@ class CSR(Sparse):
         chosen = _xp(rows).arange(int(indptr[-1])) + (starts - indptr[:-1]).repeat(counts)
         return CSR(self.data[chosen], self.indices[chosen], indptr, (len(rows), self.shape[1]))
 
-    @functools.cached_property
+    @property
     def transposed(self) -> tuple[Array, CSR]:
         """The columns that have entries, and the matrix whose rows are those columns."""
-        order, columns, indptr = group_by(self.indices, self.shape[1])
-        return columns, CSR(
-            self.data[order], self.rows()[order], indptr, (len(columns), self.shape[0])
-        )
+        # In Python 3.11 a `cached_property` takes a lock, which a forked child may inherit closed.
+        if "transposed" not in (known := vars(self)):
+            order, columns, indptr = group_by(self.indices, self.shape[1])
+            shape = len(columns), self.shape[0]
+            known["transposed"] = columns, CSR(self.data[order], self.rows()[order], indptr, shape)
+        return known["transposed"]
 
     def problem(self, full: bool) -> str | None:
         data, indices, indptr = self.data, self.indices, self.indptr
