@@ -23,19 +23,15 @@ class Completed(tuple[Any, ...]):
     """Operands that already include the random key, if their op takes one."""
 
 
-def freeze(op: Op, attrs: Attrs) -> Attrs:
+def freeze(op: Op, attrs: Any) -> Any:
     """Attributes in hashable form."""
-
-    def frozen(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            value = value.tolist()
-        if isinstance(value, list | tuple):
-            return tuple(map(frozen, value))
-        if type(value).__hash__ is None:
-            raise DTypeError(f"{op.name}: a {type(value).__name__} cannot be an attribute.")
-        return value
-
-    return frozen(attrs)
+    if isinstance(attrs, np.ndarray):
+        attrs = attrs.tolist()
+    if isinstance(attrs, list | tuple):
+        return tuple(freeze(op, value) for value in attrs)
+    if type(attrs).__hash__ is None:
+        raise DTypeError(f"{op.name}: a {type(attrs).__name__} cannot be an attribute.")
+    return attrs
 
 
 def convert(inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndengine import dispatch, holding, shortcuts
-from ndengine.compiler.plan import Call, Plan, Write, make_plan
+from ndengine.compiler.plan import Call, Plan, Write, check_writable, make_plan
 from ndengine.history import (
     history_of,
     record_only,
@@ -15,7 +15,7 @@ from ndengine.history import (
     window_of,
 )
 from ndengine.modes import thread
-from ndengine.ndarray import HELD, NDArray, settle, storage_of
+from ndengine.ndarray import HELD, NDArray, overlaps, settle, storage_of
 from ndengine.operands import Completed, freeze, prepared
 from ndengine.ops import creation, elementwise, indexing
 from ndengine.ops.registry import Attrs, Op
@@ -54,10 +54,21 @@ def assign(name: str, target: NDArray, value: NDArray) -> None:
         set_history(root, info)
 
 
+def _is_same_window(a: NDArray, b: Any) -> bool:
+    if not isinstance(b, NDArray) or a._spec is not b._spec or not overlaps(a, b):
+        return False
+    return a.stype == "default" and (a is b or a._data.ctypes.data == b._data.ctypes.data)
+
+
 def write(
     op: Op, inputs: Sequence[Any], attrs: Attrs, outs: Sequence[NDArray], adding: bool
 ) -> None:
     """Run `op` straight into `outs`, with no recording."""
+    if op is indexing.overwrite and not adding and _is_same_window(outs[0], inputs[1]):
+        # Python ends `x[1:] += 1` by assigning that view to itself. A copy there would undo what
+        # another thread had added in between.
+        check_writable(op.name, outs[0]._spec)
+        return None
     if op.implicit and not isinstance(inputs, Completed):
         inputs, attrs = prepared(op, inputs, attrs, type(outs[0]))
     if holding.waiting:

@@ -62,17 +62,19 @@ def check_no_gradient(name: str, operands: Sequence[Any], results: Sequence[Any]
             )
 
 
+def _template(value: Any, operands: list[Any]) -> Any:
+    """An argument with its arrays moved to `operands`."""
+    if is_operand(value) or isinstance(value, numpy.ndarray):
+        operands.append(value)
+        return INPUT
+    nested = isinstance(value, list | tuple | range)
+    return tuple(_template(x, operands) for x in value) if nested else value
+
+
 def call_numpy(name: str, *args: Any, **keywords: Any) -> Any:
     """Have NumPy compute one of the functions that have no gradient."""
     operands: list[Any] = []
-
-    def template(value: Any) -> Any:
-        if is_operand(value) or isinstance(value, numpy.ndarray):
-            operands.append(value)
-            return INPUT
-        return tuple(map(template, value)) if isinstance(value, list | tuple | range) else value
-
-    attrs = name, template(args), template(list(keywords.items()))
+    attrs = name, *_template((args, list(keywords.items())), operands)
     try:
         result = apply(numpy_call, operands, (*attrs, None if operands else current_device()))
     except MXNetError as error:

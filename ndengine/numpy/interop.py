@@ -117,17 +117,19 @@ def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0
     return asarray(numpy.frombuffer(buffer, dtype, count, offset))
 
 
+def _unwrapped(x: Any, copies: list[tuple[Any, Any]]) -> Any:
+    """An argument with NumPy copies in place of its arrays. Each pair is added to `copies`."""
+    if isinstance(x, NDArray):
+        copies.append((x, x.asnumpy()))
+        return copies[-1][1]
+    return type(x)(_unwrapped(part, copies) for part in x) if type(x) in (list, tuple) else x
+
+
 def in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function on NumPy copies of the arrays, and write back any that it changes."""
     copies: list[tuple[Any, Any]] = []
-
-    def unwrapped(x: Any) -> Any:
-        if isinstance(x, NDArray):
-            copies.append((x, x.asnumpy()))
-            return copies[-1][1]
-        return type(x)(map(unwrapped, x)) if type(x) in (list, tuple) else x
-
-    result = function(*unwrapped(args), **{key: unwrapped(x) for key, x in kwargs.items()})
+    args = _unwrapped(args, copies)
+    result = function(*args, **{key: _unwrapped(x, copies) for key, x in kwargs.items()})
     results = result if isinstance(result, list | tuple) else [result]
     numbers = [x for x in results if isinstance(x, numpy.ndarray | numpy.generic | float)]
     changed = [(x, values) for x, values in copies if values.tobytes() != x._data.tobytes()]

@@ -187,18 +187,18 @@ def append(arr: Any, values: Any, axis: int | None = None) -> ndarray:
     return concatenate((arr, values), axis)
 
 
+def _assembled(part: Any, level: int, depth: int) -> Any:
+    if not level:
+        return apply(arrangement.lifted, (part,), (depth,))
+    return concatenate([_assembled(inner, level - 1, depth) for inner in part], -level)
+
+
 def block(arrays: Any) -> ndarray:
     """Assemble an array from nested lists of blocks. The innermost lists join the last axis."""
-
-    def depth(part: Any) -> int:
-        return 1 + depth(part[0]) if isinstance(part, list) and part else 0
-
-    def assemble(part: Any, level: int) -> Any:
-        if not level:
-            return apply(arrangement.lifted, (part,), (depth(arrays),))
-        return concatenate([assemble(inner, level - 1) for inner in part], -level)
-
-    return assemble(arrays, depth(arrays))
+    depth, first = 0, arrays
+    while isinstance(first, list) and first:
+        depth, first = depth + 1, first[0]
+    return _assembled(arrays, depth, depth)
 
 
 def _has_fixed_shape(x: Any) -> bool:
