@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -209,6 +210,59 @@ def test_it_follows_its_attributes_and_children():
     assert_close(net(X), 3 * DATA.clip(0))
     net.inner = nn.Identity()
     assert_close(net(X), 3 * DATA)
+
+
+SCALE, CONFIG = 2, types.SimpleNamespace(scale=2, unread=0)
+
+
+def scaled(x):
+    return x * SCALE
+
+
+class Configured(gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.options = {"scales": [2]}
+
+    def scale(self):
+        return self.options["scales"][-1]
+
+    def forward(self, x):
+        return x * self.scale()
+
+
+@pytest.mark.parametrize("way", ["global", "object", "item", "longer", "closure", "array"])
+def test_it_follows_the_python_values_that_it_names(way, monkeypatch):
+    number, array, inner = 2, mx.np.array(2), Configured()
+    net = Traced(lambda self, x: scaled(inner(x)) * CONFIG.scale * number * array, inner=inner)
+    assert_close(net(X), 32 * DATA)
+    monkeypatch.setattr(CONFIG, "unread", 1)
+    assert_close(net(X), 32 * DATA)
+    assert net.runs == 1
+    match way:
+        case "global":
+            monkeypatch.setitem(globals(), "SCALE", 3)
+        case "object":
+            monkeypatch.setattr(CONFIG, "scale", 3)
+        case "item":
+            inner.options["scales"][0] = 3
+        case "longer":
+            inner.options["scales"].append(3)
+        case "closure":
+            number = 3
+        case "array":
+            array = array + 1
+    for _ in range(2):
+        assert_close(net(X), 48 * DATA)
+    assert net.runs == 2
+
+
+def test_what_forward_itself_changes_causes_no_retracing():
+    calls = []
+    nets = [Traced(lambda self, x: calls.append(1) or x + 1) for _ in range(2)]
+    for net in nets * 3:
+        net(X)
+    assert len(calls) == 2
 
 
 def test_other_blocks_cause_no_retracing():

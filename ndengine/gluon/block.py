@@ -28,6 +28,7 @@ from ndengine.gluon.parameter import Devices, Parameter, shape_is_known
 from ndengine.gluon.saving import SavedBlock
 from ndengine.gluon.summary import summarize
 from ndengine.graph.cached_op import CachedOp, Recorder, flatten, invalidate_all
+from ndengine.graph.surroundings import Reading, is_same, readings_of
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, is_deferred
 from ndengine.ops.node import Graph
@@ -73,11 +74,6 @@ def _contents(value: Any) -> list[Any]:
     return found
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    plain = type(new) in (bool, int, float, str) and type(old) is type(new)
-    return old is new or (plain and repr(old) == repr(new))
-
-
 class Block(SavedBlock):
     """A piece of a network. Blocks and parameters that are set as attributes belong to it.
 
@@ -117,7 +113,7 @@ class Block(SavedBlock):
         if isinstance(tracer, Recorder):
             if any(isinstance(x, NDArray) and is_deferred(x) for x in _contents(value)):
                 raise NotTraceable(f"it stores an array in `{name}`, which a graph cannot do.")
-        elif self._traced and not _is_same(old, value):
+        elif self._traced and not is_same(old, value):
             self._changed()
         _put(self, name, value)
 
@@ -357,6 +353,11 @@ class _Compiled(CachedOp):
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.block.forward(*args, **kwargs)
+
+    def _readings(self) -> list[Reading]:
+        blocks = [block for _, block in self.block._walk()]
+        functions = (x for b in blocks for x in (b.forward, b.hybrid_forward, *vars(b).values()))
+        return readings_of(functions, vigilant=blocks)
 
     def _trace(self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         entry, arrays = super()._trace(key, args, kwargs), list[NDArray]()

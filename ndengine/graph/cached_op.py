@@ -2,11 +2,13 @@
 
 The trace becomes a composite op, so a call is one plan, one engine task and one tape entry, and its
 backward is one program. Arrays that the function finds by itself, such as parameters, become extra
-inputs: each call sees their current values. Python values that it finds by itself are frozen.
+inputs: each call sees their current values. Python values that it finds by itself are frozen, so it
+is traced again when one that `surroundings` can find has changed.
 """
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import Any
 from ndengine import modes, settings
 from ndengine.deferred import DCInfo, Tracer, deferred_array
 from ndengine.errors import NotTraceable, TraceError
+from ndengine.graph.surroundings import Reading, holds, readings_of
 from ndengine.imperative import invoke
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, overlaps
@@ -189,7 +192,9 @@ class CachedOp:
         self._traces: dict[Any, tuple[Op, Trace, Any] | None] = {}
         self.caches = (self._traces,)
         self._generation = _generation
-        self._lock = threading.RLock()
+        self._frozen: list[Reading] = []
+        #: One for each process, since a fork may come while another thread is tracing.
+        self._locks: dict[int, threading.RLock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedOp, (self.function, self.name, self.rewrite)
@@ -213,6 +218,8 @@ class CachedOp:
             except NotTraceable:
                 return self.function(*args, **kwargs)
         key = tuple(signature)
+        if self._frozen and not all(map(holds, self._frozen)):
+            self._generation = -1
         entry = self._traces.get(key) if self._generation == _generation else None
         if entry is None and (entry := self._trace(key, args, kwargs)) is None:
             return self.function(*args, **kwargs)
@@ -227,19 +234,27 @@ class CachedOp:
             return result
         return unflatten(traced.layout, iter([result] if isinstance(result, NDArray) else result))
 
+    def _readings(self) -> list[Reading]:
+        """The Python values that a trace may freeze."""
+        return readings_of([self.function])
+
     def _trace(
         self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Op, Trace, Any] | None:
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
             if self._generation != _generation:
                 dismantle(self)
+                self._frozen = []
             if key not in self._traces:
+                before = self._readings()
                 try:
                     traced = trace(self.function, args, kwargs)
                 except NotTraceable as reason:
                     settings.report(1, f"{self.name} runs eagerly: {reason}".__str__)
                     entry = None
                 else:
+                    # What the function itself changes, such as a count of calls, is left out.
+                    self._frozen = list(filter(holds, before))
                     graph = self.rewrite(traced.graph) if self.rewrite else traced.graph
                     kind, content = traced.layout
                     entry = (
