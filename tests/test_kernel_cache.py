@@ -58,6 +58,35 @@ def test_nothing_is_loaded_that_others_could_write(folder, part, mode):
 
 
 @needs_permissions
+@pytest.mark.parametrize(
+    "mode, own_group, used",
+    [(0o707, True, False), (0o770, False, False), (0o770, True, True), (0o1777, False, True)],
+)
+def test_nothing_is_loaded_from_a_folder_that_others_could_replace(
+    folder, monkeypatch, mode, own_group, used
+):
+    folder.parent.chmod(mode)
+    monkeypatch.setattr(os, "getegid", lambda: folder.parent.stat().st_gid + (not own_group))
+    assert cache.load("entry") == (CODE if used else None)
+
+
+@needs_permissions
+@pytest.mark.parametrize("kind", ["pipe", "link", "huge"])
+def test_an_entry_that_is_no_ordinary_file_is_a_miss_and_is_replaced(folder, kind):
+    entry = folder / "entry"
+    moved = entry.rename(folder.parent / "moved")
+    if kind == "pipe":
+        os.mkfifo(entry, 0o600)
+    elif kind == "link":
+        entry.symlink_to(moved)
+    else:
+        os.truncate(moved.rename(entry), 1 << 36)
+    assert cache.load("entry") is None
+    cache.save("entry", CODE)
+    assert cache.load("entry") == CODE
+
+
+@needs_permissions
 def test_nothing_is_loaded_that_another_user_owns(folder, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     assert cache.load("entry") is None

@@ -2,7 +2,8 @@
 
 An entry is a SHA-256 digest followed by an object file. The digest covers the entry's name too, so
 an entry that is damaged, cut short or renamed is a miss. Entries appear by an atomic rename, so
-processes may share the folder. A folder or file that another user could write is never used.
+processes may share the folder. A folder or file that another user could write or replace is never
+used.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import stat
 import tempfile
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from ndengine import settings
 
 #: When the folder holds more entries than this, the older half goes.
 MAX_ENTRIES = 20_000
-_DIGEST_BYTES = 32
+_DIGEST_BYTES, _LARGEST_ENTRY = 32, 64 << 20
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -26,10 +28,21 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
+def _guards_its_entries(status: os.stat_result) -> bool:
+    """Whether a folder keeps strangers from replacing what this user has put in it."""
+    if not hasattr(os, "geteuid"):
+        return True
+    # Many systems give each user a group of their own, and let it write to every new folder.
+    others = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
+    closed = status.st_mode & stat.S_ISVTX or not status.st_mode & others
+    return status.st_uid in (0, os.geteuid()) and bool(closed)
+
+
 def _folder() -> Path:
     folder = settings.current.cache_dir / "kernels"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not _is_private(folder.stat()):
+    for path in (folder.parent, folder):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (_guards_its_entries(folder.parent.stat()) and _is_private(folder.stat())):
         raise PermissionError(f"other users can write to {folder}")
     return folder
 
@@ -41,7 +54,11 @@ def _seal(name: str, code: bytes) -> bytes:
 def load(name: str) -> bytes | None:
     """The code stored under `name`, if it is there and whole."""
     try:
-        with (_folder() / name).open("rb") as file:
+        path = _folder() / name
+        status = path.lstat()  # opening a pipe would block, and a link could lead anywhere
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_ENTRY:
+            return None
+        with path.open("rb") as file:
             entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
