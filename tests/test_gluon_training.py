@@ -200,6 +200,14 @@ def test_clip_global_norm(check_isfinite):
     assert_close(arrays[1], [[0.8]])
 
 
+@pytest.mark.parametrize("check_isfinite", [False, True])
+def test_clip_global_norm_of_gradients_whose_squares_overflow(check_isfinite):
+    arrays = [mx.np.array([3e25]), mx.nd.array([[4e25]]).tostype("row_sparse")]
+    assert float(gluon.utils.clip_global_norm(arrays, 1, check_isfinite)) == pytest.approx(5e25)
+    assert_close(arrays[0], [0.6])
+    assert_close(arrays[1], [[0.8]])
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="no optimizer called 'adm'"):
         gluon.Trainer([], "adm")

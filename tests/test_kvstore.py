@@ -68,9 +68,9 @@ def test_row_sparse(stype):
     assert [x.indices.tolist() for x in outs] == [[0, 2], [3]]
     assert outs[0].data.tolist() == [[1, 1], [2, 2]]
     with pytest.warns(UserWarning, match="skipped a sparse"):
-        store.pull(0, outs[1])
+        store.pull(0, outs[1], ignore_sparse=True)
     assert outs[1].indices.tolist() == [3]
-    store.pull(0, outs[1], ignore_sparse=False)
+    store.pull(0, outs[1])
     assert outs[1].indices.tolist() == [0, 2, 3]
 
 

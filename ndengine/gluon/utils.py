@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import math
@@ -59,6 +60,12 @@ def split_and_load(
     return [part.to_device(device) for part, device in zip(parts, devices, strict=True)]
 
 
+def _joint_norm(arrays: Sequence[Any], least: dtypes.DType) -> Any:
+    wide = (x.astype(dtypes.promote(x.dtype, least), copy=False) for x in arrays)
+    squares = [np.sum(np.square(x)).to_device(arrays[0].device) for x in wide]
+    return np.sqrt(np.sum(np.stack(squares)))
+
+
 def clip_global_norm(arrays: Sequence[Any], max_norm: float, check_isfinite: bool = True) -> Any:
     """Scale arrays in place, so that their joint Euclidean norm is at most `max_norm`.
 
@@ -68,17 +75,18 @@ def clip_global_norm(arrays: Sequence[Any], max_norm: float, check_isfinite: boo
     if not len(arrays):
         raise ArgumentError("clip_global_norm: there are no arrays.")
     with modes.changed(recording=False):
-        wide = (x.astype(dtypes.widened(x.dtype), copy=False) for x in arrays)
-        squares = [np.sum(np.square(x)).to_device(arrays[0].device) for x in wide]
-        norm = np.sqrt(np.sum(np.stack(squares)))
+        # Gradients that explode are the ones to clip, and their squares overflow float32.
         if check_isfinite:
-            value = float(norm)
+            value = float(_joint_norm(arrays, dtypes.FLOAT32))
+            value = float(_joint_norm(arrays, dtypes.FLOAT64)) if math.isinf(value) else value
             if not math.isfinite(value):
                 warnings.warn(f"clip_global_norm: the norm is {value}.", stacklevel=2)
             elif value > max_norm:
                 for x in arrays:
                     x *= max_norm / value
             return value
+        usual = functools.reduce(dtypes.promote, (x.dtype for x in arrays), dtypes.FLOAT32)
+        norm = _joint_norm(arrays, dtypes.FLOAT64).astype(usual)
         scale = np.where(np.greater(norm, max_norm), max_norm / norm, 1)
         for x in arrays:
             x *= scale.to_device(x.device)

@@ -105,13 +105,12 @@ class KVStore:
                     self._updater(one, total.copyto(stored.device), stored)
 
     def pull(
-        self, key: Keys, out: Any = None, priority: int = 0, ignore_sparse: bool = True
+        self, key: Keys, out: Any = None, priority: int = 0, ignore_sparse: bool = False
     ) -> None:
         """Copy the values into `out`. With `ignore_sparse`, a sparse `out` is left as it is."""
         for one, x in self._checked("pull", key, out):
             if ignore_sparse and x.stype != "default":
-                advice = "Use row_sparse_pull, or pass ignore_sparse=False."
-                warnings.warn(f"pull: skipped a sparse `out` of {one!r}. {advice}", stacklevel=2)
+                warnings.warn(f"pull: skipped a sparse `out` of {one!r}.", stacklevel=2)
             else:
                 self.spread(self._values[one], [x])
 
@@ -120,12 +119,12 @@ class KVStore:
         out = value if out is None else out
         self._checked("pushpull", key, out)
         self.push(key, value)
-        self.pull(key, out, ignore_sparse=False)
+        self.pull(key, out)
 
     def broadcast(self, key: Keys, value: Any, out: Any, priority: int = 0) -> None:
         """`init`, and then `pull` into `out`."""
         self.init(key, value)
-        self.pull(key, out, ignore_sparse=False)
+        self.pull(key, out)
 
     def row_sparse_pull(
         self, key: Keys, out: Any = None, priority: int = 0, row_ids: Any = None
