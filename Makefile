@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint stress bench clean
 .PHONY: test-lowest check-package reference
 
 demo: $(VENV)/examples.installed
@@ -19,6 +19,10 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports
 
 # For some of it: make bench SUITES="training --only MLP". `benchmarks/run.py --help` has the rest.
+
+stress: $(VENV)/dev.installed
+	$(BIN)/python tests/stress.py $(OPTIONS)
+
 bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/run.py $(SUITES)
 

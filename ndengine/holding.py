@@ -9,6 +9,7 @@ Invariants:
   * Before a storage is written, the held arrays that read it are computed.
   * An intermediate that nobody holds is never stored. One that is held and recorded is computed on
     its own, so that it has a tape entry of its own.
+  * An intermediate is stored along with a result only if no failure could spoil that result alone.
   * Only ops that generated loops compute are held. Those fail only for want of memory.
 """
 
@@ -157,16 +158,18 @@ def flush(written: Sequence[Storage] | None = None) -> None:
             _still_waiting()
         ):  # the latest first, as its kernel stores the others
             held: Any = array._dc
-            if _is_waiting(array) and (written is None or _reads(held, written)):
+            if _is_waiting(array) and (
+                written is None or _storages_read(held).intersection(written)
+            ):
                 # A failure belongs to that array, and not to the write that is about to happen.
                 with contextlib.suppress(*[MXNetError] * (written is not None)):
                     _run(held, array)
         _still_waiting()
 
 
-def _reads(held: Held, storages: Sequence[Storage]) -> bool:
+def _storages_read(held: Held) -> set[Storage]:
     inputs = (x.value if type(x) is Held else x for step in held.steps() for x in step.inputs)
-    return any(isinstance(x, NDArray) and x._var in storages for x in inputs)
+    return {x._var for x in inputs if isinstance(x, NDArray)}
 
 
 def _compose(steps: list[Held], outputs: list[Held]) -> tuple[Op, list[Any]]:
@@ -222,6 +225,7 @@ def _plan_run(root: Held, may_store: bool) -> tuple[list[Held], list[tuple[Held,
         ):
             _run(step, array)
     steps, stored = root.steps(), []
+    doubtful = {var for var in _storages_read(root) if not var.readable} if steps[1:] else None
     for step in steps[:-1]:
         if (array := step.array()) is not None:
             # A direct operand is usually a temporary that Python has not let go of yet.
@@ -229,6 +233,7 @@ def _plan_run(root: Held, may_store: bool) -> tuple[list[Held], list[tuple[Held,
                 may_store
                 and not root.recorded
                 and (step.used or not any(x is step for x in root.inputs))
+                and (not doubtful or doubtful <= _storages_read(step))
             ):
                 stored.append((step, array))
             step.used = True
@@ -252,11 +257,11 @@ def _run(root: Held, array: NDArray | None) -> Any:
     first, *others = result if stored else [result]
     for (step, target), value in zip([(root, array), *stored], [first, *others], strict=True):
         if target is not None:
-            target._data, target._ag = value._data, value._ag
-            # The operands go, and later steps read this result instead.
-            step.value, step.inputs, step.below = value, [], {}
-            target._var = storage_of(value)
+            # Nothing is called between these stores, so neither Ctrl-C nor a thread can cut in.
+            var, step.value = storage_of(value), value
+            target._data, target._ag, target._var = value._data, value._ag, var
             target._dc = None  # last, since other threads take it as a sign that all is done
+            step.inputs, step.below = [], {}  # later steps read this result instead
     return first
 
 

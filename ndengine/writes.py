@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ndengine import dispatch, holding, shortcuts
+from ndengine import dispatch, engine, holding, shortcuts
 from ndengine.compiler.plan import Call, Plan, Write, check_writable, make_plan
 from ndengine.history import (
     history_of,
@@ -21,6 +21,10 @@ from ndengine.ops import creation, elementwise, indexing
 from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.sparse.storage import sparse_zeros
 from ndengine.storage.spec import SCALARS
+
+# An inline write may compile while it holds the engine's lock, so a fork has to take that lock
+# before the compiler's.
+engine.default.watch_forks()
 
 
 def assign(name: str, target: NDArray, value: NDArray) -> None:

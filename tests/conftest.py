@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+from helpers import holding_everything
 from hypothesis import HealthCheck, settings
 
 import ndengine as mx
@@ -46,3 +47,16 @@ def extensions():
     for table, contents in zip(tables, before, strict=True):
         table.clear()
         table.update(contents)
+
+
+@pytest.fixture(params=["eager", "held", "hybridized"])
+def form(request):
+    """A decorator that makes a function of arrays run in one way."""
+
+    def hybridized(function):
+        block = mx.gluon.nn.HybridLambda(function)
+        block.hybridize()
+        return block
+
+    with holding_everything() if request.param == "held" else contextlib.nullcontext():
+        yield hybridized if request.param == "hybridized" else lambda function: function

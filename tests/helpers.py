@@ -6,6 +6,8 @@ import sys
 import textwrap
 from unittest import mock
 
+import pytest
+
 import ndengine as mx
 from ndengine.compiler import plan
 from ndengine.extension.checks import on_workers
@@ -15,6 +17,7 @@ __all__ = [
     "TOLERANCES",
     "assert_close",
     "check_gradient",
+    "each",
     "holding_everything",
     "leaf",
     "on_workers",
@@ -34,6 +37,12 @@ def holding_everything():
     """Hold and fuse elementwise ops, however small their arrays."""
     with mock.patch.object(plan, "HELD_FROM", 1), mx.settings.override(engine="threaded"):
         yield
+
+
+def each(table):
+    """Parametrize a test by the entries of a table. Names that start with "nd" get `nd` arrays."""
+    rows = [(mx.nd if name.startswith("nd") else mx.np, entry) for name, entry in table.items()]
+    return pytest.mark.parametrize("space, entry", rows, ids=list(table))
 
 
 def run_program(source, timeout=60, **options):

@@ -163,16 +163,19 @@ def eager_switching():
     sys.setswitchinterval(before)
 
 
-@pytest.mark.parametrize("size", [3, 200_000])
+@pytest.mark.parametrize("size", [3, 5000, 200_000, 3_000_000])
 def test_threads_lose_no_update(each_way, eager_switching, size):
-    total, turns, errors = mx.np.zeros((size,)), 150 if size < 100 else 15, []
+    total, turns, errors = mx.np.zeros((size,)), min(150, 4 + 2_000_000 // size), []
     ones = mx.np.ones((size,))
 
     def add(number):
         try:
             target = total[::-1] if number == 3 else total
             for turn in range(turns):
-                target += ones * 1 if (turn + number) % 3 else 1
+                if number == 2:
+                    target[:] += 1
+                else:
+                    target += ones * 1 if (turn + number) % 3 else 1
         except Exception as error:
             errors.append(error)
 

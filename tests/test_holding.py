@@ -150,6 +150,15 @@ def test_running_out_of_memory_spoils_only_that_array():
     assert line.min().item() == 2
 
 
+def test_a_failure_does_not_spoil_an_intermediate_that_is_fused_with_it():
+    with holding_everything():
+        bad = mx.np.take(mx.np.ones(2), mx.np.array([0, 9]), mode="raise")
+        good = mx.np.ones(2) + 1
+        with pytest.raises(IndexError):
+            (good * 2 + bad).wait_to_read()
+        assert good.tolist() == [2, 2]
+
+
 def test_threads_share_a_held_array(large):
     shared, sums = large * 2, []
     threads = [

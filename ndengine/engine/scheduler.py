@@ -84,7 +84,7 @@ class Engine:
         self._thread = _PerThread()
         self._had_workers = False
         self._start_afresh()
-        self._watch_forks()
+        self.watch_forks()
         atexit.register(self._at_exit)
 
     def _start_afresh(self) -> None:
@@ -186,7 +186,7 @@ class Engine:
             # Fork handlers run latest first. Tasks must finish before other handlers take locks,
             # such as the compiler's or those of `logging`, that the tasks may need.
             self._had_workers = True
-            self._watch_forks()
+            self.watch_forks()
         for task in self._held:
             if not task.blockers:
                 self._lanes.add(task)
@@ -384,7 +384,8 @@ class Engine:
 
     # The life of the process
 
-    def _watch_forks(self) -> None:
+    def watch_forks(self) -> None:
+        """Have a fork settle the engine before it runs the handlers registered so far."""
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
                 before=self._before_fork,
