@@ -18,11 +18,11 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For some of it: make bench SUITES="training --only MLP". `benchmarks/run.py --help` has the rest.
-
+# For some of it: make stress OPTIONS="threads --seed 7". `tests/stress.py --help` has the rest.
 stress: $(VENV)/dev.installed
 	$(BIN)/python tests/stress.py $(OPTIONS)
 
+# For some of it: make bench SUITES="training --only MLP". `benchmarks/run.py --help` has the rest.
 bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/run.py $(SUITES)
 
