@@ -3,6 +3,7 @@
 import warnings
 import zlib
 
+import numpy as np
 import pytest
 import test_classic
 from classic_cases import CASES as CLASSIC
@@ -25,8 +26,10 @@ TABLES = {
     checks.check_gradients: list(filter(checks.is_differentiable, FLOAT64)),
     checks.check_refusal: BAD,
 }
+#: Their vectors may have other signs than LAPACK gives them.
+UP_TO_SIGN = "svd", "eigh", "eig_parts"
 #: The simulator takes a run of g++ for each new kernel.
-ONE_IN = 150
+ONE_IN = 60
 
 
 def pytest_generate_tests(metafunc):
@@ -49,8 +52,17 @@ def on_the_last_gpu(gpu):
         yield
 
 
+def compare_with_the_cpu(case):
+    results, signless = case.run(), np.abs if case.op.name in UP_TO_SIGN else np.asarray
+    if not case.op.random:
+        with mx.cpu():
+            for result, wanted in zip(results, case.run(), strict=True):
+                assert_close(signless(result), signless(wanted), label=str(case))
+
+
 def test_op(check, case):
-    check(case)
+    signs_matter = check is checks.check_values and case.op.name in UP_TO_SIGN
+    (compare_with_the_cpu if signs_matter else check)(case)
 
 
 def test_classic_op(call):
@@ -62,8 +74,4 @@ def test_every_reference_kernel():
     witnessed = {case.op: case for case in reversed(FLOAT64) if case.op.kernel}
     with mx.settings.override(kernels="reference"):
         for case in witnessed.values():
-            results = case.run()
-            if not case.op.random:
-                with mx.cpu():
-                    for result, wanted in zip(results, case.run(), strict=True):
-                        assert_close(result, wanted, label=str(case))
+            compare_with_the_cpu(case)

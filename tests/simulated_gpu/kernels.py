@@ -1,4 +1,4 @@
-"""`cupy.RawKernel`: compile CUDA C for the CPU. Threads that synchronise run as coroutines."""
+"""NVRTC and the driver: compile CUDA C for the CPU. Threads that synchronise run as coroutines."""
 
 import ctypes
 import hashlib
@@ -69,6 +69,10 @@ extern "C" int launch(void (*f)(void*), void* w, unsigned x, unsigned y, unsigne
 sources = {}
 
 
+def compile_using_nvrtc(source, options=()):
+    return source.encode(), None
+
+
 def _library(text, mode=ctypes.DEFAULT_MODE):
     folder = settings.current.cache_dir.with_name("ndengine-simulated-gpu")
     path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.so"
@@ -82,9 +86,19 @@ def _library(text, mode=ctypes.DEFAULT_MODE):
     return ctypes.PyDLL(str(path), mode)
 
 
-class RawKernel:
-    def __init__(self, code, name, options=()):
-        sources[code] = options
+class Module:
+    """Its machine code is just the source, which g++ compiles when a kernel is asked for."""
+
+    def load(self, cubin):
+        self._code = cubin.decode()
+
+    def get_function(self, name):
+        return _Function(self._code, name)
+
+
+class _Function:
+    def __init__(self, code, name):
+        sources[code] = name
         self._launch = _library(_RUNNER, ctypes.RTLD_GLOBAL).launch
         self._syncs = "__syncthreads" in code
         code = re.sub(r'asm\("cvt.f32.f16.*?\)\);', "f = as<_Float16>(h);", code)
@@ -93,7 +107,7 @@ class RawKernel:
         size = f'extern "C" int size() {{ return sizeof({name}_table); }}'
         self._library = _library("\n".join([_HEADER, code, entry, size]))
 
-    def kernel(self, grid, block, args, stream):
+    def __call__(self, grid, block, args, stream):
         (table,), (x, y) = args, (*grid, 1)[:2]
         assert table.size == 1 and table.nbytes == self._library.size()
         assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < block[0] <= 1024

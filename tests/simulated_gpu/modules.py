@@ -120,6 +120,17 @@ def _solve_triangular(a, b, trans=0, lower=False, *, check_finite=False):
     return linalg.solve_triangular(a, b, trans, lower, check_finite=check_finite)
 
 
+def _svd(a, full_matrices=True, compute_uv=True):
+    """cuSOLVER need not give vectors the signs that LAPACK does."""
+    found = np.linalg.svd(a, full_matrices, compute_uv)
+    return (-found.U, found.S, -found.Vh) if compute_uv else found
+
+
+def _eigh(a, triangle="L"):
+    values, vectors = np.linalg.eigh(a, triangle)
+    return values, -vectors
+
+
 class _Generator:
     def __init__(self, bit_generator):
         self._host, self._device = np.random.default_rng(bit_generator), streams.Device().id
@@ -155,8 +166,12 @@ cupy = _Module(
     "numpy",
     {"empty": empty, "take": arrays.take},
     ndarray=ndarray,
-    cuda=streams.module,
-    RawKernel=kernels.RawKernel,
+    cuda=types.SimpleNamespace(
+        **vars(streams.module),
+        Module=kernels.Module,
+        compiler=types.SimpleNamespace(compile_using_nvrtc=kernels.compile_using_nvrtc),
+        nvrtc=types.SimpleNamespace(getVersion=lambda: (0, 0)),
+    ),
     random=types.SimpleNamespace(
         Generator=_Generator, Philox4x3210=lambda seed, *, size: np.random.Philox([seed, size])
     ),
@@ -168,7 +183,7 @@ _MODULES = [
     _Module("cupy.fft", "numpy.fft"),
     _Module("cupy.lib", "numpy.lib"),
     _Module("cupy.lib.stride_tricks", "numpy.lib.stride_tricks"),
-    _Module("cupy.linalg", "numpy.linalg", _LINALG),
+    _Module("cupy.linalg", "numpy.linalg", _LINALG | {"svd": _svd, "eigh": _eigh}),
     _Module("cupyx", "scipy", errstate=_errstate),
     _Module("cupyx.scipy", "scipy"),
     _Module("cupyx.scipy.special", "scipy.special"),

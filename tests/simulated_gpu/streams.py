@@ -19,6 +19,7 @@ current = _Current()
 
 
 class Device:
+    compute_capability = "simulated"
     mem_info = (1 << 30, 1 << 31)
 
     def __init__(self, device=None):

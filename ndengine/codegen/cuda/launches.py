@@ -8,6 +8,7 @@ such as a learning rate or a random key, are not built in: a graph reads them fr
 from __future__ import annotations
 
 import functools
+import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ndengine import settings
+from ndengine.codegen import cache
 from ndengine.codegen.cuda.expressions import OPTIONS, PRELUDE
 from ndengine.codegen.cuda.loops import THREADS, Place
 from ndengine.codegen.runtime import FIRST_ARGUMENT_SLOT
@@ -54,12 +56,25 @@ class Launch(Protocol):
 _kernels: dict[tuple[Gpu, str], Any] = {}
 
 
+def _machine_code(text: str) -> bytes:
+    """Compile for the current device. `RawKernel` would have subnormal floats flushed to zero."""
+    cuda = gpus.cupy().cuda
+    identity = text, OPTIONS, cuda.Device().compute_capability, cuda.nvrtc.getVersion()
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()
+    if (code := cache.load(name)) is None:
+        code = cuda.compiler.compile_using_nvrtc(text, OPTIONS)[0]
+        cache.save(name, code)
+    return code
+
+
 def _compiled(gpu: Gpu, description: str, name: str, source: Callable[[], str]) -> Any:
-    """A kernel, loaded on `gpu`, which is current. CuPy keeps what it has compiled on disk."""
+    """A kernel, loaded on `gpu`, which is current."""
     if (gpu, description) not in _kernels:
         text = PRELUDE + source()
         settings.report(3, lambda: text)
-        _kernels[gpu, description] = gpus.cupy().RawKernel(text, name, OPTIONS).kernel
+        module = gpus.cupy().cuda.Module()
+        module.load(_machine_code(text))
+        _kernels[gpu, description] = module.get_function(name)
     return _kernels[gpu, description]
 
 
