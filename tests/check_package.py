@@ -56,7 +56,7 @@ def check_install(url, example):
         install = python, "-m", "pip", "install", "--no-compile"
         run(folder, *install, url)
         run(folder, python, "-c", WITHOUT_EXTRAS)
-        run(folder, *install, f"ndengine[examples] @ {url}")
+        run(folder, *install, "ndengine[examples]")  # it is there, so this adds only the extras
         return run(folder, python, example).strip()
 
 
