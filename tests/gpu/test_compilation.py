@@ -43,9 +43,15 @@ def what_it_computes(form):
 
 
 def with_nvrtc(source, folder):
-    from cupy.cuda import compiler
+    """CuPy's higher-level calls need a driver."""
+    from cupy.cuda import nvrtc
 
-    return compiler.compile_using_nvrtc(source, expressions.OPTIONS, ARCHITECTURE[-2:])[0]
+    program = nvrtc.createProgram(source, "ops.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*expressions.OPTIONS, f"-arch={ARCHITECTURE}", "-w"))
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program)[:4000])
+    return nvrtc.getPTX(program)
 
 
 def with_nvcc(source, folder):

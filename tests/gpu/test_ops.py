@@ -41,7 +41,8 @@ def pytest_generate_tests(metafunc):
         pairs = [(f, case) for f in TABLES for case in TABLES[f] if chosen(f.__name__, case)]
         metafunc.parametrize("check, case", pairs, ids=lambda x: getattr(x, "__name__", str(x)))
     elif "call" in metafunc.fixturenames:
-        metafunc.parametrize("call", list(filter(chosen, CLASSIC)))
+        calls = [call for call in CLASSIC if "dlpack" not in call]  # sharing memory is not an op
+        metafunc.parametrize("call", list(filter(chosen, calls)))
 
 
 @pytest.fixture(autouse=True)
