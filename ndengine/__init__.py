@@ -62,7 +62,7 @@ _LAZY = {
     "executor": "symbol.executor", "alias_as_mxnet": "aliasing:alias_as_mxnet", "model": "model",
     **{name: name for name in (
         "_deferred_compute", "amp", "attribute", "deferred_compute", "name", "passes", "symbol",
-        "viz", "profiler", "extension", "library", "operator",
+        "viz", "contrib", "profiler", "extension", "library", "operator",
         "gluon", "initializer", "kvstore", "lr_scheduler", "optimizer", "test_utils",
     )},
 }  # fmt: skip

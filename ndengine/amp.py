@@ -11,13 +11,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ndengine import modes
 from ndengine.errors import ArgumentError, DTypeError, UnsupportedError
 from ndengine.gluon.block import HybridBlock
+from ndengine.gluon.loss_scaler import LossScaler
+from ndengine.gluon.trainer import Trainer
+from ndengine.graph.autocast import set_policy
 from ndengine.graph.precision import Policy, named_op
 from ndengine.graph.vertex import Entry, Vertex, rewritten, walk
 from ndengine.modes import OptConstraint
@@ -26,14 +29,17 @@ from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.symbol.symbol import Symbol
 
-__all__ = ["OptConstraint", "convert_hybrid_block", "convert_symbol", "disabled"]
+__all__ = [
+    "LossScaler", "OptConstraint", "convert_hybrid_block", "convert_symbol", "disabled", "init",
+    "init_trainer", "reset", "scale_loss", "unscale",
+]  # fmt: skip
 
 Names = Collection[str] | None
 Conditions = Sequence[tuple[str, str, Collection[str]]] | None
 
 
 def disabled() -> contextlib.AbstractContextManager[None]:
-    """Mixed precision leaves alone the ops that are traced or built inside this `with` block."""
+    """Mixed precision leaves alone the ops that are run, traced or built in this `with` block."""
     return modes.changed(constraint=modes.thread.modes.constraint | OptConstraint.DisableAMP)
 
 
@@ -52,6 +58,58 @@ def _policy(
         if key not in op.attrs:
             raise ArgumentError(f"amp: {op.name} has no attribute {key!r}.")
     return Policy(dtype, narrow_ops, wide_ops, conditions, frozenset(excluded or ()))
+
+
+def init(
+    target_dtype: Any = "float16",
+    target_precision_ops: Names = None,
+    conditional_fp32_ops: Conditions = None,
+    fp32_ops: Names = None,
+    layout_optimization: bool = False,
+) -> None:
+    """From now on, cast the operands of every op, eager or hybridized, as `convert_symbol` would.
+
+    `layout_optimization` changes nothing: hybridized blocks always choose their own layouts.
+    """
+    set_policy(_policy(target_dtype, target_precision_ops, fp32_ops, conditional_fp32_ops, None))
+
+
+def reset() -> None:
+    """Undo `init`."""
+    set_policy(None)
+
+
+def _as_trainer(name: str, trainer: Any, *, scaled: bool = True) -> Any:
+    if not isinstance(trainer, Trainer):
+        raise DTypeError(f"{name}: expected a gluon.Trainer, got {type(trainer).__name__}.")
+    if scaled and trainer.loss_scaler is None:
+        raise ArgumentError(f"{name}: this trainer has no loss scaler. Call `amp.init_trainer`.")
+    return trainer
+
+
+def init_trainer(optimizer_or_trainer: Trainer, loss_scaler: LossScaler | None = None) -> None:
+    """Give a trainer a `loss_scaler`. Its steps then skip the update if a gradient overflows."""
+    trainer = _as_trainer("init_trainer", optimizer_or_trainer, scaled=False)
+    trainer._use_scaler(loss_scaler or LossScaler())
+
+
+@contextlib.contextmanager
+def scale_loss(loss: Any, optimizer_or_trainer: Trainer) -> Iterator[Any]:
+    """Give the loss, or a list of losses, times the trainer's scale. The next step undoes that."""
+    trainer = _as_trainer("scale_loss", optimizer_or_trainer)
+    scale = trainer._loss_scale = trainer.loss_scaler.loss_scale
+
+    def scaled(x: Any) -> Any:
+        return x.astype(dtypes.widened(x.dtype), copy=False) * scale
+
+    with modes.changed(recording=True):
+        result = list(map(scaled, loss)) if isinstance(loss, list | tuple) else scaled(loss)
+    yield result
+
+
+def unscale(optimizer_or_trainer: Trainer) -> None:
+    """Divide the gradients by the loss scale now, so that they can be clipped or looked at."""
+    _as_trainer("unscale", optimizer_or_trainer)._unscale()
 
 
 def _with_narrow_weights(

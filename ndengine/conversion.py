@@ -10,9 +10,9 @@ import numpy as np
 
 from ndengine.errors import ArgumentError, DTypeError, ShapeError, blame
 from ndengine.modes import thread
-from ndengine.ndarray import CLASS_FOR_STORAGE, Handle, NDArray, expose, wrap
+from ndengine.ndarray import CLASS_FOR_STORAGE, Handle, NDArray, expose, ready, wrap
 from ndengine.ops.sparse.storage import sparse_spec
-from ndengine.storage import dtypes, pool
+from ndengine.storage import dtypes, gpu, pool
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.sparse import CSR, KINDS
@@ -76,6 +76,8 @@ def from_data(
 ) -> Handle:
     """A new array with a copy of `data`. Without a dtype, `default(data, values)` chooses one."""
     device.require()
+    if type(data) is not np.ndarray and is_on_foreign_gpu(data):
+        return _copy_of_foreign(cls, data, dtype, device)
     if arrays := arrays_within(data):
         return assemble(cls, data, arrays, dtype, device, default)
     try:
@@ -83,17 +85,48 @@ def from_data(
         with np.errstate(all="ignore"):
             values = data if type(data) is np.ndarray else np.asarray(data, wanted)
             buffer = device.put(values, default(data, values) if wanted is None else wanted)
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, MemoryError) as error:
         raise blame("array", error) from error
+    return _constant(cls, buffer, device)
+
+
+def _constant(cls: type[Handle], buffer: Any, device: Device) -> Handle:
     array = wrap(cls, buffer, Spec(buffer.shape, buffer.dtype, device))
     if (intercept := thread.modes.intercept) is not None:
         intercept.note_constant(array)
     return array
 
 
-def borrow(cls: type[Handle], values: pool.Array, device: Device) -> Handle:
-    """An array that uses the memory of a NumPy array, which its owner may go on writing."""
+def is_on_foreign_gpu(x: Any) -> bool:
+    """Whether this is another library's array, and lies on a GPU."""
+    return not isinstance(x, NDArray) and gpu.is_foreign(x)
+
+
+def _copy_of_foreign(cls: type[Handle], data: Any, dtype: Any, device: Device) -> Handle:
+    source: NDArray = borrow_from_gpu(NDArray, data)
+    buffer = device.put(source._data, source.dtype if dtype is None else dtypes.as_dtype(dtype))
+    source.wait_to_read()  # its owner may overwrite it at once, on any stream
+    return _constant(cls, buffer, device)
+
+
+def borrow_from_gpu(cls: type[Handle], foreign: Any) -> Handle:
+    """An array that uses the memory of another library's GPU array, or of a DLPack capsule."""
+    buffer = gpu.adopt(foreign)
+    dtypes.as_dtype(buffer.dtype)
+    if any(step % buffer.itemsize for step in buffer.strides):
+        raise ArgumentError(f"cannot share {buffer.dtype} memory with strides {buffer.strides}.")
+    array = wrap(cls, buffer, Spec.of(buffer, Device("gpu", buffer.device.id)))
+    expose(array)
+    return array
+
+
+def borrow(cls: type[Handle], values: Any, device: Device) -> Handle:
+    """An array that uses the memory of a dense buffer, which its owner may go on writing."""
     device.require()
+    if device.is_gpu:
+        if isinstance(values, np.ndarray):
+            raise ArgumentError(f"cannot share the memory of a NumPy array with {device}.")
+        return borrow_from_gpu(cls, values)
     whole_steps = all(step % values.itemsize == 0 for step in values.strides)
     if values.dtype != (dtype := dtypes.as_dtype(values.dtype)) or not (
         values.flags.aligned and whole_steps
@@ -107,6 +140,14 @@ def borrow(cls: type[Handle], values: pool.Array, device: Device) -> Handle:
     array = wrap(cls, values, Spec.of(values, device))
     expose(array)
     return array
+
+
+def buffer_on_host(array: NDArray) -> Any:
+    """The dense or sparse buffer of an array, only to be read; from a GPU, a copy."""
+    buffer = ready(array)
+    if not array.device.is_gpu:
+        return buffer
+    return gpu.to_host(buffer) if array.stype == "default" else buffer.on_host()
 
 
 def as_indices(data: Any) -> pool.Array:

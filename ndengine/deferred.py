@@ -20,10 +20,13 @@ from ndengine.ops.node import Node, placeholder
 from ndengine.ops.registry import Attrs, Inferred, Op, constant, output
 from ndengine.storage import random
 from ndengine.storage.device import current_device
+from ndengine.storage.gpu import to_host
 from ndengine.storage.spec import Spec
 
 #: Notes on a node: the constraints it was traced under, and that it follows the training mode.
 CONSTRAINT_NOTE, FOLLOWS_MODE_NOTE = "__opt_constraint__", "follows_mode"
+#: A deferred array is computed in the dtypes that it was traced in.
+_AS_TRACED = modes.OptConstraint.DisableAMP
 
 
 class DCInfo:
@@ -105,7 +108,7 @@ class Tracer:
     def note_constant(self, array: NDArray) -> None:
         """Hear that the traced code has just made `array` from Python or NumPy data."""
         if self is tracer:  # one that compiles a call takes it as an input, like any other array
-            self.mark(array, array._data.copy()).settle(array)
+            self.mark(array, to_host(array._data).copy()).settle(array)
 
     def mark(self, array: NDArray, origin: Any) -> DCInfo:
         """Have a computed array enter graphs as a placeholder that remembers `origin`."""
@@ -150,6 +153,8 @@ class Tracer:
         if isinstance(inputs, Completed):
             operands = Completed(operands)
         completed, attrs = complete(op, operands, freeze(op, attrs), self.new_key)
+        if imperative.autocast and not self.makes_symbol:
+            completed = Completed(imperative.autocast(op, completed, attrs) or completed)
         infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
         nodes = tuple(self.node_of(op, x) for x in infos)
         if op.dynamic:
@@ -234,7 +239,7 @@ class Tracer:
     def compute(self, array: NDArray) -> None:
         """Give a deferred array its buffer, by computing whatever it needs."""
         alias = array._alias
-        with modes.changed(intercept=None, recording=False):
+        with modes.changed(intercept=None, recording=False, constraint=_AS_TRACED):
             if isinstance(alias, DeferredAlias):
                 node = self.info_of(array).node if alias.is_traced else None
                 if alias.root._data is None:

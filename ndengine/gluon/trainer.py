@@ -17,6 +17,7 @@ from ndengine import modes
 from ndengine import optimizer as optimizers
 from ndengine.errors import ArgumentError, AutogradError, DTypeError
 from ndengine.formats.arrays import File
+from ndengine.gluon.loss_scaler import LossScaler
 from ndengine.gluon.parameter import Parameter
 from ndengine.kvstore.replicas import Replicas
 from ndengine.optimizer import saving
@@ -39,6 +40,10 @@ class Trainer:
     ranks, and gives every rank the initial weights of rank 0. The trainer always makes the update
     itself, which has the same result as `update_on_kvstore`.
     """
+
+    #: Set by `amp.init_trainer`; and the factor that `amp.scale_loss` has put into the gradients.
+    loss_scaler: LossScaler | None = None
+    _loss_scale = 1.0
 
     def __init__(
         self,
@@ -152,13 +157,16 @@ class Trainer:
             self._sum_over_devices()
         indices, weights = list(due), [p._first() for p in due.values()]
         grads = [weight.grad for weight in weights]
-        optimizer.rescale_grad = self._scale / batch_size
+        optimizer.rescale_grad = self._scale / batch_size / self._loss_scale
         marks = [mark for parameter in due.values() for mark in _marks_of(parameter)]
-        if optimizer.can_prepare():
+        scaler, self._loss_scale = self.loss_scaler, 1.0
+        if scaler and scaler.has_overflow(due.values()):  # the sums are the same on every rank
+            replicated = []
+        elif optimizer.can_prepare():
             states = list(map(self._updater.state_for, indices, weights))
             self._groups = optimizer.prepare(indices, weights, grads, states)
             optimizer.run(self._groups)
-            if complete and not replicated and self._replicas is None:
+            if complete and not (replicated or scaler) and self._replicas is None:
                 self._marks, self._revision = marks, _revision[0]
                 self._structure = optimizer.structure()
         elif due:
@@ -167,6 +175,18 @@ class Trainer:
             self._kvstore.spread(parameter._first(), parameter.list_data())
         for mark in marks:
             mark.fresh = False
+
+    def _use_scaler(self, scaler: LossScaler) -> None:
+        self.loss_scaler, self._revision = scaler, -1
+
+    def _unscale(self) -> None:
+        """Take the loss scale out of the gradients that backward has reached."""
+        factor, self._loss_scale = 1 / self._loss_scale, 1.0
+        with modes.changed(recording=False):
+            for marks in map(_marks_of, self._params if factor != 1 else ()):
+                for mark in marks if any(mark.fresh for mark in marks) else ():
+                    grad: Any = mark.grad
+                    grad *= factor
 
     def _key(self, index: int) -> str:
         """A name for a parameter that is unique, and the same on every rank."""

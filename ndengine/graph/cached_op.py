@@ -20,7 +20,7 @@ from ndengine.errors import NotTraceable, TraceError
 from ndengine.graph.surroundings import Reading, holds, readings_of
 from ndengine.imperative import invoke
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray, overlaps
+from ndengine.ndarray import NDArray, overlaps, ready
 from ndengine.operands import draw_key
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.families import graph_op
@@ -90,7 +90,7 @@ class Recorder(Tracer):
             return x
         if id(x) not in self.captured:
             if x._data is None:
-                x.wait_to_read()
+                ready(x)
             self.captured[id(x)] = x, *self.variable(type(x), x._spec)
         return self.captured[id(x)][1]
 
@@ -204,7 +204,7 @@ class CachedOp:
         if state.intercept is not None:  # this call is part of a larger graph
             return self.function(*args, **kwargs)
         arrays: Sequence[Any] = args
-        signature: list[Any] = [state.training, state.recording, current_device()]
+        signature: list[Any] = [state.training, state.recording, state.constraint, current_device()]
         for x in args:
             if not isinstance(x, NDArray) or kwargs:
                 arrays = []
@@ -214,7 +214,7 @@ class CachedOp:
         if not arrays:
             arrays = []
             try:
-                signature[3:] = flatten((args, kwargs), arrays), *(x._spec for x in arrays)
+                signature[4:] = flatten((args, kwargs), arrays), *(x._spec for x in arrays)
             except NotTraceable:
                 return self.function(*args, **kwargs)
         key = tuple(signature)

@@ -23,7 +23,7 @@ from ndengine.graph.vertex import Entry, Vertex, identity, rewritten
 from ndengine.modes import OptConstraint
 from ndengine.ops.classic import TABLE
 from ndengine.ops.node import Graph, Node, ordered, placeholder, rebuild, replay
-from ndengine.ops.registry import CACHE_LIMIT, Op, literal, output
+from ndengine.ops.registry import CACHE_LIMIT, Attrs, Op, literal, output
 from ndengine.storage.dtypes import FLOAT32, DType
 from ndengine.storage.spec import Spec
 
@@ -80,6 +80,16 @@ class Policy:
         need = Need.FLOAT32 if arrays is None else _own_need(Form.of(vertex), tuple(arrays))
         return Need.FLOAT32 if need is Need.NARROW and self.narrow_ops is not None else need
 
+    def for_call(
+        self, op: Op, attrs: Attrs, inputs: Sequence[Node], notes: dict[str, str] | None = None
+    ) -> tuple[Need, list[DType]]:
+        """What a call on float32 nodes needs, and the dtype for each that has to be cast."""
+        first = int(op.random)
+        vertex = Vertex(op, "", tuple(map(_stand_in, inputs[first:])), attrs, notes=notes or {})
+        need = self.need(vertex, [x.spec for x in inputs[first:] if not x.spec.weak])
+        narrows = (k >= first and _narrows(vertex, k - first, need) for k in range(len(inputs)))
+        return need, [self.dtype if narrow else FLOAT32 for narrow in narrows]
+
     def _is_wide(self, call: Vertex) -> bool:
         return call.op in self.wide_ops or any(
             call.op is op and str(call.named_attrs[key]) in values
@@ -123,14 +133,11 @@ class Policy:
             op = node.op
             if op is None or op is literal:
                 return node
-            first = int(op.random)
-            vertex = _stand_in(node, node.inputs[first:])
-            need = self.need(vertex, [x.spec for x in node.inputs[first:] if not x.spec.weak])
+            need, wanted = self.for_call(op, node.attrs, node.inputs, node.notes)
             floats = [k for k, x in enumerate(node.inputs) if x.dtype == FLOAT32]
             if need is not Need.EITHER or any(inputs[k].dtype == FLOAT32 for k in floats):
                 for k in floats:
-                    narrows = _narrows(vertex, k - first, need)
-                    inputs[k] = inputs[k].astype(self.dtype if narrows else FLOAT32)
+                    inputs[k] = inputs[k].astype(wanted[k])
             return rebuild(node, inputs)
 
         converted = graph.with_results(replay(graph.results, {}, apply))
@@ -144,12 +151,8 @@ def _narrows(vertex: Vertex, position: int, need: Need) -> bool:
     return need is Need.NARROW and position not in vertex.mutated and not is_count
 
 
-def _stand_in(node: Node, operands: Sequence[Node]) -> Vertex:
-    """The call of a node as a vertex, on variables of the same shapes."""
-    inputs = tuple(
-        x.dtype.type(1).item()
-        if x.spec.weak
-        else Entry(Vertex(None, "", notes={"__shape__": str(x.shape)}))
-        for x in operands
-    )
-    return Vertex(node.op, "", inputs, node.attrs, notes=node.notes or {})
+def _stand_in(x: Node) -> Any:
+    """An operand as the input of a vertex: a number, or a variable of the same shape."""
+    if x.spec.weak:
+        return x.dtype.type(1).item()
+    return Entry(Vertex(None, "", notes={"__shape__": str(x.shape)}))

@@ -93,6 +93,8 @@ class Device:
     def empty_cache(self) -> None:
         """Give the memory that the pool holds for reuse back to the system."""
         (self.gpu if self.is_gpu else pool).release()
+        if self.device_type == "cpu_pinned" and gpus.count():
+            gpus.release_pinned()
 
 
 class _Default(threading.local):

@@ -2,6 +2,9 @@
 
 A device computes on its default stream, so its kernels run in the order of their launches, from
 whichever thread. Copies from and to the host have a stream each, tied to that one by events.
+
+CuPy's pool hands a freed buffer out again at once, for the stream that it was allocated for. So a
+buffer that another stream uses has to be kept until its own stream has waited for that use.
 """
 
 from __future__ import annotations
@@ -9,8 +12,11 @@ from __future__ import annotations
 import collections
 import functools
 import importlib
+import os
+import sys
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,13 +26,19 @@ from ndengine.errors import DeviceError
 #: Uploads wait for the device once this much is staged and not yet delivered.
 _MOST_IN_FLIGHT = 256 << 20
 
+#: DLPack's codes for a GPU's memory: its own, and managed.
+DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+_ON_HOST = frozenset({np.ndarray, list, tuple, int, float})
+
 _in_use: dict[int, Gpu] = {}
+#: The GPUs of the process that this one was forked from. Even freeing their streams would fail.
+_inherited: list[Gpu] = []
 
 
 def cupy() -> Any:
     """The CuPy module."""
     try:
-        return importlib.import_module("cupy")
+        return sys.modules.get("cupy") or importlib.import_module("cupy")
     except ImportError as error:
         raise DeviceError(
             "GPUs need CuPy. Install ndengine with its `gpu` extra for CUDA 12, or run"
@@ -35,6 +47,11 @@ def cupy() -> Any:
 
 
 def _count() -> int:
+    if _inherited:
+        raise DeviceError(
+            "CUDA does not work in a forked process. Give a DataLoader's workers data on the CPU,"
+            " or pass thread_pool=True."
+        )
     runtime = cupy().cuda.runtime
     try:
         return int(runtime.getDeviceCount())
@@ -51,6 +68,16 @@ def count() -> int:
         return 0
 
 
+def _after_fork() -> None:
+    _inherited.extend(_in_use.values())
+    _in_use.clear()
+    count.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 class Gpu:
     """One device. Inside `with gpu:`, CuPy allocates on it and launches on its compute stream."""
 
@@ -64,6 +91,7 @@ class Gpu:
         #: Held while a run of launches shares the device's scratch, or is being recorded.
         self.lock = threading.RLock()
         self._in_flight: collections.deque[tuple[Any, Any, Any]] = collections.deque()
+        self._bytes_in_flight = 0
 
     def __enter__(self) -> Gpu:
         self._device.__enter__()
@@ -101,36 +129,40 @@ class Gpu:
 
     def _forget_delivered(self, keep: int) -> None:
         flying = self._in_flight
-        while flying and (flying[0][0].done or sum(x.nbytes for *_, x in flying) > keep):
-            flying[0][0].synchronize()
-            flying.popleft()
+        while flying and ((done := flying[0][0].done) or self._bytes_in_flight > keep):
+            if not done:
+                flying[0][0].synchronize()
+            self._bytes_in_flight -= flying.popleft()[1].nbytes
 
     def upload(self, values: np.ndarray[Any, Any], out: Any) -> None:
         """Start to copy host values to `out`. The caller may change them at once."""
         staged = values
         if not (is_pinned(values) and values.flags.c_contiguous and values.dtype == out.dtype):
-            staged = empty_pinned(values.shape, out.dtype)
+            with self:
+                staged = empty_pinned(values.shape, out.dtype)
             staged[...] = values
         with self, self.lock:
+            self._forget_delivered(_MOST_IN_FLIGHT)
             # Earlier kernels may still be using the memory of `out`, so the copy lands elsewhere.
             with self.uploads:
                 landed = cupy().empty(staged.shape, staged.dtype)
                 landed.set(staged, self.uploads)
             arrived = self.uploads.record()
             self.compute.wait_event(arrived)
-            out[...] = landed
-            self._in_flight.append((self.compute.record(), staged, landed))
-            self._forget_delivered(_MOST_IN_FLIGHT)
+            try:
+                out[...] = landed
+            finally:
+                self._in_flight.append((self.compute.record(), staged, landed))
+                self._bytes_in_flight += staged.nbytes
         if staged is values:
             arrived.synchronize()
 
     def download(self, buffer: Any, out: np.ndarray[Any, Any]) -> None:
         """Copy to the host, and wait for that. Kernels launched meanwhile do not wait."""
         direct = is_pinned(out) and out.flags.c_contiguous and out.dtype == buffer.dtype
-        staged = out if direct and out.shape == buffer.shape else None
-        if staged is None:
-            staged = empty_pinned(buffer.shape, buffer.dtype)
+        direct = direct and out.shape == buffer.shape
         with self:
+            staged = out if direct else empty_pinned(buffer.shape, buffer.dtype)
             dense = buffer if buffer.flags.c_contiguous else buffer.copy()
             self.downloads.wait_event(self.compute.record())
             dense.get(self.downloads, out=staged)
@@ -158,6 +190,8 @@ def get(number: int) -> Gpu:
         try:
             if number >= (found := _count()):
                 raise DeviceError(f"this machine has {found}.")
+            if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM") or 0):
+                raise DeviceError("unset CUPY_CUDA_PER_THREAD_DEFAULT_STREAM, which reorders work.")
         except DeviceError as error:
             raise DeviceError(f"cannot use gpu({number}): {error}") from error.__cause__
         _in_use.setdefault(number, Gpu(number))
@@ -172,8 +206,50 @@ def synchronize_all() -> None:
 
 def owner(buffer: Any) -> Gpu | None:
     """The GPU that holds a dense buffer, if one does."""
-    on_gpu = _in_use and isinstance(buffer, cupy().ndarray)
-    return get(buffer.device.id) if on_gpu else None
+    return get(buffer.device.id) if _in_use and _is_cupy(buffer) else None
+
+
+def _is_cupy(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether another library's array lies on a GPU."""
+    if type(x) in _ON_HOST:
+        return False
+    if hasattr(x, "__dlpack_device__"):
+        return x.__dlpack_device__()[0] in (DLPACK_CUDA, _DLPACK_MANAGED)
+    return _is_cupy(x) or hasattr(x, "__cuda_array_interface__")
+
+
+def adopt(x: Any) -> Any:
+    """A buffer on the memory of a foreign array or DLPack capsule, behind the work pending on it.
+
+    Both protocols put that work ahead of CuPy's current stream, which need not be the default one.
+    """
+    xp = cupy()
+    if _is_cupy(x):
+        buffer = x.view()
+    elif hasattr(x, "__dlpack__") or not hasattr(x, "__cuda_array_interface__"):
+        buffer = xp.from_dlpack(x)
+    else:  # CuPy would copy it to the current device
+        address = x.__cuda_array_interface__["data"][0]
+        number = xp.cuda.runtime.pointerGetAttributes(address).device if address else None
+        with xp.cuda.Device(number):
+            buffer = xp.asarray(x)
+    compute = get(buffer.device.id).compute
+    with buffer.device:
+        compute.wait_event(xp.cuda.get_current_stream().record())
+    return buffer
+
+
+def outline(buffer: Any) -> Any:
+    """A NumPy array with the addresses of a dense buffer. Its values must never be read."""
+    if owner(buffer) is None:
+        return buffer
+    layout = {"shape": buffer.shape, "strides": buffer.strides, "typestr": f"V{buffer.itemsize}"}
+    interface = layout | {"data": (address_of(buffer) or 1, True), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def namespace(buffer: Any) -> Any:
@@ -190,6 +266,11 @@ def empty_pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any
     """Host memory that a GPU can copy to and from while it computes."""
     nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
     return np.ndarray(shape, dtype, cupy().cuda.alloc_pinned_memory(max(nbytes, 1)))
+
+
+def release_pinned() -> None:
+    """Give the pinned memory that CuPy holds for reuse back to the system."""
+    cupy().get_default_pinned_memory_pool().free_all_blocks()
 
 
 def is_pinned(values: Any) -> bool:
