@@ -16,11 +16,11 @@ __all__ = ["KVStore", "create"]
 
 
 def create(name: str = "local") -> KVStore:
-    """A new store: "local" or "device" within this process, or "mpi" over all ranks."""
+    """A new store: "local", "device" or "nccl" within this process, or "mpi" over all ranks."""
     if not isinstance(name, str):
         raise DTypeError(f"kvstore: expected the name of a store, got {name!r}.")
     kind = name.lower()
-    if kind not in ("local", "device", "mpi"):
+    if kind not in ("local", "device", "nccl", "mpi"):
         raise UnsupportedError(
             f"kvstore: there is no {name!r} store. Use 'local' or 'device' in one process, and"
             " 'mpi' for several."

@@ -1,18 +1,26 @@
-"""Sum and broadcast arrays over ranks. MPI only ever sees private copies of them."""
+"""Sum and broadcast arrays over ranks. MPI and NCCL only ever see private copies of them.
+
+Dense arrays on GPUs are summed there. Sparse arrays and broadcasts go through the host.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ndengine import engine, holding
+from ndengine.conversion import buffer_on_host
 from ndengine.engine import ExecType
+from ndengine.kvstore import nccl
 from ndengine.kvstore.channel import Channel, library
-from ndengine.ndarray import NDArray, storage_of
-from ndengine.storage import dtypes
+from ndengine.ndarray import NDArray, ready, storage_of
+from ndengine.storage import dtypes, gpu
+from ndengine.storage.device import Device, cpu
 from ndengine.storage.sparse import KINDS
+from ndengine.storage.spec import Spec
 
 #: Dense arrays share a bucket until it holds this much.
 BUCKET_BYTES = 4 << 20
@@ -20,18 +28,21 @@ BUCKET_BYTES = 4 << 20
 
 def describe(arrays: Mapping[str, NDArray]) -> str:
     """All that the ranks have to agree on about some arrays."""
-    return ", ".join(f"{name} ({x.stype} {x.dtype} {x.shape})" for name, x in arrays.items())
-
-
-def _buffer(x: NDArray) -> Any:
-    x.wait_to_read()
-    return x._data
+    return ", ".join(
+        f"{name} ({x.stype} {x.dtype} {x.shape}{' on a GPU' * x.device.is_gpu})"
+        for name, x in arrays.items()
+    )
 
 
 def _overwrite(x: NDArray, values: Any) -> None:
     def write() -> None:
         with np.errstate(over="ignore"):  # a sum may be too large for 16 bits
-            x._data[...] = values
+            if not x.device.is_gpu:
+                x._data[...] = values
+            elif x.stype == "default":
+                gpu.transfer(values, x._data)
+            else:
+                x._data.take_over(values.to(x.device))
 
     holding.flush([storage_of(x)])
     engine.push(write, writes=[storage_of(x)], exec_type=ExecType.kLocal, name="kvstore")
@@ -46,7 +57,7 @@ class Bucket:
 
     def start_sum(self, channel: Channel, arrays: Sequence[NDArray | None]) -> None:
         """Copy this rank's terms, where None is zero, and start to sum them over ranks."""
-        self._load([None if x is None else _buffer(x) for x in arrays])
+        self._load([None if x is None else buffer_on_host(x) for x in arrays])
         channel.start(self._what, lambda: self._exchange(channel.comm))
 
     def unload(self, arrays: Sequence[NDArray | None]) -> None:
@@ -62,16 +73,20 @@ class Bucket:
         raise NotImplementedError
 
 
+def _end_to_end(specs: Sequence[Spec], device: Device) -> tuple[Any, list[Any]]:
+    """A flat buffer, and a view of it for each spec."""
+    edges = [0, *itertools.accumulate(spec.size for spec in specs)]
+    flat = device.allocator((edges[-1],), dtypes.widened(specs[0].dtype))()
+    parts = (flat[start:stop] for start, stop in itertools.pairwise(edges))
+    return flat, [part.reshape(spec.shape) for part, spec in zip(parts, specs, strict=True)]
+
+
 class _DenseBucket(Bucket):
     """Arrays of one dtype, end to end. MPI has no 16-bit floats, so those are summed in float32."""
 
     def __init__(self, arrays: Mapping[str, NDArray]) -> None:
         super().__init__(arrays)
-        members = list(arrays.values())
-        ends = np.cumsum([x.size for x in members])
-        self._flat = np.empty(ends[-1], dtypes.widened(members[0].dtype))
-        parts = np.split(self._flat, ends[:-1])
-        self._sums = [part.reshape(x.shape) for part, x in zip(parts, members, strict=True)]
+        self._flat, self._sums = _end_to_end([x._spec for x in arrays.values()], cpu())
 
     def _load(self, buffers: Sequence[Any]) -> None:
         for part, values in zip(self._sums, buffers, strict=True):
@@ -79,6 +94,48 @@ class _DenseBucket(Bucket):
 
     def _exchange(self, comm: Any) -> None:
         comm.Allreduce(library().IN_PLACE, self._flat)
+
+
+class _GpuBucket(Bucket):
+    """The same on a GPU. When the channel has finished, the sum has only been launched."""
+
+    def __init__(self, arrays: Mapping[str, NDArray]) -> None:
+        super().__init__(arrays)
+        self._specs = [x._spec for x in arrays.values()]
+        self._device = next(iter(arrays.values())).device
+        self._flat: Any = None
+        self._summed: Any = None
+
+    def start_sum(self, channel: Channel, arrays: Sequence[NDArray | None]) -> None:
+        link = channel.link(self._device)
+        if self._flat is None:
+            self._device = link.device
+            self._flat, self._sums = _end_to_end(self._specs, link.device)
+        buffers = [None if x is None else ready(x) for x in arrays]
+        self._follow_sum()
+        with self._device.gpu as place:
+            for part, values in zip(self._sums, buffers, strict=True):
+                if values is None:
+                    part[...] = 0
+                else:
+                    gpu.transfer(values, part)
+            filled = place.compute.record()
+
+        def exchange() -> None:
+            self._summed = link.start_sum(channel.comm, self._flat, filled)
+
+        channel.start(self._what, exchange)
+
+    def unload(self, arrays: Sequence[NDArray | None]) -> None:
+        self._follow_sum()
+        super().unload(arrays)
+
+    def _follow_sum(self) -> None:
+        """Have later kernels wait for the last sum."""
+        if self._summed is not None:
+            with self._device.gpu as place:
+                place.compute.wait_event(self._summed)
+            self._summed = None
 
 
 class _SparseBucket(Bucket):
@@ -112,8 +169,11 @@ class _SparseBucket(Bucket):
 
 def bucket_for(arrays: Mapping[str, NDArray]) -> Bucket:
     """A bucket for one sparse array, or for dense ones of the same dtype."""
-    dense = next(iter(arrays.values())).stype == "default"
-    return _DenseBucket(arrays) if dense else _SparseBucket(arrays)
+    x = next(iter(arrays.values()))
+    if x.stype != "default":
+        return _SparseBucket(arrays)
+    on_gpu = x.device.is_gpu and dtypes.widened(x.dtype).name in nccl.DTYPES
+    return _GpuBucket(arrays) if on_gpu else _DenseBucket(arrays)
 
 
 def fill_buckets(arrays: Mapping[str, NDArray]) -> list[Bucket]:
@@ -121,7 +181,7 @@ def fill_buckets(arrays: Mapping[str, NDArray]) -> list[Bucket]:
     groups: list[dict[str, NDArray]] = []
     unfilled: dict[Any, tuple[dict[str, NDArray], int]] = {}
     for name, x in arrays.items():
-        kind = x.dtype if x.stype == "default" else (name,)
+        kind = (x.dtype, x.device.is_gpu) if x.stype == "default" else (name,)
         group, size = unfilled.pop(kind, ({}, 0))
         group[name] = x
         groups = [*(other for other in groups if other is not group), group]
@@ -133,7 +193,7 @@ def fill_buckets(arrays: Mapping[str, NDArray]) -> list[Bucket]:
 def broadcast(channel: Channel, name: str, x: NDArray) -> None:
     """Give `x` the values that it has on rank 0."""
     if x.stype == "default":
-        values = np.array(_buffer(x), order="C")
+        values = np.array(buffer_on_host(x), order="C")
         raw = values.reshape(-1).view(np.uint8)
         channel.run(f"the broadcast of {describe({name: x})}", lambda: channel.comm.Bcast(raw))
         _overwrite(x, values)

@@ -24,6 +24,8 @@ import numpy as np
 
 from ndengine import engine
 from ndengine.errors import MXNetError, UnsupportedError, blame
+from ndengine.kvstore.nccl import Link
+from ndengine.storage.device import Device
 
 #: Stands in for the checksum of a rank that is exiting.
 _EXITING = -1
@@ -101,6 +103,7 @@ class Channel:
     def __init__(self, comm: Any) -> None:
         self.comm, self.turn = comm, engine.new_variable()
         self.error: BaseException | None = None
+        self._link: Link | None = None
         self._checksums = np.zeros(comm.size, np.int64)
         self._queue: SimpleQueue[tuple[str, Callable[[], object], Callable[[], None]]]
         self._queue = SimpleQueue()
@@ -133,6 +136,11 @@ class Channel:
         made: list[Any] = []
         self.run("the making of a trainer", lambda: made.append(self.comm.Dup()))
         return Channel(made[0])
+
+    def link(self, device: Device) -> Link:
+        """What sums buffers on GPUs for this channel. It uses the first GPU that is asked for."""
+        self._link = self._link or Link(device)
+        return self._link
 
     def announce(self, checksum: int) -> Any:
         """Start to exchange checksums, and return MPI's request."""

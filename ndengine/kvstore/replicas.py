@@ -64,7 +64,7 @@ class Replicas:
         self._channel = channel
         self._gradients: dict[str, _Gradient] = {}
         self._buckets: list[buckets.Bucket] = []
-        self._layout: list[Any] = []
+        self._layout = ""
         #: How many of the buckets have been sent since the last step.
         self._started = 0
 
@@ -108,7 +108,7 @@ class Replicas:
             return
         # Backward tends to reach the last parameters first.
         grads = {name: marks[name].grad for name in reversed(list(marks))}
-        layout = [(name, x.stype, x.dtype, x.shape) for name, x in grads.items()]
+        layout = buckets.describe(grads)
         if layout != self._layout:
             self._send_the_rest()  # another rank may have sent them already
             self._layout, self._buckets = layout, buckets.fill_buckets(grads)
