@@ -49,7 +49,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     options = parser.parse_args()
     began = time.perf_counter()
-    accuracy = train(options.epochs, options.seed)
+    with mx.Device(options.device):
+        accuracy = train(options.epochs, options.seed)
     print(f"Held-out accuracy: {accuracy:.1%}, after {time.perf_counter() - began:.1f} s")

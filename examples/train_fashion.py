@@ -37,7 +37,7 @@ def batches(folder, train, limit):
 def evaluate(net, loader):
     accuracy = gluon.metric.Accuracy()
     for images, labels in loader:
-        accuracy.update(labels, net(images))
+        accuracy.update(labels, net(images.to_device(mx.current_device())))
     return accuracy.get()[1]
 
 
@@ -49,6 +49,7 @@ def train(net, train_loader, test_loader, epochs):
     loss_fn, losses, accuracies = gluon.loss.SoftmaxCrossEntropyLoss(), [], []
     for epoch in range(1, epochs + 1):
         for images, labels in (progress := tqdm(train_loader, f"epoch {epoch}", unit="batch")):
+            images, labels = (x.to_device(mx.current_device()) for x in (images, labels))
             with autograd.record():
                 loss = loss_fn(net(images), labels)
             loss.backward()
@@ -76,11 +77,14 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--plot", default="fashion.png")
     parser.add_argument("--quick", action="store_true", help="a narrow network on 500 images")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     options = parser.parse_args()
     mx.random.seed(0)
     began = time.perf_counter()
     loaders = [
         batches(options.data, part, 500 if options.quick else None) for part in (True, False)
     ]
-    plot(*train(make_network(8 if options.quick else 32), *loaders, options.epochs), options.plot)
+    with mx.Device(options.device):
+        progress = train(make_network(8 if options.quick else 32), *loaders, options.epochs)
+    plot(*progress, options.plot)
     print(f"Saved {options.plot} after {time.perf_counter() - began:.0f} s")

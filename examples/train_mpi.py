@@ -21,9 +21,8 @@ FEATURES, WIDTH, CLASSES = 256, 1024, 10
 BATCHES, WARM_UP = 4, 5
 
 
-def train(steps, batch_size):
+def train(store, steps, batch_size):
     """Learn the labels that a random linear map gives. Rank 0 prints the results."""
-    store = mx.kv.create("mpi")
     mx.random.seed(0)  # every rank makes the same data, and keeps its own share
     points = np.random.normal(size=(BATCHES, batch_size, FEATURES))
     labels = (points @ np.random.normal(size=(FEATURES, CLASSES))).argmax(axis=-1)
@@ -55,10 +54,11 @@ def train(steps, batch_size):
         print(json.dumps({"samples_per_second": round(speed), "loss": total.item() / batch_size}))
 
 
-def compare(counts, steps, batch_size):
+def compare(counts, steps, batch_size, kind):
     """Run the same training on each number of ranks."""
     launcher = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
     program = [sys.executable, __file__, f"--steps={steps}", f"--batch-size={batch_size}"]
+    program.append(f"--device={kind}")
     env, first = os.environ | {"NDENGINE_THREADS": "1"}, None
     print("ranks  samples/s  speed-up  last loss")
     for count in counts:
@@ -75,10 +75,14 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch-size", type=int, default=1024)
     parser.add_argument("--compare", type=int, nargs="+", metavar="RANKS")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     if options.compare:
-        compare(options.compare, options.steps, options.batch_size)
+        compare(options.compare, options.steps, options.batch_size, options.device)
     else:
-        train(options.steps, options.batch_size)
+        store = mx.kv.create("mpi")
+        number = store.rank % max(mx.num_gpus(), 1) if options.device == "gpu" else 0
+        with mx.Device(options.device, number):  # each rank needs a GPU of its own
+            train(store, options.steps, options.batch_size)

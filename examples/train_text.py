@@ -106,6 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--plot", default="text.png")
     parser.add_argument("--quick", action="store_true", help="a tiny network")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     options = parser.parse_args()
     mx.random.seed(0)
 
@@ -116,11 +117,13 @@ if __name__ == "__main__":
     if len(text) < 20 * length:
         parser.error(f"the text needs at least {20 * length} characters")
     letters = sorted(set(text))
-    codes = np.array(list(map({c: k for k, c in enumerate(letters)}.get, text)), dtype="int64")
-    net = make_network(options.model, len(letters), length, width)
-    losses, held_out = train(net, codes, length, options.steps)
+    numbers = {letter: k for k, letter in enumerate(letters)}
+    with mx.Device(options.device):
+        codes = np.array([numbers[letter] for letter in text], dtype="int64")
+        net = make_network(options.model, len(letters), length, width)
+        losses, held_out = train(net, codes, length, options.steps)
+        print("".join(letters[k] for k in write(net, codes[:length], 5 * length)))
 
-    print("".join(letters[k] for k in write(net, codes[:length], 5 * length)))
     print(f"Held-out bits per character: {held_out:.2f} (guessing: {math.log2(len(letters)):.2f})")
     figure = Figure(layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "bits per character"})

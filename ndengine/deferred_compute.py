@@ -25,7 +25,7 @@ from ndengine.errors import ArgumentError, TraceError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.own_ops import constant_entry
 from ndengine.graph.vertex import Entry
-from ndengine.ndarray import settle
+from ndengine.ndarray import ready, settle
 from ndengine.ops.node import Node
 from ndengine.symbol.symbol import Symbol
 from ndengine.symbol.tracing import symbol_class
@@ -97,6 +97,6 @@ def clear(arrays: Arrays) -> None:
     """Cut arrays loose from their traces and variables. Those still deferred are computed first."""
     for x in as_list("clear", arrays):
         if x._data is None:
-            x.wait_to_read()
+            ready(x)
         settle(x)
         x._dc = None

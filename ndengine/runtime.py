@@ -1,18 +1,20 @@
 """MXNet's build flags, which programs read to choose a path.
 
 >>> import ndengine as mx
->>> mx.runtime.Features().is_enabled("CUDA")
+>>> mx.runtime.Features().is_enabled("MKLDNN")
 False
 """
 
 from typing import NamedTuple
 
 from ndengine.errors import ArgumentError
+from ndengine.storage.device import num_gpus
 
 _ON = "INT64_TENSOR_SIZE LAPACK"
+_WITH_GPU = "CUDA CUDA_RTC"
 _OFF = """
     BLAS_APPLE BLAS_ATLAS BLAS_MKL BLAS_OPEN CAFFE CPU_AVX CPU_AVX2 CPU_SSE CPU_SSE2 CPU_SSE3
-    CPU_SSE4A CPU_SSE4_1 CPU_SSE4_2 CUDA CUDA_RTC CUDNN CUTENSOR CXX14 DEBUG DIST_KVSTORE F16C
+    CPU_SSE4A CPU_SSE4_1 CPU_SSE4_2 CUDNN CUTENSOR CXX14 DEBUG DIST_KVSTORE F16C
     JEMALLOC MKLDNN NCCL ONEDNN OPENCV OPENMP PROFILER SIGNAL_HANDLER SSE TENSORRT TVM_OP
 """
 
@@ -26,8 +28,8 @@ class Feature(NamedTuple):
 
 def feature_list() -> list[Feature]:
     """Every flag. Those for compiler options and for libraries that ndengine lacks are off."""
-    on = _ON.split()
-    return [Feature(name, name in on) for name in on + _OFF.split()]
+    on = _ON.split() + _WITH_GPU.split() * bool(num_gpus())
+    return [Feature(name, name in on) for name in f"{_ON} {_WITH_GPU} {_OFF}".split()]
 
 
 class Features(dict[str, Feature]):

@@ -1,4 +1,9 @@
 import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from helpers import holding_everything
@@ -25,6 +30,7 @@ mx.engine.thread_budget.cache_clear()
 
 def pytest_addoption(parser):
     parser.addoption("--all-gpu", action="store_true", help="simulate the whole GPU op table")
+    parser.addoption("--real-gpu", action="store_true", help="fail instead of simulating a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -60,3 +66,24 @@ def form(request):
 
     with holding_everything() if request.param == "held" else contextlib.nullcontext():
         yield hybridized if request.param == "hybridized" else lambda function: function
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """A function that runs Python on two ranks."""
+    launcher = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    if launcher is None:
+        pytest.skip("there is no mpiexec: install the `mpi` extra")
+    tests = Path(__file__).parent
+    path = os.pathsep.join(map(str, (tests.parent, tests)))
+    # The launcher's own limit ends the ranks too, which killing it might not.
+    env = os.environ | {"PYTHONPATH": path, "NDENGINE_THREADS": "1", "MPIEXEC_TIMEOUT": "150"}
+
+    def run(*arguments):
+        command = [launcher, "-n", "2", sys.executable, *arguments]
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=160)
+
+    trial = run("-c", "from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2")
+    if trial.returncode:
+        pytest.skip(f"MPI cannot start here: {trial.stderr[-300:]}")
+    return run

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from ndengine.conversion import buffer_on_host
 from ndengine.errors import ArgumentError, DTypeError, FormatError, blame
 from ndengine.formats import ndarray_list, numpy_files
 from ndengine.formats.atomic import FileName, replacing
@@ -145,13 +146,13 @@ def load_named(caller: str, file: File, cls: type[NDArray]) -> dict[str, Any]:
 
 
 def _buffer(x: Any) -> Buffer:
-    """The memory of an array once its values are there, which is no copy."""
+    """The memory of an array once its values are there, which is no copy unless it is on a GPU."""
     if isinstance(x, np.ndarray | np.generic):
         return np.asarray(x, dtypes.as_dtype(x.dtype))
     if not isinstance(x, NDArray):
         raise DTypeError(f"only arrays can be saved, not a {type(x).__name__}.")
-    x.wait_to_read()
-    return x._data.validate() if isinstance(x._data, Sparse) else x._data
+    buffer = buffer_on_host(x)
+    return buffer.validate() if isinstance(buffer, Sparse) else buffer
 
 
 def _named_buffers(arrays: Mapping[str, Any]) -> dict[str, Buffer]:
@@ -180,33 +181,45 @@ def _write_safetensors(draft: FileName, arrays: Any) -> None:
         raise (OSError if "I/O" in str(error) else ValueError)(str(error)) from None
 
 
-def _write(stream: IO[bytes], buffers: Any, format: str, numpy_shapes: bool) -> None:
+def _write(stream: IO[bytes], buffers: Any, format: str, *list_options: Any) -> None:
     if format == "npz":
         numpy_files.write_npz(stream, buffers)
     elif format == "npy":
         numpy_files.write_npy(stream, buffers[0])
     elif isinstance(buffers, dict):
-        ndarray_list.write(stream, [*buffers.values()], [*buffers], numpy_shapes)
+        ndarray_list.write(stream, [*buffers.values()], [*buffers], *list_options)
     else:
-        ndarray_list.write(stream, buffers, [], numpy_shapes)
+        ndarray_list.write(stream, buffers, [], *list_options)
 
 
-def save(caller: str, file: File, data: Any, format: str, numpy_shapes: bool = False) -> None:
+def save(
+    caller: str,
+    file: File,
+    data: Any,
+    format: str,
+    numpy_shapes: bool = False,
+    *,
+    with_devices: bool = False,
+) -> None:
     """Write an array, a list or a dict as "list", "npy" or "npz".
 
-    A name that ends in ".safetensors" chooses that format instead.
+    A name that ends in ".safetensors" chooses that format instead. `with_devices` has a list record
+    which GPU each array is on, and not the CPU for all.
     """
     try:
         if isinstance(data, Mapping):
             buffers: Any = _named_buffers(data)
+            data = list(data.values())
         else:
-            buffers = list(map(_buffer, data if isinstance(data, list | tuple) else [data]))
+            data = data if isinstance(data, list | tuple) else [data]
+            buffers = list(map(_buffer, data))
+        devices = [x.device if with_devices and isinstance(x, NDArray) else cpu() for x in data]
         if hasattr(file, "write"):
-            return _write(file, buffers, format, numpy_shapes)  # type: ignore[arg-type]
+            return _write(file, buffers, format, numpy_shapes, devices)  # type: ignore[arg-type]
         with replacing(caller, file) as draft:
             if os.fspath(file).endswith(".safetensors"):
                 return _write_safetensors(draft, buffers)
             with draft.open("wb") as stream:
-                _write(stream, buffers, format, numpy_shapes)
+                _write(stream, buffers, format, numpy_shapes, devices)
     except (ValueError, TypeError) as error:
         raise blame(label(caller, file), error) from None

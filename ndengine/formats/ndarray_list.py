@@ -6,6 +6,7 @@ and starts with the rank. Version 2 added sparse arrays; 3 added 0-d and empty o
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import IO
@@ -15,6 +16,7 @@ import numpy as np
 from ndengine.errors import DTypeError, FormatError, blame
 from ndengine.formats.buffers import INDEX_ARRAYS, Buffer, Reader, sparse_buffer, write_values
 from ndengine.storage import dtypes
+from ndengine.storage.device import Device
 from ndengine.storage.sparse import Sparse
 from ndengine.storage.spec import MAX_NDIM, Shape
 
@@ -99,7 +101,11 @@ def _packed_dtype(dtype: dtypes.DType) -> bytes:
 
 
 def write(
-    stream: IO[bytes], arrays: Sequence[Buffer], names: Sequence[str], numpy_shapes: bool
+    stream: IO[bytes],
+    arrays: Sequence[Buffer],
+    names: Sequence[str],
+    numpy_shapes: bool,
+    devices: Sequence[Device] = (),
 ) -> None:
     """Write version 2; or, for `numpy_shapes` and for arrays that need those, version 3."""
     dense = [x for x in arrays if not isinstance(x, Sparse)]
@@ -107,13 +113,14 @@ def write(
     needed = any(not x.ndim or not x.size for x in dense)
     version = _V3 if needed or (numpy_shapes and len(dense) == len(arrays)) else _V2
     stream.write(MAGIC + struct.pack("<QQ", 0, len(arrays)))
-    for x in arrays:
+    for x, device in itertools.zip_longest(arrays, devices):
+        place = (device.device_typeid, device.device_id) if device and device.is_gpu else _CPU
         if isinstance(x, Sparse):
             header = struct.pack("<Ii", _V2, _STYPES.index(x.stype)) + _packed_shape(x.data.shape)
             parts = [x.data, *(getattr(x, name) for name in INDEX_ARRAYS[x.stype])]
         else:
             header, parts = struct.pack("<Ii", version, 0), [x]
-        header += _packed_shape(x.shape) + struct.pack("<ii", *_CPU) + _packed_dtype(x.dtype)
+        header += _packed_shape(x.shape) + struct.pack("<ii", *place) + _packed_dtype(x.dtype)
         header += b"".join(_packed_dtype(p.dtype) + _packed_shape(p.shape) for p in parts[1:])
         stream.write(header)
         for part in parts:

@@ -12,13 +12,17 @@ from ndengine.errors import DTypeError, ShapeError, TraceError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
 from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
-from ndengine.ndarray import NDArray, class_for, detached, expose, is_deferred
+from ndengine.ndarray import NDArray, class_for, detached, expose, is_deferred, ready
 from ndengine.ops import creation, elementwise, logic, products, shape, transcendental
 from ndengine.ops import indexing as indexing_ops
 from ndengine.ops.registry import Op, OpReq
 from ndengine.ops.sparse.storage import cast_storage, sparse_zeros
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
+from ndengine.storage.gpu import DLPACK_CUDA
+
+#: DLPack's code for the CPU, of which it knows only one.
+_DLPACK_CPU = 1, 0
 
 
 def _three_ways(op: Op) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
@@ -144,13 +148,34 @@ class Array(NDArray):
         copy: bool | None = None,
     ) -> Any:
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        if self.device.is_gpu:
+            return self._export_from_gpu(options, copy)
         if copy:
             return self.asnumpy().__dlpack__(**options)
         expose(self)
         return self._data.__dlpack__(copy=copy, **options)
 
+    def _export_from_gpu(self, options: dict[str, Any], copy: bool | None) -> Any:
+        if options["dl_device"] == _DLPACK_CPU:
+            if copy is False:
+                raise BufferError(f"__dlpack__: the CPU cannot share memory with {self.device}.")
+            return self.asnumpy().__dlpack__(max_version=options["max_version"])
+        if not copy:
+            expose(self)
+        buffer = self.device.put(ready(self)) if copy else self._data
+        with self.device.gpu:  # CuPy has the consumer's stream wait for the current one
+            return buffer.__dlpack__(**options)
+
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # DLPack's code for the CPU, of which it knows only one
+        return (DLPACK_CUDA, self.device.device_id) if self.device.is_gpu else _DLPACK_CPU
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self.device.is_gpu or self.stype != "default":
+            raise AttributeError("only a dense array on a GPU has a __cuda_array_interface__.")
+        expose(self)
+        with self.device.gpu:  # it names the current stream as the one to wait for
+            return self._data.__cuda_array_interface__
 
     def to_dlpack_for_write(self) -> Any:
         """A DLPack capsule for this array's memory, once all work on it is done."""
@@ -176,7 +201,7 @@ class Array(NDArray):
     def to_device(self, device: Device, *, stream: None = None) -> Self:
         """This array if it is on `device`, and otherwise a copy there."""
         if stream is not None:
-            raise UnsupportedError(f"to_device: a CPU has no streams, got {stream!r}.")
+            raise UnsupportedError(f"to_device: ndengine chooses its own streams, got {stream!r}.")
         return self if device is self.device else self.copyto(device)
 
     def as_in_context(self, context: Any = None, *, ctx: Any = None) -> Self:

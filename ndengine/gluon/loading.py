@@ -12,7 +12,7 @@ from ndengine import numpy as np
 from ndengine.errors import ArgumentError, DTypeError, ParameterMismatch
 from ndengine.formats.checkpoints import untagged
 from ndengine.gluon.parameter import Devices, Parameter, as_devices
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import NDArray, ready
 
 #: One way of naming a block's parameters. A shared parameter may have several names.
 Naming = Mapping[str, Parameter]
@@ -92,7 +92,7 @@ def _as_array(source: str, name: str, x: Any) -> Any:
         return np.array(x, x.dtype)
     if not isinstance(x, NDArray):
         raise DTypeError(f"{source}: {name!r} must be an array, not a {type(x).__name__}.")
-    x.wait_to_read()
+    ready(x)
     return x
 
 

@@ -14,7 +14,7 @@ from ndengine.util import is_np_shape
 
 def save(fname: File, data: Any) -> None:
     """Write an array, a list of arrays or a dict of arrays in MXNet's list format."""
-    arrays.save("save", fname, data, "list", is_np_shape())
+    arrays.save("save", fname, data, "list", is_np_shape(), with_devices=True)
 
 
 def _load(caller: str, file: File) -> Any:

@@ -11,7 +11,9 @@ from ndengine.formats.arrays import File
 def save(file: File, arr: Any) -> None:
     """Write one dense array as npy. Anything else goes in MXNet's list format, as in MXNet 1."""
     single = hasattr(arr, "shape") and getattr(arr, "stype", "default") == "default"
-    arrays.save("save", file, arr, "npy" if single else "list", numpy_shapes=True)
+    arrays.save(
+        "save", file, arr, "npy" if single else "list", numpy_shapes=True, with_devices=True
+    )
 
 
 def savez(file: File, /, *args: Any, **kwds: Any) -> None:

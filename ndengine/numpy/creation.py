@@ -36,7 +36,9 @@ def array(
     Without a dtype, numbers become the default float. Arrays keep their dtype, and so do NumPy's
     integers and bools, and integers that the default float would round.
     """
-    if isinstance(object, NDArray):
+    if conversion.is_on_foreign_gpu(object):
+        device = device or ctx or conversion.borrow_from_gpu(NDArray, object).device
+    elif isinstance(object, NDArray):
         device = device or ctx or object.device
     device = choose_device(device, ctx)
     result = new_array(multiarray.ndarray, object, dtype, device, conversion.mxnet_dtype)
@@ -60,6 +62,10 @@ def asarray(
     dtype, device = optional_dtype(dtype), device or ctx
     if copy is False and isinstance(obj, numpy.ndarray):
         obj = conversion.borrow(multiarray.ndarray, obj, choose_device(device))
+    elif conversion.is_on_foreign_gpu(obj):
+        if copy is not False:
+            return array(obj, dtype, device)
+        obj = conversion.borrow_from_gpu(multiarray.ndarray, obj)
     if isinstance(obj, NDArray):
         device = device or obj.device
         if not copy and device is obj.device and (dtype is None or dtype == obj.dtype):

@@ -21,11 +21,14 @@ from numpy import (
     seterr,
 )
 
-from ndengine.errors import UnsupportedError, blame
+from ndengine import conversion
+from ndengine.errors import DeviceError, UnsupportedError, blame
+from ndengine.frontend.array import Array
 from ndengine.ndarray import NDArray, overlaps, settle
 from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
-from ndengine.storage.device import Device
+from ndengine.storage import gpu
+from ndengine.storage.device import Device, choose_device
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -47,7 +50,12 @@ class _Capsule:
 
 
 def _from_capsule(capsule: Any) -> Any:
-    values = numpy.from_dlpack(_Capsule(capsule))
+    try:
+        values = numpy.from_dlpack(_Capsule(capsule))
+    except (RuntimeError, BufferError):  # a bare capsule does not tell its device
+        if not gpu.count():
+            raise
+        return gpu.adopt(capsule)
     if "versioned" in repr(capsule):
         return values
     # The older format cannot say whether memory is writable, and NumPy then assumes that it is not.
@@ -60,10 +68,17 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     if isinstance(x, NDArray):
         return asarray(x, device=device, copy=copy)
     try:
-        values = _from_capsule(x) if type(x).__name__ == "PyCapsule" else numpy.from_dlpack(x)
+        if type(x).__name__ == "PyCapsule":
+            values = _from_capsule(x)
+        else:
+            values = x if gpu.is_foreign(x) else numpy.from_dlpack(x)
     except (AttributeError, TypeError, ValueError) as error:
         raise blame("from_dlpack", error) from error
-    return asarray(values, device=device, copy=not values.flags.writeable if copy is None else copy)
+    if not isinstance(values, numpy.ndarray):
+        return asarray(conversion.borrow_from_gpu(Array.modern, values), device=device, copy=copy)
+    if copy is None:
+        copy = not values.flags.writeable or choose_device(device).is_gpu
+    return asarray(values, device=device, copy=copy)
 
 
 def _share(test: Callable[..., bool], a: Any, b: Any, max_work: Any) -> bool:
@@ -72,7 +87,7 @@ def _share(test: Callable[..., bool], a: Any, b: Any, max_work: Any) -> bool:
             settle(x)
     if isinstance(a, NDArray) and isinstance(b, NDArray) and (a._data is None or b._data is None):
         return overlaps(a, b)
-    a, b = (x._data if isinstance(x, NDArray) else x for x in (a, b))
+    a, b = (gpu.outline(x._data if isinstance(x, NDArray) else x) for x in (a, b))
     return test(a, b) if max_work is None else test(a, b, max_work)
 
 
@@ -117,19 +132,24 @@ def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0
     return asarray(numpy.frombuffer(buffer, dtype, count, offset))
 
 
-def _unwrapped(x: Any, copies: list[tuple[Any, Any]]) -> Any:
+def _unwrapped(name: str, x: Any, copies: list[tuple[Any, Any]]) -> Any:
     """An argument with NumPy copies in place of its arrays. Each pair is added to `copies`."""
     if isinstance(x, NDArray):
+        if x.device.is_gpu:
+            raise DeviceError(
+                f"{name}: this call would run in NumPy, on the CPU, but an array is on"
+                f" {x.device}. If that is meant, copy it first with `asnumpy` or `to_device`."
+            )
         copies.append((x, x.asnumpy()))
         return copies[-1][1]
-    return type(x)(_unwrapped(part, copies) for part in x) if type(x) in (list, tuple) else x
+    return type(x)(_unwrapped(name, part, copies) for part in x) if type(x) in (list, tuple) else x
 
 
 def in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function on NumPy copies of the arrays, and write back any that it changes."""
     copies: list[tuple[Any, Any]] = []
-    args = _unwrapped(args, copies)
-    result = function(*args, **{key: _unwrapped(x, copies) for key, x in kwargs.items()})
+    args = _unwrapped(name, args, copies)
+    result = function(*args, **{key: _unwrapped(name, x, copies) for key, x in kwargs.items()})
     results = result if isinstance(result, list | tuple) else [result]
     numbers = [x for x in results if isinstance(x, numpy.ndarray | numpy.generic | float)]
     changed = [(x, values) for x, values in copies if values.tobytes() != x._data.tobytes()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ndengine.numpy.datatypes import isdtype, result_type
 from ndengine.storage import dtypes
-from ndengine.storage.device import Device, cpu, current_device
+from ndengine.storage.device import Device, cpu, current_device, gpu, num_gpus
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import MAX_NDIM
 
@@ -26,8 +26,8 @@ class Info:
         return current_device()
 
     def devices(self) -> tuple[Device, ...]:
-        """The first CPU device. Any other, such as `cpu(1)`, names the same processor."""
-        return (cpu(),)
+        """The first CPU device, and each GPU. `cpu(1)` and so on name the same processor."""
+        return cpu(), *map(gpu, range(num_gpus()))
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType]:
         """The dtypes that `asarray` gives to Python numbers, and that of positions."""

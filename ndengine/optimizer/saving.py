@@ -67,8 +67,10 @@ def _decoded(state: Any, found: dict[str, Any], parameter: Any) -> Any:
     if kind != "array":
         return _SEQUENCES[kind](_decoded(x, found, parameter) for x in content)
     x = found[content]
-    if parameter is None or x.stype != "default":
+    if parameter is None:
         return x
+    if x.stype != "default":
+        return x.to_device(parameter.list_device()[0])
     return new_array(parameter.array_class or np.ndarray, x, None, parameter.list_device()[0], None)
 
 

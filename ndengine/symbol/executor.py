@@ -17,7 +17,7 @@ from ndengine.graph.shape_inference import Shapes, is_whole
 from ndengine.graph.type_inference import StorageTypes, Types
 from ndengine.graph.vertex import Entry, walk
 from ndengine.imperative import invoke
-from ndengine.ndarray import NDArray, detached
+from ndengine.ndarray import NDArray, detached, ready
 from ndengine.ops import creation
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
@@ -147,7 +147,7 @@ class Executor:
         for name in self._names:
             x, grad, req = self.arg_dict[name], self.grad_dict[name], self._requests[name]
             if x._data is None:
-                x.wait_to_read()
+                ready(x)
             arrays.append(detached(x))  # so that the caller's own history and gradient stay
             if grad is not None and req != "null" and dtypes.is_float(x.dtype):
                 autograd.mark_variables(arrays[-1], grad, req)

@@ -13,6 +13,7 @@ import numpy
 from ndengine import conversion
 from ndengine import numpy as np
 from ndengine.errors import ShapeError
+from ndengine.frontend.calls import recast
 from ndengine.ndarray import NDArray, class_for
 from ndengine.optimizer.base import leaves
 from ndengine.storage.device import cpu
@@ -23,6 +24,11 @@ __all__ = ["Append", "AsList", "Group", "Pad", "Stack"]
 def from_host(values: Any, cls: type[NDArray], dtype: Any = None) -> Any:
     """An array on the CPU. NumPy data keeps its dtype."""
     return conversion.from_data(cls, values, dtype, cpu())
+
+
+def is_on_gpu(sample: Any) -> bool:
+    """Whether this is an array on a GPU."""
+    return isinstance(sample, NDArray) and sample.device.is_gpu
 
 
 def _class_of(sample: Any) -> type[NDArray]:
@@ -54,6 +60,8 @@ class Stack:
             return {key: self._stacked([sample[key] for sample in data], cls) for key in first}
         if isinstance(first, str | bytes):
             return list(data)
+        if is_on_gpu(first):
+            return recast(np.stack(data), cls)
         values = list(map(_on_host, data))
         if len(shapes := {x.shape for x in values}) > 1:
             raise ShapeError(f"Stack: the samples have shapes {sorted(shapes)}. Use `Pad`.")

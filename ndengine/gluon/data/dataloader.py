@@ -17,12 +17,13 @@ from typing import Any
 import numpy
 
 from ndengine import modes
+from ndengine.device import Device, cpu, cpu_pinned, num_gpus
 from ndengine.errors import ArgumentError, MXNetError
-from ndengine.gluon.data.batchify import Stack
+from ndengine.frontend.array import Array
+from ndengine.gluon.data.batchify import Stack, is_on_gpu
 from ndengine.gluon.data.dataset import Dataset
 from ndengine.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 from ndengine.storage import random
-from ndengine.storage.device import cpu
 
 default_batchify_fn = default_mp_batchify_fn = Stack()
 Load = Callable[[Sequence[int], int], Any]
@@ -43,6 +44,15 @@ def _load_in_worker(indices: Sequence[int], seed: int) -> Any:
     return _load(indices, seed)
 
 
+def _moved(batch: Any, device: Device) -> Any:
+    """A batch with its arrays, other than those on a GPU, moved to `device`."""
+    if type(batch) in (list, tuple):
+        return type(batch)(_moved(part, device) for part in batch)
+    if type(batch) is dict:
+        return {key: _moved(part, device) for key, part in batch.items()}
+    return batch.to_device(device) if isinstance(batch, Array) and not is_on_gpu(batch) else batch
+
+
 class DataLoader:
     """Iterates over batches of a dataset.
 
@@ -50,7 +60,8 @@ class DataLoader:
     a list of samples, and by default stacks them. With `num_workers`, that many forked processes
     (or, with `thread_pool`, threads) keep `prefetch` batches ready, by default two each. An error
     in a worker is raised by the loop, as is a wait of more than `timeout` seconds.
-    `pin_memory`, `pin_device_id` and `try_nopython` change nothing on a CPU.
+    If there is a GPU, `pin_memory` puts the batches on `cpu_pinned(pin_device_id)`.
+    `try_nopython` changes nothing.
     """
 
     def __init__(
@@ -87,11 +98,16 @@ class DataLoader:
         self._batch_sampler: Any = batch_sampler
         self._num_workers, self._thread_pool, self._timeout = num_workers, thread_pool, timeout
         self._prefetch = 2 * num_workers if prefetch is None else max(prefetch, 0)
+        self._pinned = cpu_pinned(pin_device_id) if pin_memory and num_gpus() else None
 
     def __len__(self) -> int:
         return len(self._batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        batches, device = self._batches(), self._pinned
+        return batches if device is None else (_moved(batch, device) for batch in batches)
+
+    def _batches(self) -> Iterator[Any]:
         dataset, batchify = self._dataset, self._batchify_fn or default_batchify_fn
         plain = self._batchify_fn is None and isinstance(dataset, Dataset)
         gather = dataset._gatherer() if plain else None

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy
 
+from ndengine import modes
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.gluon.data.batchify import from_host
+from ndengine.frontend.calls import recast
+from ndengine.gluon.data.batchify import from_host, is_on_gpu
 from ndengine.gluon.data.sampler import FilterSampler, Sampler
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import NDArray, ready
 
 #: Gives what stacking the samples at some indices would, without reading them one by one.
 Gather = Callable[[Sequence[int]], Any]
@@ -112,23 +114,27 @@ class ArrayDataset(Dataset):
 
         def gather(indices: Sequence[int]) -> Any:
             rows = numpy.asarray(indices)
-            batch = [from_host(_values(column).take(rows, axis=0), cls) for column in columns]
+            batch = [_rows(column, rows, cls) for column in columns]
             return batch if len(batch) > 1 else batch[0]
 
         return gather
 
 
 def _values(column: Any) -> Any:
-    if not isinstance(column, NDArray):
-        return column
-    column.wait_to_read()
-    return column._data
+    return ready(column) if isinstance(column, NDArray) else column
+
+
+def _rows(column: Any, rows: Any, cls: type[NDArray]) -> Any:
+    if is_on_gpu(column):
+        with modes.changed(recording=False):
+            return recast(column[rows], cls)
+    return from_host(_values(column).take(rows, axis=0), cls)
 
 
 def _entry(column: Any, index: Any) -> Any:
     """An `nd` vector would give entries of shape (1,), so vectors give NumPy's numbers."""
     if isinstance(column, NDArray) and column.ndim == 1 and isinstance(index, int | numpy.integer):
-        return _values(column)[index]
+        return column.as_np_ndarray()[index] if is_on_gpu(column) else _values(column)[index]  # type: ignore[attr-defined]
     return column[index]
 
 

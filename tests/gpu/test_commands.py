@@ -1,0 +1,74 @@
+"""The examples with `--device gpu`, and the two commands for a machine that has one."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+
+import ndengine as mx
+
+from . import stand_ins
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def example(gpu, request, monkeypatch, tmp_path):
+    """Run an example on the GPU, and return its variables."""
+    if stand_ins.is_simulated() and not request.config.getoption("--all-gpu"):
+        pytest.skip("simulating an example is slow: pass --all-gpu")
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, needs, *arguments):
+        for module in needs.split():
+            pytest.importorskip(module)
+        monkeypatch.setattr(sys, "argv", [name, "--device=gpu", *map(str, arguments)])
+        return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+    return run
+
+
+def test_digits(example):
+    assert example("train_digits.py", "sklearn tqdm", "--epochs=2")["accuracy"] > 0.85
+
+
+def test_the_convolutional_network(example, gpu, tmp_path):
+    labels = numpy.arange(100) % 4
+    images = 200 * (numpy.arange(64).reshape(8, 8) // 16 == labels[:, None, None])
+    for part in "train", "t10k":
+        for kind, values in ("images", images), ("labels", labels):
+            header = numpy.array([0x800 + values.ndim, *values.shape], ">u4").tobytes()
+            path = tmp_path / f"{part}-{kind}-idx{values.ndim}-ubyte"
+            path.write_bytes(header + values.astype("uint8").tobytes())
+    found = example("train_fashion.py", "matplotlib tqdm", "--quick", "--epochs=30", "--data=.")
+    losses, _ = found["progress"]
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_text(example, gpu, tmp_path, model):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog " * 20)
+    options = model, "--quick", "--steps=100", "--text=text"
+    found = example("train_text.py", "matplotlib tqdm", *options)
+    assert found["codes"].device is gpu
+    assert found["held_out"] < 4  # guessing gives 4.75
+
+
+def test_the_manual(gpu):
+    page = (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), found := {})
+    assert found["device"] is gpu is found["loss"].device
+    assert mx.imperative.autocast is None
+
+
+@pytest.mark.parametrize("script", ["tests/run_on_gpu.py", "benchmarks/gpu.py"])
+def test_the_commands_fail_without_a_gpu(script):
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
+    done = subprocess.run([sys.executable, ROOT / script], env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "cannot use gpu(0)" in done.stderr
