@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint stress bench clean
-.PHONY: test-lowest check-package reference
+.PHONY: test-gpu bench-gpu test-lowest check-package reference
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_digits.py
@@ -25,6 +25,13 @@ stress: $(VENV)/dev.installed
 # For some of it: make bench SUITES="training --only MLP". `benchmarks/run.py --help` has the rest.
 bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/run.py $(SUITES)
+
+# These two need an NVIDIA GPU. Where CuPy is installed already, run the scripts directly.
+test-gpu: $(VENV)/dev.installed $(VENV)/examples.installed $(VENV)/gpu.installed
+	$(BIN)/python tests/run_on_gpu.py
+
+bench-gpu: $(VENV)/bench.installed $(VENV)/gpu.installed
+	$(BIN)/python benchmarks/gpu.py
 
 # The tests, with each dependency at the lower bound that setup.cfg gives it.
 test-lowest:
