@@ -20,6 +20,7 @@ from ndengine.operands import Completed, freeze, prepared
 from ndengine.ops import creation, elementwise, indexing
 from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.sparse.storage import sparse_zeros
+from ndengine.storage.gpu import address_of
 from ndengine.storage.spec import SCALARS
 
 # An inline write may compile while it holds the engine's lock, so a fork has to take that lock
@@ -61,7 +62,7 @@ def assign(name: str, target: NDArray, value: NDArray) -> None:
 def _is_same_window(a: NDArray, b: Any) -> bool:
     if not isinstance(b, NDArray) or a._spec is not b._spec or not overlaps(a, b):
         return False
-    return a.stype == "default" and (a is b or a._data.ctypes.data == b._data.ctypes.data)
+    return a.stype == "default" and (a is b or address_of(a._data) == address_of(b._data))
 
 
 def write(
