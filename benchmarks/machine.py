@@ -115,10 +115,12 @@ def measure() -> dict[str, Any]:
     loops = {dtype: _Loop(dtype, _multiply_add) for dtype in ("float32", "float64")}
     peak = {dtype: 2 * loop.lanes * loop.rate(1 << 15, 0.1) for dtype, loop in loops.items()}
     read, rewrite = _Loop("float32", _read), _Loop("float32", _rewrite)
-    bandwidth = [
-        (size, read.vector_bytes * max(read.rate(size, 0.015), 2 * rewrite.rate(size, 0.015)))
+    rates = [
+        read.vector_bytes * max(read.rate(size, 0.015), 2 * rewrite.rate(size, 0.015))
         for size in _FOOTPRINTS
     ]
+    # A smaller footprint is never slower, so a dip is noise.
+    bandwidth = [(size, max(rates[k:])) for k, size in enumerate(_FOOTPRINTS)]
     return {"description": _description(), "peak": peak, "bandwidth": bandwidth}
 
 

@@ -170,7 +170,9 @@ class Library:
         """Adam's count and corrected rate. Working out the rate a step ahead keeps its powers out
         of the loops over the weights."""
         start = self.ticked([0]) if self.case.optimizer == "Adam" else []
-        return [self.convert(np.array(x, self.dtype)) for x in start]
+        # torch.compile gives wrong results from a 0-d float64 tensor that the step also writes.
+        shape = (1,) if self.dtype == "float64" else ()
+        return [self.convert(np.full(shape, x, self.dtype)) for x in start]
 
     def ticked(self, clock: list[Any]) -> list[Any]:
         if not clock:

@@ -103,7 +103,7 @@ def transformer_block(lib: Any, width: int, heads: int) -> Any:
         q, k, v = (part.reshape(batch, length, heads, -1).swapaxes(1, 2) for part in parts)
         if past:
             k, v = lib.concatenate([past[0], k], 2), lib.concatenate([past[1], v], 2)
-        mixed = lib.attention(q, k, v, causal=not past)
+        mixed = lib.attention(q, k, v, causal=len(past) == 0)
         x = x + merge(mixed.swapaxes(1, 2).reshape(batch, length, width))
         return x + narrow(lib.gelu(widen(second_norm(x)))), k, v
 
