@@ -15,7 +15,13 @@ from ndengine.extension import checks
 from ndengine.extension.comparing import assert_close
 from ndengine.ops.on_gpu import HostFallbackWarning
 
-CASES = all_cases()
+
+def can_be_placed(case):
+    """A primitive with neither arrays nor a device reaches a GPU only as part of another op."""
+    return "device" in case.op.attrs or any(isinstance(x, np.ndarray) for x in case.values())
+
+
+CASES = list(filter(can_be_placed, all_cases()))
 GOOD = [case for case in CASES if not case.sample.raises]
 BAD = [case for case in CASES if case.sample.raises]
 FLOAT64 = [case for case in GOOD if case.dtype == "float64" and not case.known]
