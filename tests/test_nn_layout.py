@@ -106,9 +106,9 @@ def test_backward_saves_images_channel_last():
 def test_inference_folds_batch_norm_into_the_convolution(monkeypatch):
     native, epilogues = correlate.native, []
 
-    def spy(x, w, out, epilogue, window, groups):
+    def spy(x, w, out, epilogue, window, groups, fixed):
         epilogues.append(len(epilogue.operands))
-        return native(x, w, out, epilogue, window, groups)
+        return native(x, w, out, epilogue, window, groups, fixed)
 
     monkeypatch.setattr(correlate, "native", spy)
     Program(traced(lambda x, w, v: npx.relu(normalised(conv(x, w), v))), hot=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from ndengine.codegen import (
@@ -16,8 +16,8 @@ from ndengine.codegen import (
     windows,
     winograd_tiling,
 )
-from ndengine.codegen.runtime import Call, Step
-from ndengine.codegen.tiling import Body, Operand
+from ndengine.codegen.runtime import Call, Step, do_once
+from ndengine.codegen.tiling import Body, Memory, Operand
 from ndengine.codegen.windows import Window, counter, laid_out, moving, scratch
 from ndengine.engine import thread_budget
 from ndengine.storage.spec import Shape
@@ -116,8 +116,12 @@ def _image_steps(
     shifts: dict[int, Shape],
     *,
     backward: bool,
+    once: bool,
 ) -> list[Step]:
-    """Steps for a result that is one phase, by Winograd's method if that is quicker."""
+    """Steps for a result that is one phase, by Winograd's method if that is quicker.
+
+    `once` says that the weights are fixed.
+    """
     groups, panels, depth, _, panel = weights.shape
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
     stride = (1,) * len(window.stride) if backward else window.stride
@@ -142,9 +146,10 @@ def _image_steps(
         ]
 
     pad = tuple(2 - size for size in window.pad) if backward else window.pad
-    return winograd_tiling.image(
+    transform, *steps = winograd_tiling.image(
         source, weights, out, epilogue, pad, patch, directly=directly, flip=backward
     )
+    return do_once([transform], once) + steps
 
 
 def _is_depthwise(w: Operand, groups: int) -> bool:
@@ -152,16 +157,27 @@ def _is_depthwise(w: Operand, groups: int) -> bool:
 
 
 def output(
-    x: Operand, w: Operand, out: Operand, epilogue: Body | None, window: Window, groups: int
+    x: Operand,
+    w: Operand,
+    out: Operand,
+    epilogue: Body | None,
+    window: Window,
+    groups: int,
+    fixed: Container[Memory],
 ) -> list[Step]:
     """Steps for the convolution itself."""
-    if _is_depthwise(w, groups):
-        return channelwise.gather(channelwise.Kind.WEIGHTED, x, w, out, epilogue, window)
     steps: list[Step] = []
+    once = w.memory in fixed
+    if _is_depthwise(w, groups):
+        w, kind = laid_out(w, steps, dense=True), channelwise.Kind.WEIGHTED
+        return do_once(steps, once) + channelwise.gather(kind, x, w, out, epilogue, window)
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
-    x, weights = laid_out(x, steps), _in_panels(_by_group(w, groups, steps), shape.panel, steps)
+    weights = _in_panels(_by_group(w, groups, steps), shape.panel, steps)
+    x = laid_out(x, do_once(steps, once))
     shifts = dict(enumerate(map(window.shift, window.taps())))
-    return steps + _image_steps(x, weights, out, epilogue, window, shifts, backward=False)
+    return steps + _image_steps(
+        x, weights, out, epilogue, window, shifts, backward=False, once=once
+    )
 
 
 def _phases(out: Operand, window: Window) -> Iterator[tuple[Operand, dict[int, Shape]]]:
@@ -189,19 +205,27 @@ def _ends_swapped(axes: Shape) -> Shape:
 
 
 def input_gradient(
-    y: Operand, w: Operand, out: Operand, epilogue: Body | None, window: Window, groups: int
+    y: Operand,
+    w: Operand,
+    out: Operand,
+    epilogue: Body | None,
+    window: Window,
+    groups: int,
+    fixed: Container[Memory],
 ) -> list[Step]:
     """Steps for the gradient of the image. Each phase of the stride is a convolution of its own."""
     if _is_depthwise(w, groups):
         return channelwise.spread(channelwise.Kind.WEIGHTED, y, w, out, epilogue, window)
     steps: list[Step] = []
     shape = gemm.Shape.choose(out.dtype, w.shape[-2])
-    y, w = laid_out(y, steps), _by_group(w, groups, steps)
+    once, w = w.memory in fixed, _by_group(w, groups, steps)
     swapped = w.window(_ends_swapped(w.shape), _ends_swapped(w.strides))
     weights, ones = _in_panels(swapped, shape.panel, steps), (1,) * len(window.stride)
-    phases = list(_phases(out, window))
+    y, phases = laid_out(y, do_once(steps, once)), list(_phases(out, window))
     if len(phases) == 1:
-        return steps + _image_steps(y, weights, out, epilogue, window, phases[0][1], backward=True)
+        return steps + _image_steps(
+            y, weights, out, epilogue, window, phases[0][1], backward=True, once=once
+        )
     steps += [_image_step(y, weights, pixels, shape, ones, shifts) for pixels, shifts in phases]
     return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
 

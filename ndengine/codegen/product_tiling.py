@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Container
 from typing import Any
 
 from ndengine.codegen import gemm, scalar, tiling
 from ndengine.codegen.gemm import Packing
-from ndengine.codegen.runtime import Call, Pointer, Step
+from ndengine.codegen.runtime import Call, Pointer, Step, do_once
 from ndengine.codegen.target import second_level_cache
 from ndengine.codegen.tiling import Body, Memory, Operand
 from ndengine.engine import thread_budget
@@ -102,11 +103,17 @@ def _packed_once(b: Operand, shape: gemm.Shape) -> tuple[Step, Operand]:
 
 
 def matmul(
-    a: Operand, b: Operand, out: Operand, epilogue: Body | None, shared: dict[Operand, Any]
+    a: Operand,
+    b: Operand,
+    out: Operand,
+    epilogue: Body | None,
+    shared: dict[Operand, Any],
+    fixed: Container[Memory] = (),
 ) -> list[Step]:
     """Steps for `out = a @ b`, followed on each tile by `epilogue`. Rows of `out` are contiguous.
 
     If `b` is a key of `shared`, other products use it too, so it is packed once and kept there.
+    If it is also `fixed`, so is that copy.
     """
     *batch, rows, cols = out.shape
     terms, item = a.shape[-1], a.dtype.itemsize
@@ -124,8 +131,7 @@ def matmul(
             packing, shared[original] = _packed_once(b, shape)
             before.append(packing)
         b = shared[original]
-        for preparing in before:
-            preparing.once = True
+        do_once(before, original.memory in fixed)
     step = Step(batch, rows, cols, rows, cols, False)
     _choose_tiles(step, shape, terms)
 

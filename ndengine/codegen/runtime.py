@@ -75,7 +75,7 @@ class Step:
     """Tiles that are independent of each other, and so may run in parallel.
 
     `by_rows` allows any other cut into tiles of whole rows. `nanoseconds` is the cost on one core.
-    `once` marks a step that prepares an operand for all the turns of a loop.
+    `once` marks a step whose result is the same in each turn of a loop, or each run of a program.
     """
 
     outer: Sequence[int]
@@ -114,6 +114,13 @@ class Step:
     def grid(self) -> list[int]:
         """How many tiles there are along each axis."""
         return [*self.outer, -(-self.rows // self.tile_rows), -(-self.cols // self.tile_cols)]
+
+
+def do_once(steps: list[Step], once: bool = True) -> list[Step]:
+    """Mark some steps `once`, or not, and give them back."""
+    for step in steps:
+        step.once = once
+    return steps
 
 
 def _encode(step: Step, locate: Callable[[Any], tuple[int, int]]) -> list[int]:

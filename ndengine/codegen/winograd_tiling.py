@@ -101,9 +101,10 @@ def image(
     directly: Callable[[Step], list[Call]],
     flip: bool,
 ) -> list[Step]:
-    """Steps for a convolution. With `flip`, its taps are reversed.
+    """Steps for a convolution, the first of which transforms the weights.
 
-    `directly` gives the calls that do the tiles of a step by the direct sum.
+    With `flip`, its taps are reversed. `directly` gives the calls that do the tiles of a step by
+    the direct sum.
     """
     (batch, height, width, cols), depth = out.shape, source.shape[-1]
     shape, (lines, per_line) = gemm.Shape.choose(FLOAT32, cols), _grid((height, width), m)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ndengine.codegen import scalar, tiling
+from ndengine.codegen.runtime import do_once
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.tiling import COUNTER, Body, Memory, Operand
 from ndengine.compiler import rewrite
@@ -70,7 +71,8 @@ class Lowering:
     """The actions that compute a graph.
 
     Unless `aliases` is set, each output gets contiguous memory of its own. `owned` says which did.
-    If the graph is a loop's step, `repeats` holds the inputs that are the same in every turn.
+    The inputs at the positions `fixed` are the same from one run to the next, as in the turns of a
+    loop. Steps that depend on nothing else are marked `once`, and nothing overwrites their results.
     """
 
     def __init__(
@@ -81,12 +83,12 @@ class Lowering:
         native: bool,
         aliases: bool,
         spent: Sequence[int] = (),
-        repeats: Container[Node] = (),
+        fixed: Sequence[int] = (),
     ) -> None:
         graph = rewrite.opened(graph, backend.has_kernel if native else lambda _: False)
-        self._repeats = repeats
         self.inputs, self.backend = graph.inputs, backend
         self.memory = {x: Memory(x.spec.nbytes, x.spec.device is None) for x in graph.inputs}
+        self.fixed = {self.memory[graph.inputs[k]] for k in fixed if backend is CPU}
         self._settle_outputs(graph, aliases)
         self._settle_stores(graph)
         nodes = ordered([*self.outputs, *self.targets, *self._written_in_place])
@@ -229,6 +231,7 @@ class Lowering:
             if x in self._last_use or x in self._returned or x in self.targets
         ]
         steps: list[Any] = []
+        once = self._is_fixed(group, [*results, *stored])
         donors = [] if group.axes is not None else list(group.leaves)
         if head is not None:
             assert head.op is not None
@@ -253,6 +256,9 @@ class Lowering:
         self._reusable.update(
             x for x in stored if x not in self._seen_by_python and x not in self.targets
         )
+        if once:
+            self._reusable.difference_update(results, stored)
+            self.fixed.update(map(self.memory_of, (*results, *stored)))
         moved = sum(x.spec.nbytes for x in (*group.leaves, *stored))
         nanoseconds = (
             moved / tiling.BYTES_PER_NANOSECOND + math.prod(group.shape) * body.nanoseconds()
@@ -263,7 +269,7 @@ class Lowering:
             assert head.op is not None
             scope = head.op.scope([self._operand(x) for x in head.inputs], head.attrs)
             for x in (head.inputs[k] for k in head.op.reuses):
-                if self._reuses[x] >= _SHARED_FROM or x.source()[0] in self._repeats:
+                if self._reuses[x] >= _SHARED_FROM or self._operand(x).memory in self.fixed:
                     self._shared.setdefault(self._operand(x), None)
                     self._not_to_reuse.add(x.source()[0])
             outs = [self._operand(x) for x in results]
@@ -272,16 +278,25 @@ class Lowering:
                 "epilogue": body if stored else None,
                 "shared": self._shared,
                 "used": [x in self._last_use or x in self._returned for x in results],
+                "fixed": self.fixed,
                 "lower": self._lower_step,
             }
             steps += self.backend.kernel(head, scope)
             looping = isinstance(head.op, Composite)
             nanoseconds += sum(step.nanoseconds for step in steps) if looping else _estimate(head)
-        return Action(steps, nanoseconds=nanoseconds / thread_budget())
+        return Action(do_once(steps) if once else steps, nanoseconds=nanoseconds / thread_budget())
 
-    def _lower_step(self, graph: Graph, repeats: Container[Node]) -> tuple[list[Any], list[Memory]]:
+    def _is_fixed(self, group: Group, results: list[Node]) -> bool:
+        """Whether a group computes the same each time, into memory that only kernels see."""
+        if not self.fixed:
+            return False
+        sources = (x.source()[0] for x in group.reads)
+        given = all(x.op is literal or self._operand(x).memory in self.fixed for x in sources)
+        return given and not any(x in self._seen_by_python or x in self.memory for x in results)
+
+    def _lower_step(self, graph: Graph, fixed: Sequence[int]) -> tuple[list[Any], list[Memory]]:
         """The steps of one turn of a loop, and the memories of its inputs and then its outputs."""
-        inner = Lowering(rewrite.primitives(graph), native=True, aliases=False, repeats=repeats)
+        inner = Lowering(rewrite.primitives(graph), native=True, aliases=False, fixed=fixed)
         assert all(action.node is None for action in inner.actions)
         self.memory |= {x: memory for x, memory in inner.memory.items() if x.op is literal}
         ends = (*inner.inputs, *(x.source()[0] for x in inner.outputs))

@@ -118,6 +118,7 @@ class Plan(Program):
             single=self.returns_one,
             aliases=self.is_view,
             hot=op.hot,
+            fixed=op.fixed,
             devices=devices,
         )
         self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]

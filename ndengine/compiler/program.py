@@ -94,7 +94,7 @@ class Program:
     Buffers for the outputs may follow the inputs. With `aliases`, outputs may be views of inputs or
     of each other, and `owned` marks those that are not. It may overwrite the inputs at the
     positions `spent`. `devices` says where outputs belong that have no device of their own.
-    `run` may be replaced, so do not keep it.
+    For `fixed`, see `Op`. `run` may be replaced, so do not keep it.
     """
 
     run: Callable[..., Any]
@@ -109,16 +109,17 @@ class Program:
         aliases: bool = False,
         hot: bool = False,
         spent: Sequence[int] = (),
+        fixed: Sequence[int] = (),
         devices: Sequence[Device | None] | None = None,
     ) -> None:
         settings.report(1, lambda: str(graph))
-        self.name, self._options = name, (single, aliases, spent)
+        self.name, self._options = name, (single, aliases, spent, fixed)
         devices = [x.spec.device for x in graph.outputs] if devices is None else devices
         with observing.timed("planning", name):
             self._prepare(graph, hot, devices)
 
     def _prepare(self, graph: Graph, hot: bool, devices: Sequence[Device | None]) -> None:
-        name, (_, aliases, _) = self.name, self._options
+        name, (_, aliases, *_) = self.name, self._options
         graph = layout.primitives(graph)
         everything = ordered(graph.results)
         targets = (target for target, _ in graph.stores)
@@ -160,10 +161,12 @@ class Program:
             self._move_over_later(graph, _HOT // (work + _PER_CALL))
 
     def _build(self, graph: Graph, *, native: bool) -> None:
-        single, aliases, spent = self._options
+        single, aliases, spent, fixed = self._options
         on_cpu = self._backend is CPU
         native = native and (not on_cpu or host().usable)
-        lowering = Lowering(graph, self._backend, native=native, aliases=aliases, spent=spent)
+        lowering = Lowering(
+            graph, self._backend, native=native, aliases=aliases, spent=spent, fixed=fixed
+        )
         settings.report(2, lambda: f"{graph}\n{len(lowering.groups)} kernels")
         writer = Writer(lowering, single=single)
         self.specs = [node.spec for node in lowering.outputs]

@@ -6,8 +6,9 @@ so users' text is never evaluated, and functions of the same form share one code
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -40,6 +41,13 @@ class PyCode:
     def add(self, *lines: str) -> None:
         """Append lines to the body."""
         self.lines += lines
+
+    @contextlib.contextmanager
+    def indented(self) -> Iterator[None]:
+        """Make the lines that are added meanwhile a block."""
+        start = len(self.lines)
+        yield
+        self.lines[start:] = ["    " + line for line in self.lines[start:]]
 
     def function(self, *parameters: str) -> Callable[..., Any]:
         """Finish the function."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -82,6 +83,10 @@ class Writer:
             if owned
         }
         parameters = [*self._names.values(), *(f"o{k}=None" for k in range(len(lowering.outputs)))]
+        #: The offsets of what the steps marked `once` leave for the others, in the buffer `kept`.
+        self._kept: dict[Memory, int] = {}
+        if lowering.fixed:
+            self._write_preparation(f"a{len(lowering.inputs) - 1}")
         self._write_actions()
         results = [self._value(node, f"r{k}") for k, node in enumerate(lowering.outputs)]
         self.code.add(f"return {results[0] if single else listed(results)}")
@@ -103,6 +108,29 @@ class Writer:
         if action.node is not None:
             return [self._memory(x) for x in (*action.node.inputs, *action.results)]
         return [memory for step in action.steps for memory in step.memories]
+
+    def _write_preparation(self, memo: str) -> None:
+        """Take out the steps marked `once`. They run only if the last input is an empty memo."""
+        actions = self.lowering.actions
+        once = [
+            Action([step], nanoseconds=math.inf) for a in actions for step in a.steps if step.once
+        ]
+        for action in actions:
+            action.steps = [step for step in action.steps if not step.once]
+        later = {memory for action in actions for memory in self._touched(action)}
+        touched = dict.fromkeys(memory for action in once for memory in self._touched(action))
+        literals = {memory for memory, node in self._owner.items() if node.op is literal}
+        later -= {COUNTER, *literals, *self._names}
+        kept = [memory for memory in touched if memory in later]
+        if not kept:
+            return
+        places, total = arenas.pack([kept], {memory: memory.nbytes for memory in kept})
+        self._kept = {memory: offset for memory, (_, offset) in places.items()}
+        self.code.add(f"if (kept := {memo}[()]) is None:")
+        with self.code.indented():
+            self.code.add(f"kept = {self._allocation(Spec((total,), UINT8))}")
+            self._write_native(once, touched, set(touched))
+            self.code.add(f"{memo}[()] = kept")
 
     def _write_actions(self) -> None:
         blocks: list[list[Action]] = []
@@ -221,7 +249,7 @@ class Writer:
         steps = self.backend.arranged([step for action in actions for step in action.steps])
         self.parallel |= self.backend.device is None and any(step.parallel for step in steps)
         places = {COUNTER: (runtime.ZERO_SLOT, 0)}
-        args: list[str] = []
+        args = ["kept"] * bool(self._kept)
         sizes: dict[Memory, int] = {}
         for memory in memories:
             owner = self._owner.get(memory)
@@ -230,6 +258,8 @@ class Writer:
             if owner is not None and owner.op is literal:
                 self.code.refer(array := self._constant(owner))
                 places[memory] = runtime.ZERO_SLOT, address_of(array)
+            elif memory in self._kept:
+                places[memory] = runtime.FIRST_ARGUMENT_SLOT, self._kept[memory]
             elif memory in ending and memory not in self._names:
                 sizes[memory] = memory.nbytes
             else:

@@ -17,6 +17,7 @@ from typing import Any
 from ndengine import modes, settings
 from ndengine.deferred import DCInfo, Tracer, deferred_array
 from ndengine.errors import NotTraceable, TraceError
+from ndengine.graph.memos import Memos
 from ndengine.graph.surroundings import Reading, holds, readings_of
 from ndengine.imperative import invoke
 from ndengine.modes import thread
@@ -25,7 +26,7 @@ from ndengine.operands import draw_key
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.families import graph_op
 from ndengine.ops.node import Graph, Node, ordered, placeholder
-from ndengine.ops.registry import Op, constant, dismantle
+from ndengine.ops.registry import STATE, Op, constant, dismantle
 from ndengine.storage import random
 from ndengine.storage.device import Device, current_device
 from ndengine.storage.spec import Spec
@@ -130,6 +131,8 @@ class Trace:
     layout: Any
     #: The captured arrays that the graph writes.
     changed: tuple[NDArray, ...] = ()
+    #: The others.
+    fixed: tuple[NDArray, ...] = ()
 
 
 def trace(
@@ -171,6 +174,7 @@ def trace(
         devices,
         layout,
         tuple(changed),
+        tuple(x for x, _, _ in captured if all(x is not y for y in changed)),
     )
 
 
@@ -191,6 +195,7 @@ class CachedOp:
         self.function, self.name, self.rewrite = function, name, rewrite
         self._traces: dict[Any, tuple[Op, Trace, Any] | None] = {}
         self.caches = (self._traces,)
+        self._memos = Memos()
         self._generation = _generation
         self._frozen: list[Reading] = []
         #: One for each process, since a fork may come while another thread is tracing.
@@ -229,6 +234,8 @@ class CachedOp:
         operands = (*arrays, *traced.captured)
         if traced.key_devices:
             operands += tuple(map(draw_key, traced.key_devices))
+        if op.fixed:
+            operands += (self._memos.get(op, traced.fixed),)
         result = invoke(op, operands)
         if type(result) is cls:
             return result
@@ -244,7 +251,7 @@ class CachedOp:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             if self._generation != _generation:
                 dismantle(self)
-                self._frozen = []
+                self._frozen, self._memos = [], Memos()
             if key not in self._traces:
                 before = self._readings()
                 try:
@@ -255,16 +262,21 @@ class CachedOp:
                 else:
                     # What the function itself changes, such as a count of calls, is left out.
                     self._frozen = list(filter(holds, before))
-                    graph = self.rewrite(traced.graph) if self.rewrite else traced.graph
                     kind, content = traced.layout
-                    entry = (
-                        graph_op(self.name, graph, hot=True),
-                        traced,
-                        content if kind is NDArray else None,
-                    )
+                    entry = self._op_of(traced), traced, content if kind is NDArray else None
                 if len(self._traces) >= MAX_TRACES:
                     dismantle((self._traces.pop(next(iter(self._traces))) or [None])[0])
                 self._traces[key] = entry
             # Tracing may itself have initialised parameters, which is no reason to trace again.
             self._generation = _generation
             return self._traces[key]
+
+    def _op_of(self, traced: Trace) -> Op:
+        graph = self.rewrite(traced.graph) if self.rewrite else traced.graph
+        if thread.modes.recording or not traced.fixed:
+            return graph_op(self.name, graph, hot=True)
+        first = len(graph.inputs) - len(traced.key_devices) - len(traced.captured)
+        unchanged = set(map(id, traced.fixed))
+        fixed = [k for k, x in enumerate(traced.captured, first) if id(x) in unchanged]
+        graph = Graph([*graph.inputs, placeholder(STATE)], graph.outputs, graph.stores)
+        return graph_op(self.name, graph, hot=True, fixed=fixed)

@@ -7,12 +7,12 @@ able to compute all of it. Without generated code, and for its gradient, the loo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ndengine.codegen.runtime import Step
-from ndengine.codegen.tiling import Operand
+from ndengine.codegen.runtime import Step, do_once
+from ndengine.codegen.tiling import Memory, Operand
 from ndengine.ops.families import Composite
 from ndengine.ops.layout import is_tiled
 from ndengine.ops.node import Graph, Node, placeholder
@@ -72,15 +72,18 @@ def _rolled(
     out: Sequence[Operand],
     body: Body,
     used: Sequence[bool],
-    lower: Callable[[Graph, set[Node]], tuple[list[Step], list[Any]]],
+    fixed: Container[Memory],
+    lower: Callable[[Graph, Sequence[int]], tuple[list[Step], list[Memory]]],
     copy: Callable[[Operand, Operand], list[Step]],
 ) -> list[Step]:
     """The steps of one turn, over and over, moved to that turn's rows."""
     graph, times = body.graph(operands), body.times(operands)
     kept = [k for k in range(len(out)) if k < body.states or used[k]]
     wanted = Graph(graph.inputs, [graph.outputs[k] for k in kept])
-    turn, memories = lower(wanted, set(body.parts(graph.inputs)[2] if len(times) > 2 else ()))
     initial, sequences, constants = body.parts(operands)
+    lasting = all(x.memory in fixed for x in constants)
+    reused = body.parts(range(len(operands)))[2] if lasting or len(times) > 2 else []
+    turn, memories = lower(wanted, reused)
     # States go back and forth between two places, and so end up in the results.
     here, there = [*out[: body.states]], [Operand.scratch(x.shape, x.dtype) for x in initial]
     here, there = (there, here) if len(times) % 2 else (here, there)
@@ -92,7 +95,9 @@ def _rolled(
         )
         arrays = *here, *rows, *constants, *there, *results
         places = {m: (x.memory, x.offset * x.unit) for m, x in zip(memories, arrays, strict=True)}
-        steps += (step.moved(places) for step in turn if time == times[0] or not step.once)
+        if time == times[0]:
+            steps += do_once([step.moved(places) for step in turn if step.once], lasting)
+        steps += (step.moved(places) for step in turn if not step.once)
         here, there = there, here
     return steps
 

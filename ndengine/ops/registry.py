@@ -88,6 +88,7 @@ class OpContext:
     seed: pool.Array | None = None
     #: NumPy, or on a GPU, CuPy.
     xp: Any = np
+    _rng: Any = field(default=None, init=False)
 
     def _check(self, resource: Resource) -> None:
         if resource not in self.op.resources:
@@ -98,14 +99,17 @@ class OpContext:
         self._check(Resource.kTempSpace)
         return (pool if self.xp is np else self.xp).empty(shape, np.dtype(dtype))
 
-    @functools.cached_property
+    @property
     def rng(self) -> Any:
         """A generator for this call alone: NumPy's, or one like it that draws on the GPU."""
         self._check(Resource.kRandom)
         assert self.seed is not None
-        return (
-            random.generator(self.seed) if self.xp is np else gpu_random.Generator(int(self.seed))
-        )
+        if self._rng is None:  # not a `cached_property`, whose lock a fork could leave held
+            on_host = self.xp is np
+            self._rng = (
+                random.generator(self.seed) if on_host else gpu_random.Generator(int(self.seed))
+            )
+        return self._rng
 
 
 class Inferred(NamedTuple):
@@ -160,6 +164,8 @@ class Op:
         takes_epilogue: `native` can apply the elementwise ops that follow while its tile is hot.
         any_strides: `native` needs no particular strides, even those in its inputs' specs.
         reuses: Inputs that `native` can prepare once, in `shared`, when several calls use them.
+        fixed: Inputs that stay the same for as long as the last input, a memo, is the same one. A
+            memo is a 0-d array of None, in which a plan keeps what it has made of those inputs.
         simplify: Gives a cheaper node with the same value, or None.
         cost: Estimates nanoseconds on one core. By default, it follows the bytes moved.
         exact: The generated code gives the same bits as the reference kernel.
@@ -190,6 +196,7 @@ class Op:
     takes_epilogue: bool = False
     any_strides: bool = False
     reuses: Sequence[int] = ()
+    fixed: Sequence[int] = ()
     simplify: Callable[[Node], Node | None] | None = None
     cost: Function | None = None
     exact: bool = False
