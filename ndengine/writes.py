@@ -60,9 +60,11 @@ def assign(name: str, target: NDArray, value: NDArray) -> None:
 
 
 def _is_same_window(a: NDArray, b: Any) -> bool:
-    if not isinstance(b, NDArray) or a._spec is not b._spec or not overlaps(a, b):
+    if not isinstance(b, NDArray) or not overlaps(a, b) or a.stype != "default":
         return False
-    return a.stype == "default" and (a is b or address_of(a._data) == address_of(b._data))
+    # One element of an `nd` array has shape (1,) when it is read, and () when it is assigned.
+    alike = a._spec is b._spec or (a.size == b.size == 1 and a.dtype == b.dtype)
+    return alike and (a is b or address_of(a._data) == address_of(b._data))
 
 
 def write(

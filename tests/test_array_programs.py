@@ -188,6 +188,15 @@ def test_threads_lose_no_update(each_way, eager_switching, size):
     np.testing.assert_array_equal(total.asnumpy(), np.full(size, 4 * turns))
 
 
+@pytest.mark.parametrize("key", [1, slice(1, 2)], ids=str)
+def test_updating_a_view_by_its_key_is_one_write(key):
+    """A second write would undo what another thread did after the first."""
+    x = mx.nd.zeros(3)
+    before = storage_of(x).version
+    x[key] += 1
+    assert x.tolist() == [0, 1, 0] and storage_of(x).version == before + 1
+
+
 def test_costly_ops_return_at_once_and_cheap_ready_ones_run_inline():
     with mx.settings.override(engine="threaded"):
         small, large = mx.np.ones((8, 8)), mx.np.ones((800, 800))

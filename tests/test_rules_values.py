@@ -276,3 +276,41 @@ def test_one_seed_fixes_a_random_choice_on_either_engine(name):
             return RANDOM_CHOICES[name]().tolist()
 
     assert draw(5, "threaded") == draw(5, "sync") != draw(6, "threaded")
+
+
+@pytest.mark.parametrize("space", [mx.np, nd], ids=["np", "nd"])
+@pytest.mark.parametrize("after", ["nothing", "backward", "two passes", "second order", "dropped"])
+def test_running_statistics_move_once_whatever_follows_the_forward_pass(form, space, after):
+    layer = gluon.nn.BatchNorm(momentum=0.5, in_channels=1)
+    layer.initialize()
+    x, net = space.array([[2.0], [6.0]]), form(lambda x: layer(x * 1) ** 3)
+    x.attach_grad()
+    for expected in (2, 3):
+        with autograd.record():
+            y = net(x)
+            if after == "second order":
+                autograd.grad(y, x, create_graph=True)[0].backward()
+        for _ in range({"backward": 1, "two passes": 2}.get(after, 0)):
+            y.backward(retain_graph=True)
+        if after != "dropped":
+            y.wait_to_read()
+        del y
+        net(x * 9)
+        assert layer.running_mean.data().tolist() == [expected]
+
+
+@each(
+    {
+        "len": lambda x: x.sum() / len(x),
+        "size": lambda x: x.sum() / x.size,
+        "loop": lambda x: sum(row / x.shape[0] for row in x),
+        "arange": lambda x: x[mx.np.arange(x.shape[0], dtype="int64")].mean(),
+        "nd.reshape": lambda x: x.reshape(x.shape[0]).mean(),
+        "nd.shape_array": lambda x: x.sum() / nd.shape_array(x)[0],
+        "nd.csr": lambda x: nd.sum(x.tostype("csr")) / x.shape[0],
+    }
+)
+def test_no_size_is_frozen(form, space, entry):
+    mean = form(entry)
+    for length in (2, 4, 1, 2):
+        assert mean(space.arange(length).reshape(length, 1)).item() == (length - 1) / 2
