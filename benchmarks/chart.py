@@ -29,7 +29,8 @@ def draw(results: Results, path: Path) -> None:
     axes.axvline(1, color="grey", lw=0.8)
     axes.set_xscale("log")
     low, high = axes.get_xlim()
-    ticks = [m * 10.0**n for n in range(-3, 4) for m in (1, 2, 5) if low <= m * 10.0**n <= high]
+    digits = (1, 2, 5) if high < 3000 * low else (1,)
+    ticks = [m * 10.0**n for n in range(-3, 4) for m in digits if low <= m * 10.0**n <= high]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
     names = [f"{x.path}\n{textwrap.fill(f'against {x.against}', 42)}" for x in TARGETS]

@@ -54,9 +54,9 @@ def _round(peers: dict[str, Peer], product: Peer, seconds: float) -> dict[str, f
     return ratios
 
 
-def measure(bench: Bench, case: Case, quick: bool) -> dict[str, dict[str, float]]:
+def measure(bench: Bench, case: Case) -> dict[str, dict[str, float]]:
     """For ndengine and PyTorch, the median ratio in each condition."""
-    labels = [HYBRIDIZED if case.suite == "training" else EAGER, *([] if quick else [TORCH])]
+    labels = bench.present(case, [HYBRIDIZED if case.suite == "training" else EAGER, TORCH])
     product = bench.peer(NUMPY)
     bench.build(product, find(f"gemm: A B, {_SIDE} x {_SIDE} x {_SIDE}"))
     peers = {

@@ -28,5 +28,5 @@ def _peak(bench: Bench, case: Case, label: str) -> int:
         return peer.ask(do="peak", case=dataclasses.asdict(case), tiny=dataclasses.asdict(tiny))
 
 
-def measure(bench: Bench, case: Case, quick: bool) -> dict[str, int]:
-    return {x: _peak(bench, case, x) for x in [HYBRIDIZED, EAGER, *([] if quick else [TORCH])]}
+def measure(bench: Bench, case: Case) -> dict[str, int]:
+    return {x: _peak(bench, case, x) for x in bench.present(case, [HYBRIDIZED, EAGER, TORCH])}

@@ -32,12 +32,13 @@ def lead(case: Case, row: Row, contest: Contest) -> Lead | None:
     if contest.ours not in times or not rivals:
         return None
     rival = min(rivals, key=lambda label: statistics.median(times[label]))
-    if row["interleaved"]:
+    interleaved = not {contest.ours, rival} & set(row.get("earlier", ()))
+    if interleaved:
         rounds = zip(times[contest.ours], times[rival], strict=True)
         ratio = statistics.median(theirs / ours for ours, theirs in rounds)
     else:
         ratio = statistics.median(times[rival]) / statistics.median(times[contest.ours])
-    return Lead(case.key, contest.ours, rival, ratio, contest.target, row["interleaved"])
+    return Lead(case.key, contest.ours, rival, ratio, contest.target, interleaved)
 
 
 class Results:

@@ -4,6 +4,8 @@ Each peer runs in its own process, and the others are suspended meanwhile. Resul
 equal first. Then the peers take turns, round after round; a time is the median over rounds, and a
 lead is the median of each round's ratio. A run replaces only the rows that it measures.
 
+With --only or --quick, the suites that time no ordinary step, such as `memory`, run only if named.
+
 Set MXNET_PYTHON to a command that runs a Python with real MXNet 2.0, to include that too.
 `render.py` puts the figures into the docs, and `steps.py` gives one step to profile.
 """
@@ -22,7 +24,7 @@ import starting
 import tables
 from processes import Peer, PeerError
 from results import DEFAULT_PATH, Results
-from suites import SUITES, title
+from suites import LIBRARIES, SUITES, title
 from tables import duration
 from timing import Bench
 from workloads import CASES, Case
@@ -40,12 +42,12 @@ def chosen(name: str, only: list[str]) -> list[Case]:
     return [x for x in cases if not only or any(text.lower() in x.key.lower() for text in only)]
 
 
-def run_suite(name: str, cases: list[Case], bench: Bench, results: Results, quick: bool) -> bool:
+def run_suite(name: str, cases: list[Case], bench: Bench, results: Results) -> bool:
     """Print each row as it comes. False if a peer failed, other than MXNet, which has faults."""
     print(tables.table(tables.suite_headings(name), []))
     sound = True
     for case in cases:
-        row = bench.measure(case, results["cases"].get(case.key), quick)
+        row = bench.measure(case, results["cases"].get(case.key))
         results.save("cases", {case.key: row})
         print(tables.line(tables.suite_cells(case, row, results["machine"])), flush=True)
         for label, reason in row["failed"].items():
@@ -54,11 +56,11 @@ def run_suite(name: str, cases: list[Case], bench: Bench, results: Results, quic
     return sound
 
 
-def run_study(name: str, cases: list[Case], bench: Bench, results: Results, quick: bool) -> bool:
+def run_study(name: str, cases: list[Case], bench: Bench, results: Results) -> bool:
     sound = True
     for case in cases:
         try:
-            row = STUDIES[name].measure(bench, case, quick)
+            row = STUDIES[name].measure(bench, case)
             results.save(name, {case.key: results[name].get(case.key, {}) | row})
         except PeerError as error:
             print(f"  {case.key} was not measured: {error}", file=sys.stderr)
@@ -68,21 +70,20 @@ def run_study(name: str, cases: list[Case], bench: Bench, results: Results, quic
 
 
 def run(options: argparse.Namespace, results: Results) -> bool:
-    names, sound, start = options.suites or NAMES, True, time.perf_counter()
-    whole = not options.only and not options.quick
-    if "machine" in (names if whole else options.suites) or not results["machine"]:
+    names = options.suites or (list(SUITES) if options.only or options.quick else NAMES)
+    skipped = options.skip + [x for x in LIBRARIES if options.quick and x != "mx"]
+    sound, start = True, time.perf_counter()
+    if "machine" in names or not results["machine"]:
         results.save("machine", machine.measure())
         print(tables.hardware(results))
-    with Bench(options.cache, options.rounds, options.seconds, options.skip) as bench:
-        if "import" in (options.suites if options.only else names):
+    with Bench(options.cache, options.rounds, options.seconds, skipped) as bench:
+        if "import" in names:
             results.save("import", {"seconds": starting.import_seconds(bench)})
         for name in names:
-            if (name in SUITES or whole or options.suites) and (
-                cases := chosen(name, options.only)
-            ):
+            if cases := chosen(name, options.only):
                 print(f"\n## {name} (at {time.perf_counter() - start:.0f} s)\n", flush=True)
                 runner = run_study if name in STUDIES else run_suite
-                sound &= runner(name, cases, bench, results, options.quick)
+                sound &= runner(name, cases, bench, results)
     return sound
 
 

@@ -34,5 +34,5 @@ def _first_step(case: Case, label: str) -> float:
             return peer.ask(do="build", case=dataclasses.asdict(case), warm_up=0)["first"]
 
 
-def measure(bench: Bench, case: Case, quick: bool) -> dict[str, float]:
-    return {x: _first_step(case, x) for x in ([HYBRIDIZED] if quick else [HYBRIDIZED, COMPILED])}
+def measure(bench: Bench, case: Case) -> dict[str, float]:
+    return {x: _first_step(case, x) for x in bench.present(case, [HYBRIDIZED, COMPILED])}

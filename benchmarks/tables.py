@@ -22,7 +22,7 @@ from workloads import Case
 
 #: The flops from which a product or a convolution counts as large.
 _LARGE = 2e9
-_QUICK = "† Not interleaved: ndengine ran alone, and is compared with saved times."
+_QUICK = "† Not interleaved: the two times come from different runs."
 
 
 def duration(seconds: float) -> str:

@@ -34,12 +34,10 @@ class Bench(contextlib.ExitStack):
     def build(self, peer: Peer, case: Case) -> dict[str, Any]:
         return peer.ask(do="build", case=dataclasses.asdict(case), warm_up=2 * self.seconds)
 
-    def _labels(self, case: Case, only_ours: bool) -> Iterator[str]:
-        for label in SUITES[case.suite].peers:
-            library = label.split(":")[0]
-            absent = {label, library} & {*case.without, *self.skipped}
-            if not absent and (library == "mx" or not only_ours):
-                yield label
+    def present(self, case: Case, labels: list[str]) -> list[str]:
+        """Those of these peers that take part in this run, and can run the case."""
+        absent = {*case.without, *self.skipped}
+        return [label for label in labels if not absent & {label, label.split(":")[0]}]
 
     def _checked(self, case: Case, labels: list[str], row: Row) -> Iterator[str]:
         """Build the case in these peers, and yield those that agree with the reference.
@@ -64,14 +62,14 @@ class Bench(contextlib.ExitStack):
                     row["first"][label] = built["first"]
                     yield label
 
-    def measure(self, case: Case, saved: Row | None, quick: bool) -> Row:
-        """A case's row. A quick run times only ndengine, and keeps the rest of the saved row."""
-        labels = list(self._labels(case, quick))
-        row: Row = {"times": {}, "first": {}, "failed": {}, "work": None, "interleaved": not quick}
-        if quick and saved:
-            row["work"] = saved["work"]
-            for part in ("times", "first", "failed"):
-                row[part] = {k: v for k, v in saved[part].items() if k not in labels}
+    def measure(self, case: Case, saved: Row | None) -> Row:
+        """A case's row. Peers that take no part keep their saved figures, as `earlier` ones."""
+        labels, saved = self.present(case, SUITES[case.suite].peers), saved or {}
+        row: Row = {
+            part: {k: v for k, v in saved.get(part, {}).items() if k not in labels}
+            for part in ("times", "first", "failed")
+        }
+        row |= {"work": saved.get("work"), "earlier": list(row["times"])}
         times: dict[str, list[float]] = {x: [] for x in self._checked(case, labels, row)}
         for _ in range(self.rounds):
             for label in list(times):
