@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,7 +24,8 @@ def _forward(name: str, doc: str) -> Callable[..., Any]:
     def function(*args: Any, **keywords: Any) -> Any:
         return call_numpy(name, *args, **keywords)
 
-    if not isinstance(original := getattr(numpy, name), numpy.ufunc):  # no signature before 2.4
+    # Before NumPy 2.4, only the functions that are written in Python have a signature to show.
+    if inspect.isfunction(inspect.unwrap(original := getattr(numpy, name))):
         function.__wrapped__ = original  # type: ignore[attr-defined]
     return named(function, name, f"{doc} It takes NumPy's arguments, and has no gradient.")
 
