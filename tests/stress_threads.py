@@ -126,7 +126,8 @@ class Program:
         answer = os.read(reading, 4096).decode().strip()
         os.close(reading)
         os.close(writing)
-        return f"the child ended with status {status}" if status else answer
+        assert not status, f"a forked child hung or crashed, with status {status}"
+        return answer
 
     def on_alarm(self, *_):
         if self.armed:

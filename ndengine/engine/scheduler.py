@@ -405,6 +405,8 @@ class Engine:
                 pass
 
     def _after_fork_in_parent(self) -> None:
+        if threading.get_ident() not in self._forking:
+            return  # this handler was registered while the fork was waiting
         self._forking.remove(threading.get_ident())
         self._progress.notify_all()
         self.lock.release()
