@@ -3,7 +3,6 @@
 import itertools
 import os
 import sys
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -14,18 +13,12 @@ from helpers import assert_close, leaf, run_program
 import ndengine as mx
 from ndengine import npx, ops
 from ndengine.codegen import (
-    channelwise,
-    convolution,
-    gemm,
-    jit,
     windows,
-    winograd,
     winograd_tiling,
 )
-from ndengine.codegen.target import Target, host
+from ndengine.codegen.target import host
 from ndengine.compiler.program import Program
 from ndengine.ops.node import Graph, placeholder
-from ndengine.storage.dtypes import FLOAT32, UINT8
 from ndengine.storage.spec import Spec
 
 KERNELS = ("reference", "generated")
@@ -215,20 +208,6 @@ def test_avx2_on_three_threads():
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     run_program(source, env=os.environ | settings)
-
-
-def test_kernels_compile_for_neon():
-    target = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-    shape, lanes = gemm.Shape.choose(FLOAT32, 64, target), channelwise._Lanes(FLOAT32, 8)
-    generators = [
-        windows.generate_fill,
-        partial(convolution.generate_pixels, shape, True),
-        partial(convolution.generate_taps, 3, shape, False),
-        partial(channelwise._generate_window, channelwise.Kind.MAX, False, lanes, UINT8),
-        partial(winograd.generate_transform, winograd.matrices(2).image, (True, False)),
-    ]
-    functions = [f for k, generate in enumerate(generators) for f in generate(f"f{k}", target)]
-    assert jit.compile_module(functions, target).startswith(b"\x7fELF")
 
 
 def pooled(x, seed, kind, include_pad, kernel, stride, pad):

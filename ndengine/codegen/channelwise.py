@@ -1,4 +1,4 @@
-"""Kernels that treat each channel alone: pooling, depthwise convolution, and rows of a table.
+"""Kernels that treat each channel alone: pooling, and rows of a table.
 
 Vectors run along the channels. Padding is a null address in the table of `windows`, and is skipped.
 """
@@ -9,9 +9,10 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from ndengine.codegen import ir, jit, scalar, tiling, windows
 from ndengine.codegen.emit import Emitter, memory_type
@@ -22,44 +23,45 @@ from ndengine.codegen.tiling import Body, Operand
 from ndengine.codegen.windows import Table, Window, counter, laid_out, moving, scratch
 from ndengine.storage.dtypes import DType
 
-_NANOSECONDS_PER_TAP = 0.04
+NANOSECONDS_PER_TAP = 0.02
+_MOST_UNROLLED = 9
 
 
 class Kind(enum.Enum):
-    """What a kernel does with the taps. All but SUM have a second operand."""
+    """What a kernel does with the taps. A second operand holds the numbers of chosen taps."""
 
     SUM = "it adds them up"
-    WEIGHTED = "it multiplies each by its row of weights"
     CHOSEN = "it uses only the one whose number it is given"
-    MAX = "it keeps the largest, and writes its number"
+    MAX = "it keeps the largest, and writes its number if there is a second operand"
 
 
 @dataclass(frozen=True)
-class _Lanes:
+class Lanes:
     """As many channels as a kernel handles at once. They may take several registers."""
 
     dtype: DType
     count: int
 
     @staticmethod
-    def choose(x: Operand) -> _Lanes:
+    def choose(x: Operand, most: int = 4) -> Lanes:
+        """Up to `most` registers' worth, if that divides the channels of `x`."""
         lanes = host().vector_bytes // x.unit
-        return _Lanes(
-            x.dtype, lanes * next((k for k in (4, 2) if x.shape[-1] % (k * lanes) == 0), 1)
-        )
+        fitting = (k for k in (4, 2) if k <= most and x.shape[-1] % (k * lanes) == 0)
+        return Lanes(x.dtype, lanes * next(fitting, 1))
 
-    def sweep(self, cols: Reg, body: Callable[[_Vector], None]) -> None:
+    def sweep(self, cols: Reg, body: Callable[[Vector], None]) -> None:
+        """Write a loop over the channels."""
         f, whole = cols.f, cols & -self.count
         with f.loop(0, whole, self.count) as col:
-            body(_Vector(self, col, None))
+            body(Vector(self, col, None))
         with f.when(whole < cols):
-            body(_Vector(self, whole, f.first_lanes(cols - whole, self.count)))
+            body(Vector(self, whole, f.first_lanes(cols - whole, self.count)))
 
 
-class _Vector:
+class Vector:
     """The same channels of any pixel."""
 
-    def __init__(self, lanes: _Lanes, col: Reg, mask: Reg | None) -> None:
+    def __init__(self, lanes: Lanes, col: Reg, mask: Reg | None) -> None:
         self.f, self.lanes, self.dtype, self.col, self.mask = (
             col.f,
             lanes.count,
@@ -86,66 +88,84 @@ class _Vector:
             return self.emit.apply(operator.add, self.dtype, total, value)
         return self.emit.apply(scalar.fma, self.dtype, value, factor, total)
 
-    def number(self, tap: Reg, dtype: DType) -> Reg:
+    def number(self, tap: Reg, dtype: Any) -> Reg:
         return self.f.splat(self.f.convert("trunc", tap, memory_type(dtype)), self.lanes)
 
 
-@contextmanager
-def _taps(table: Table, row: Reg, *, backward: bool = False) -> Iterator[tuple[Reg, Reg]]:
-    """Loop over the taps of a position that are not padding. Gives each one's number and pixel."""
-    f, count = table.f, table.taps >> 3
-    with f.loop(0, count) as k:
-        tap = count - 1 - k if backward else k
-        pixel = row[tap]
-        with f.when(pixel.differs(0)):
-            yield tap, pixel
+@dataclass(frozen=True)
+class _Form:
+    """What decides a kernel's code. `taps` is 0 for more than are worth unrolling.
 
+    If the windows are a `partition` of the image, every pixel is under exactly one tap.
+    """
 
-def _generate_window(
-    kind: Kind, spreads: bool, lanes: _Lanes, second_dtype: DType, name: str, target: Target
-) -> list[Function]:
-    """Gather the taps into each position. Or spread it over them, for a tile of one whole image."""
-    f = Function(name, 4)
-    pointers, parameters, rows, cols = f.args
-    source, own, second, memory, first, image = (pointers[k] for k in range(6))
-    second_stride, pixel_stride, positions = (parameters[k] for k in range(3))
-    table = Table(parameters + 3 * ir.WORD, memory, source, own)
+    kind: Kind
+    spreads: bool
+    lanes: Lanes
+    second_dtype: DType | None
+    taps: int
+    partition: bool
 
-    def each_position(row: Reg, numbers: Reg, v: _Vector) -> None:
-        def added(total: Reg, value: Reg, tap: Reg) -> Reg:
-            if kind is Kind.CHOSEN:
-                is_chosen = v.load(numbers, second_dtype).equals(v.number(tap, second_dtype))
-                value = f.select(is_chosen, value, v.constant(0))
-            weighted = kind is Kind.WEIGHTED
-            return v.add(total, value, v.load(second + tap * second_stride) if weighted else None)
+    def each_tap(self, table: Table, row: Reg, body: Callable[[Reg, Reg], None]) -> None:
+        """Call `body(number, pixel)` for the taps of a position that are not padding, last first."""
+        f = table.f
 
-        if spreads:
-            value = v.load(table.own(row))
-            with _taps(table, row) as (tap, pixel):
-                v.store(added(v.load(pixel), value, tap), pixel)
-            return
-        result = Cell(v.constant(-math.inf if kind is Kind.MAX else 0))
-        if kind is Kind.MAX:
-            chosen = Cell(v.constant(0, second_dtype))
-            with _taps(table, row, backward=True) as (tap, pixel):
-                value = v.load(pixel)
+        def visit(tap: Reg) -> None:
+            pixel = row[tap]
+            with nullcontext() if self.partition else f.when(pixel.differs(0)):
+                body(tap, pixel)
+
+        for tap in reversed(range(self.taps)):
+            visit(f.value(tap))
+        if not self.taps:
+            with f.loop(0, table.taps >> 3) as k:
+                visit((table.taps >> 3) - 1 - k)
+
+    def position(self, table: Table, row: Reg, numbers: Reg, v: Vector) -> None:
+        """Gather the taps into a position, or spread it over them."""
+        f, dtype, largest = table.f, self.second_dtype, self.kind is Kind.MAX
+        own = v.load(table.own(row)) if self.spreads else v.constant(-math.inf if largest else 0)
+        result = Cell(own)
+        chosen = None
+        if dtype is not None:
+            chosen = Cell(v.constant(0, dtype) if largest else v.load(numbers, dtype))
+
+        def take(tap: Reg, pixel: Reg) -> None:
+            value = own if self.spreads else v.load(pixel)
+            if largest:
                 wins = v.emit.apply(lambda a, b: (a >= b) | (a != a), v.dtype, value, result.get())
                 result.set(f.select(wins, value, result.get()))
-                chosen.set(f.select(wins, v.number(tap, second_dtype), chosen.get()))
-            v.store(chosen.get(), numbers, second_dtype)
-        else:
-            with _taps(table, row) as (tap, pixel):
-                result.set(added(result.get(), v.load(pixel), tap))
-        v.store(result.get(), table.own(row))
+                if chosen:
+                    chosen.set(f.select(wins, v.number(tap, dtype), chosen.get()))
+                return
+            if chosen:
+                value = f.select(chosen.get().equals(v.number(tap, dtype)), value, v.constant(0))
+            if self.spreads:
+                v.store(value if self.partition else v.add(v.load(pixel), value), pixel)
+            else:
+                result.set(v.add(result.get(), value))
 
-    if spreads:
-        with f.loop(0, rows) as i:
-            lanes.sweep(cols, lambda v: v.store(v.constant(0), image + i * pixel_stride))
-    with table.blocks(first, first + (positions if spreads else rows)) as (top, count):
-        with f.loop(0, count) as i:
-            row, numbers = memory + i * table.width, second + (top + i) * second_stride
-            lanes.sweep(cols, functools.partial(each_position, row, numbers))
-    return [f]
+        self.each_tap(table, row, take)
+        if not self.spreads:
+            v.store(result.get(), table.own(row))
+        if largest and chosen:
+            v.store(chosen.get(), numbers, dtype)
+
+    def generate(self, name: str, target: Target) -> list[Function]:
+        """Define the tile function. If it spreads, a tile is one whole image."""
+        f = Function(name, 4)
+        pointers, parameters, rows, cols = f.args
+        source, own, second, memory, first, image = (pointers[k] for k in range(6))
+        second_stride, pixel_stride, positions = (parameters[k] for k in range(3))
+        table = Table(parameters + 3 * ir.WORD, memory, source, own)
+        if self.spreads and not self.partition:
+            with f.loop(0, rows) as i:
+                self.lanes.sweep(cols, lambda v: v.store(v.constant(0), image + i * pixel_stride))
+        with table.blocks(first, first + (positions if self.spreads else rows)) as (top, count):
+            with f.loop(0, count) as i:
+                row, numbers = memory + i * table.width, second + (top + i) * second_stride
+                self.lanes.sweep(cols, functools.partial(self.position, table, row, numbers))
+        return [f]
 
 
 def _window_steps(
@@ -159,10 +179,12 @@ def _window_steps(
     *,
     spreads: bool,
 ) -> list[Step]:
+    second_dtype = None if second is None else second.dtype
     second = own if second is None else laid_out(second, steps, dense=True)
-    (batch, *_, channels), lanes = own.shape, _Lanes.choose(own)
+    (batch, *_, channels), lanes = own.shape, Lanes.choose(own)
     positions, pixels = math.prod(window.target), math.prod(window.source)
-    nanoseconds = math.prod(own.shape) * (window.count + 2) * _NANOSECONDS_PER_TAP
+    visited = batch * positions * max(channels, 32) * (window.count + 2)
+    nanoseconds = visited * NANOSECONDS_PER_TAP
     if spreads:  # windows overlap, so one thread has to do all the pixels of an image
         step = Step([batch], pixels, channels, pixels, channels, False)
         tiling.share(step, nanoseconds, rows_by=0, cols_by=max(64, lanes.count))
@@ -178,8 +200,9 @@ def _window_steps(
     pointers = [moving(x, 0, 0, step.tile_cols) for x in (source, own, second)]
     pointers += [scratch(windows.BLOCK * windows.row_bytes(window.count), step), first, image]
     parameters = [channels * second.unit, channels * own.unit, positions]
-    variant = kind, spreads, lanes, second.dtype
-    function = jit.address(f"window {variant}", functools.partial(_generate_window, *variant))
+    taps = window.count if window.count <= _MOST_UNROLLED else 0
+    form = _Form(kind, spreads, lanes, second_dtype, taps, window.is_partition)
+    function = jit.address(f"window {form}", form.generate)
     step.calls.append(Call(function, pointers, parameters + windows.forward(source, own, window)))
     return steps + windows.finish(step, source if spreads else own, epilogue, by_image=spreads)
 
@@ -214,47 +237,7 @@ def spread(
     )
 
 
-def _generate_weights(lanes: _Lanes, name: str, target: Target) -> list[Function]:
-    f = Function(name, 4)
-    pointers, parameters, _, cols = f.args
-    source, seeds, out, memory, first = (pointers[k] for k in range(5))
-    total, part, tap_stride = (parameters[k] for k in range(3))
-    table = Table(parameters + 3 * ir.WORD, memory, source, seeds)
-    with table.blocks(first, f.min(first + part, total)) as (_, count):
-
-        def each_tap(v: _Vector) -> None:
-            with f.loop(0, table.taps >> 3) as tap:
-                result, weights = Cell(v.constant(0)), out + tap * tap_stride
-                with f.loop(memory, memory + count * table.width, table.width) as row:
-                    with f.when(row[tap].differs(0)):
-                        result.set(v.add(result.get(), v.load(row[tap]), v.load(table.own(row))))
-                v.store(v.add(v.load(weights), result.get()), weights)
-
-        lanes.sweep(cols, each_tap)
-    return [f]
-
-
-def weight_gradient(x: Operand, y: Operand, out: Operand, window: Window) -> list[Step]:
-    """Steps for the gradient of a depthwise convolution's weight."""
-    steps: list[Step] = []
-    x, y, lanes = laid_out(x, steps), laid_out(y, steps), _Lanes.choose(out)
-    positions, channels = math.prod(y.shape[:-1]), y.shape[-1]
-    parts = windows.parts_for(positions, positions * channels * window.count * _NANOSECONDS_PER_TAP)
-    part = -(-positions // parts)
-    sums, after = windows.partial_sums(out, parts)
-    step = Step([parts], 1, channels, 1, channels, parts > 1)
-    pointers = [moving(x, 0, 0, 0), moving(y, 0, 0, 0), moving(sums, sums.strides[0], 0, 0)]
-    pointers += [
-        scratch(windows.BLOCK * windows.row_bytes(window.count), step),
-        counter(part, 0, 0),
-    ]
-    function = jit.address(f"depthwise weight {lanes}", functools.partial(_generate_weights, lanes))
-    parameters = [positions, part, channels * out.unit, *windows.forward(x, y, window)]
-    step.calls.append(Call(function, pointers, parameters))
-    return [*steps, *windows.zeroed(sums), step, *after]
-
-
-def _generate_rows(adds: bool, lanes: _Lanes, name: str, target: Target) -> list[Function]:
+def _generate_rows(adds: bool, lanes: Lanes, name: str, target: Target) -> list[Function]:
     """Copy rows out of a table, or add them to it. A row that does not exist is skipped."""
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
@@ -273,10 +256,10 @@ def move_rows(table: Operand, values: Operand, rows: Operand, *, adds: bool) -> 
     """Steps for `values = table[rows]`, or for adding `values` to those rows of a zero table."""
     steps = windows.zeroed(table) if adds else []
     table, values, rows = (laid_out(x, steps) for x in (table, values, rows))
-    (count, width), lanes = values.shape, _Lanes.choose(values)
+    (count, width), lanes = values.shape, Lanes.choose(values)
     step = Step([], count, width, count, width, False)
     # Rows may repeat, so threads that add share the columns instead.
-    tiling.share(step, 2 * count * width * _NANOSECONDS_PER_TAP, rows_by=int(not adds))
+    tiling.share(step, 4 * count * width * NANOSECONDS_PER_TAP, rows_by=int(not adds))
     pointers = [
         table.pointer([0, 1], step), values.pointer([values.strides[0], 1], step),
         rows.pointer([1, 0], step),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 
 from ndengine.codegen import (
-    channelwise,
     convolution,
+    depthwise,
     gemm,
     jit,
     tiling,
@@ -17,16 +17,18 @@ from ndengine.codegen import (
     winograd_tiling,
 )
 from ndengine.codegen.runtime import Call, Step, do_once
+from ndengine.codegen.target import host
 from ndengine.codegen.tiling import Body, Memory, Operand
 from ndengine.codegen.windows import Window, counter, laid_out, moving, scratch
 from ndengine.engine import thread_budget
-from ndengine.storage.spec import Shape
+from ndengine.storage.spec import Shape, dense_strides
 
 #: The weights that a tile goes through for all its positions, before it takes up the next ones.
 _CHUNK_BYTES = 144 << 10
 _TILE_POSITIONS, _TILE_CHANNELS = 192, 96
 #: Threads may each sum a weight's gradient of this size over their own positions.
 _PRIVATE_BYTES = 512 << 10
+_SHORT_PIXEL, _TALLEST = 64, 15
 
 
 def _by_group(w: Operand, groups: int, steps: list[Step]) -> Operand:
@@ -70,7 +72,7 @@ def _image_step(
     pieces = -(-positions // _TILE_POSITIONS)
     tile_rows = -(-positions // (pieces * shape.rows)) * shape.rows
     step = Step([groups], positions, cols, tile_rows, panel, False)
-    flops = 2 * positions * out.shape[-1] * (depth * len(shifts) + 8)
+    flops = 2 * positions * groups * max(cols, shape.lanes) * (depth * len(shifts) + 8)
     tiling.share(step, flops / tiling.FLOPS_PER_NANOSECOND, rows_by=shape.rows, cols_by=0)
     step.calls.append(_image_call(step, source, weights, out, shape, stride, shifts))
     return step
@@ -156,6 +158,41 @@ def _is_depthwise(w: Operand, groups: int) -> bool:
     return groups > 1 and w.shape[-2:] == (1, groups)
 
 
+def _shifts(window: Window) -> dict[int, Shape]:
+    return dict(enumerate(map(window.shift, window.taps())))
+
+
+def _joins_taps(channels: int, window: Window, groups: int, unit: int) -> bool:
+    """Whether pixels are so short that the taps along the last axis had better count as channels."""
+    plain = groups == 1 and window.dilate[-1] == 1 and window.kernel[-1] > 1
+    return plain and channels * unit < _SHORT_PIXEL
+
+
+def _with_last(window: Window, **sizes: int) -> Window:
+    return replace(window, **{key: (*getattr(window, key)[:-1], n) for key, n in sizes.items()})
+
+
+def _joined(w: Operand) -> Operand:
+    """A contiguous weight, with its last axis of taps among the input channels."""
+    *kernel, taps, channels, outputs = w.shape
+    shape = *kernel, 1, taps * channels, outputs
+    return w.window(shape, dense_strides(shape))
+
+
+def _overlapping(x: Operand, window: Window, steps: list[Step]) -> tuple[Operand, Window]:
+    """A view in which each pixel runs on into its neighbours, and the window for `_joined` weights."""
+    (*outer, width, channels), taps, pad = x.shape, window.kernel[-1], window.pad[-1]
+    starts = (window.target[-1] - 1) * window.stride[-1] + 1
+    padded = Operand.scratch((*outer, max(starts + taps - 1, width + pad), channels), x.dtype)
+    if padded.shape == x.shape:
+        padded = laid_out(x, steps, dense=True)
+    else:
+        steps += windows.zeroed(padded)
+        steps += tiling.copy(x, padded.window(x.shape, padded.strides, pad * channels))
+    view = padded.window((*outer, starts, taps * channels), (*padded.strides[:-2], channels, 1))
+    return view, _with_last(window, source=starts, kernel=1, pad=0)
+
+
 def output(
     x: Operand,
     w: Operand,
@@ -169,12 +206,17 @@ def output(
     steps: list[Step] = []
     once = w.memory in fixed
     if _is_depthwise(w, groups):
-        w, kind = laid_out(w, steps, dense=True), channelwise.Kind.WEIGHTED
-        return do_once(steps, once) + channelwise.gather(kind, x, w, out, epilogue, window)
+        w = laid_out(w, steps, dense=True)
+        x = laid_out(x, do_once(steps, once))
+        step = depthwise.summing(x, w, out, window.stride, _shifts(window))
+        return steps + windows.finish(step, out, epilogue)
+    if joins := _joins_taps(x.shape[-1], window, groups, x.unit):
+        w = _joined(laid_out(w, steps, dense=True))
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
     weights = _in_panels(_by_group(w, groups, steps), shape.panel, steps)
-    x = laid_out(x, do_once(steps, once))
-    shifts = dict(enumerate(map(window.shift, window.taps())))
+    do_once(steps, once)
+    x, window = _overlapping(x, window, steps) if joins else (laid_out(x, steps), window)
+    shifts = _shifts(window)
     return steps + _image_steps(
         x, weights, out, epilogue, window, shifts, backward=False, once=once
     )
@@ -199,6 +241,18 @@ def _phases(out: Operand, window: Window) -> Iterator[tuple[Operand, dict[int, S
         yield pixels, shifts
 
 
+def _by_phase(
+    step_for: Callable[[Operand, dict[int, Shape]], Step],
+    out: Operand,
+    window: Window,
+    epilogue: Body | None,
+) -> list[Step]:
+    first, *others = (step_for(*phase) for phase in _phases(out, window))
+    if not others:
+        return windows.finish(first, out, epilogue)
+    return [first, *others, *(tiling.loop(out.shape, epilogue) if epilogue else [])]
+
+
 def _ends_swapped(axes: Shape) -> Shape:
     groups, inputs, taps, outputs = axes
     return groups, outputs, taps, inputs
@@ -214,20 +268,50 @@ def input_gradient(
     fixed: Container[Memory],
 ) -> list[Step]:
     """Steps for the gradient of the image. Each phase of the stride is a convolution of its own."""
-    if _is_depthwise(w, groups):
-        return channelwise.spread(channelwise.Kind.WEIGHTED, y, w, out, epilogue, window)
     steps: list[Step] = []
-    shape = gemm.Shape.choose(out.dtype, w.shape[-2])
-    once, w = w.memory in fixed, _by_group(w, groups, steps)
-    swapped = w.window(_ends_swapped(w.shape), _ends_swapped(w.strides))
-    weights, ones = _in_panels(swapped, shape.panel, steps), (1,) * len(window.stride)
-    y, phases = laid_out(y, do_once(steps, once)), list(_phases(out, window))
-    if len(phases) == 1:
-        return steps + _image_steps(
-            y, weights, out, epilogue, window, phases[0][1], backward=True, once=once
+    once, (*_, channels, _), ones = w.memory in fixed, w.shape, (1,) * len(window.stride)
+    if _is_depthwise(w, groups):
+        w = laid_out(w, steps, dense=True)
+        y = laid_out(y, do_once(steps, once))
+        return steps + _by_phase(
+            lambda pixels, shifts: depthwise.summing(y, w, pixels, ones, shifts),
+            out,
+            window,
+            epilogue,
         )
-    steps += [_image_step(y, weights, pixels, shape, ones, shifts) for pixels, shifts in phases]
-    return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
+    if _joins_taps(2 * channels - 1, window, groups, y.unit):
+        # So few results would leave most lanes idle. Those of a row of taps are found side by side.
+        joined = _joined(laid_out(w, steps, dense=True))
+        do_once(steps, once)
+        width = window.target[-1]
+        wide = Operand.scratch((*out.shape[:-2], width, joined.shape[-2]), out.dtype)
+        first = _with_last(window, source=width, kernel=1, stride=1, pad=0)
+        steps += input_gradient(y, joined, wide, None, first, 1, {joined.memory} if once else ())
+        still = Window(window.source, window.source, ones, ones, ones, (0,) * len(ones))
+        names = "target", "kernel", "stride", "pad"
+        second = _with_last(still, **{name: getattr(window, name)[-1] for name in names})
+        return steps + _by_phase(
+            lambda pixels, shifts: depthwise.summing(wide, None, pixels, ones, shifts, channels),
+            out,
+            second,
+            epilogue,
+        )
+    shape = gemm.Shape.choose(out.dtype, w.shape[-2])
+    w = _by_group(w, groups, steps)
+    swapped = w.window(_ends_swapped(w.shape), _ends_swapped(w.strides))
+    weights = _in_panels(swapped, shape.panel, steps)
+    y = laid_out(y, do_once(steps, once))
+    if max(window.stride) == 1:
+        ((_, shifts),) = _phases(out, window)
+        return steps + _image_steps(
+            y, weights, out, epilogue, window, shifts, backward=True, once=once
+        )
+    return steps + _by_phase(
+        lambda pixels, shifts: _image_step(y, weights, pixels, shape, ones, shifts),
+        out,
+        window,
+        epilogue,
+    )
 
 
 def weight_gradient(
@@ -235,8 +319,10 @@ def weight_gradient(
 ) -> list[Step]:
     """Steps for the gradient of the weight."""
     if _is_depthwise(out, groups):
-        return channelwise.weight_gradient(x, y, out, window)
+        return depthwise.weight_gradient(x, y, out, window)
     steps: list[Step] = []
+    if _joins_taps(x.shape[-1], window, groups, x.unit):
+        (x, window), out = _overlapping(x, window, steps), _joined(out)
     x, y = laid_out(x, steps), laid_out(y, steps, dense=True)
     direct = _weight_steps(x, y, out, window, groups)
     if patch := winograd_tiling.patch_size(y, x.shape[-1], window, groups):
@@ -248,7 +334,13 @@ def _weight_steps(x: Operand, y: Operand, out: Operand, window: Window, groups: 
     (channels, outputs), item = out.shape[-2:], out.unit
     positions, cols = math.prod(y.shape[:-1]), outputs // groups
     shape = gemm.Shape.choose(out.dtype, cols)
-    nanoseconds = 2 * positions * math.prod(out.shape) / tiling.FLOPS_PER_NANOSECOND
+    # The rows of a register tile are channels here, which need no pointers: so it can be taller.
+    most = min(_TALLEST, (host().registers - 1) // shape.vectors - 1)
+    tap_group = min(window.count, max(1, most // channels))
+    height = channels * tap_group if tap_group > 1 else -(-channels // -(-channels // most))
+    shape = replace(shape, rows=height)
+    filled = -(-cols // shape.lanes) * shape.lanes / cols
+    nanoseconds = 2 * filled * positions * math.prod(out.shape) / tiling.FLOPS_PER_NANOSECOND
     parts = (
         windows.parts_for(positions, nanoseconds)
         if math.prod(out.shape) * item <= _PRIVATE_BYTES
@@ -269,7 +361,6 @@ def _weight_steps(x: Operand, y: Operand, out: Operand, window: Window, groups: 
         scratch(windows.BLOCK * shape.panel * item, step),
         counter(part, 0, 0, 0),
     ]
-    tap_group = max(1, shape.rows // channels)
     parameters = [
         positions, part, item, channels if tap_group > 1 else shape.rows, tap_group, shape.panel,
         gemm.pack_address(shape, gemm.Packing.COPY),

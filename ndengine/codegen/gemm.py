@@ -195,7 +195,8 @@ def generate_block(name: str, target: Target) -> list[Function]:
     return [f]
 
 
-def _inner(shape: Shape, rows: int, cols: int) -> int:
+def inner_address(shape: Shape, rows: int, cols: int) -> int:
+    """The function that `generate_inner` defines, for a tile of this size; 0 for an empty one."""
     if not rows or not cols:
         return 0
     shape, ragged = (
@@ -256,5 +257,5 @@ def block_parameters(
         pack_address(shape, pack_a), A_ROWS * item,
         pack_address(shape, pack_b), strides[3 if pack_b is Packing.TRANSPOSE else 2],
         shape.panel * item,
-        *(_inner(shape, height, width) for height in heights for width in widths),
+        *(inner_address(shape, height, width) for height in heights for width in widths),
     ]  # fmt: skip

@@ -24,12 +24,15 @@ from ndengine.storage.dtypes import BOOL, FLOAT32, FLOAT64, DType
 #: A fold of floats starts afresh after this many vectors: sums stay accurate, and blocks overlap.
 _SUM_BLOCK = 16
 _ROWS_AT_ONCE = 8
+#: The longest row that a flat loop takes.
+LONGEST_PERIOD = 100
 
 
 class Access(enum.Enum):
     """How an operand moves from one column to the next."""
 
     UNIT = "to the next element"
+    PERIODIC = "to the next element, and each row is the same; see `Loop.is_flat`"
     STRIDED = "by a stride"
     PER_ROW = "not at all"
     FIXED = "not at all, nor between rows"
@@ -83,10 +86,21 @@ class Loop:
         """The stored expressions."""
         return [expr for _, expr in self.stores]
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the rows, which lie end to end, are walked as one.
+
+        Short rows would leave lanes idle, and a masked store stalls the next row's load.
+        """
+        return Access.PERIODIC in self.accesses
+
     def generate(self, name: str, target: Target) -> list[Function]:
         """Write the function."""
         writer = _Writer(self, Function(name, 4), lanes_for(target))
-        (writer.down_columns if self.axis == 0 else writer.along_rows)()
+        if self.is_flat:
+            writer.flat()
+        else:
+            (writer.down_columns if self.axis == 0 else writer.along_rows)()
         return [writer.f]
 
 
@@ -141,7 +155,7 @@ class _Writer:
         type_ = ir.vector(self.lanes, memory_type(dtype))
         if access in (Access.COUNTER, Access.ROW_COUNTER):
             return self.lane_addresses(k, start, col)
-        if access is Access.UNIT:
+        if access in (Access.UNIT, Access.PERIODIC):
             value = f.load(type_, start, col * dtype.itemsize, mask)
         elif access is Access.STRIDED and mask is None:  # several times quicker than a gather
             value, stride = Reg(f, type_, "poison"), self.col_strides[k]
@@ -264,6 +278,43 @@ class _Writer:
             self.sweep(body, flush if any(fold.total for fold in folds) else None)
         for fold in folds:
             per_row.known[fold.expr] = fold.result()
+
+    def _extended(self, operand: Expr) -> Reg:
+        """A copy of a periodic row that goes on for one more vector, so that any phase can load."""
+        f, item, start = self.f, operand.dtype.itemsize, self.starts[operand.detail]
+        copy, type_ = (
+            f.stack((LONGEST_PERIOD + 2 * self.lanes) * item),
+            ir.vector(self.lanes, memory_type(operand.dtype)),
+        )
+        with f.loop(0, self.cols, self.lanes) as col:
+            mask = f.first_lanes(self.cols - col, self.lanes)
+            f.store(f.load(type_, start, col * item, mask), copy, col * item)
+        first = f.load(type_, start, 0, f.first_lanes(self.cols, self.lanes))
+        with f.loop(self.cols, self.cols + self.lanes, self.cols) as col:
+            f.store(first, copy, col * item)
+        return copy
+
+    def flat(self) -> None:
+        f, loop, period = self.f, self.loop, self.cols
+        operands = (e for e in self.exprs if e.kind == "operand")
+        copies = {
+            e: self._extended(e) for e in operands if loop.accesses[e.detail] is Access.PERIODIC
+        }
+        phase, advance = Cell(f.value(0)), f.value(self.lanes) % period
+        self.cols = self.rows * period
+        self.whole = self.cols & -self.lanes
+        self.tail_mask = f.first_lanes(self.cols - self.whole, self.lanes)
+
+        def body(col: Reg, mask: Reg | None) -> None:
+            emit = self.emitter(self.starts, col, mask, self.invariant.known)
+            for expr, copy in copies.items():
+                emit.known[expr] = self.load(expr.detail, expr.dtype, copy, phase.get(), None)
+            for (k, expr), value in zip(loop.stores, list(map(emit, loop.roots)), strict=True):
+                self.store(k, expr.dtype, value, self.starts[k], col, mask)
+            moved = phase.get() + advance
+            phase.set(f.select(moved < period, moved, moved - period))
+
+        self.sweep(body)
 
     def down_columns(self) -> None:
         """Fold into the outputs themselves, a few rows at a time, so that reads stay sequential."""

@@ -115,10 +115,26 @@ class Body:
                 access = Access.PER_ROW if row or k in written else Access.FIXED
             accesses.append(access)
             parameters += [row * operand.unit, col * operand.unit]
+        if axis is None and _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
+            rows = zip(accesses, strides, strict=True)
+            accesses = [Access.PERIODIC if a is Access.UNIT and not s[-2] else a for a, s in rows]
         span = Span.ANY if axis != 1 else loops.span_for(step.tile_cols, host())
         function = Loop(accesses, self.stores, axis, span).address()
         pointers = [x.pointer(strides[k], step, k in written) for k, x in enumerate(self.operands)]
         return Call(function, pointers, parameters)
+
+
+def _lie_end_to_end(step: Step, accesses: list[Access], row_strides: list[int]) -> bool:
+    """Whether a step has many short, ragged rows that a flat loop could take."""
+    short = step.tile_cols >= step.cols <= loops.LONGEST_PERIOD and step.rows >= 16
+    return (
+        short
+        and step.cols % loops.lanes_for(host()) > 0
+        and all(
+            access is Access.FIXED or (access is Access.UNIT and row in (0, step.cols))
+            for access, row in zip(accesses, row_strides, strict=True)
+        )
+    )
 
 
 class Axis(NamedTuple):

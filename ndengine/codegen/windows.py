@@ -46,6 +46,12 @@ class Window:
         """How many taps there are."""
         return math.prod(self.kernel)
 
+    @property
+    def is_partition(self) -> bool:
+        """Whether every element of the source lies under exactly one tap, and there is no padding."""
+        axes = zip(self.source, self.target, self.kernel, self.stride, self.dilate, strict=True)
+        return not any(self.pad) and all(n == m * k and k == s and d == 1 for n, m, k, s, d in axes)
+
     def taps(self) -> list[Shape]:
         """Every tap, in C order."""
         return list(itertools.product(*map(range, self.kernel)))
@@ -113,8 +119,17 @@ def row_bytes(taps: int) -> int:
     return (taps // _LANES + 1) * _LANES * ir.WORD
 
 
-def describe(source: Operand, own: Operand, stride: Shape, shifts: Sequence[Shape]) -> list[int]:
-    """Parameters for a walk over the pixels of `own`, with taps at `position * stride + shift`."""
+def describe(
+    source: Operand,
+    own: Operand,
+    stride: Shape,
+    shifts: Sequence[Shape],
+    starts: Sequence[int] = (),
+) -> list[int]:
+    """Parameters for a walk over the pixels of `own`, with taps at `position * stride + shift`.
+
+    `starts` may give the channel at which each tap begins.
+    """
     missing, width = _AXES - len(stride), row_bytes(len(shifts))
     batch, *steps, _ = (step * source.unit for step in source.strides)
     own_batch, *own_steps, _ = (step * own.unit for step in own.strides)
@@ -122,7 +137,10 @@ def describe(source: Operand, own: Operand, stride: Shape, shifts: Sequence[Shap
     words += [batch, own_batch, *[1, 0, 1, 0, 0] * missing]
     for k, step in enumerate(steps):
         words += [own.shape[k + 1], stride[k], source.shape[k + 1], stride[k] * step, own_steps[k]]
-    entries = [(*[0] * missing, *s, sum(map(int.__mul__, s, steps))) for s in shifts]
+    entries = [
+        (*[0] * missing, *shift, sum(map(int.__mul__, shift, steps), start * source.unit))
+        for shift, start in zip(shifts, starts or [0] * len(shifts), strict=True)
+    ]
     entries += [(0,) * (_AXES + 1)] * (width // ir.WORD - len(shifts))
     return words + [entry[k] for k in range(_AXES + 1) for entry in entries]
 

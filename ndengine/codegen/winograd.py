@@ -14,8 +14,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,12 +69,13 @@ def _combination(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
 
 
 def generate_transform(
-    matrix: Matrix, listed: tuple[bool, bool], name: str, target: Target
+    matrix: Matrix, listed: tuple[bool, bool], ragged: bool, name: str, target: Target
 ) -> list[Function]:
     """Define `name(source, row, plane, result, row, plane, rows, cols)`: `matrix @ x @ matrix.T`.
 
     Each side is planes with those strides; or, if it is `listed`, a table of `windows`. A transform
-    that shrinks its patches returns 1 if some result is not finite.
+    that shrinks its patches returns 1 if some result is not finite. Unless it is `ragged`, `cols` is
+    a whole number of vectors.
     """
     f = Function(name, 8)
     *_, rows, cols = f.args
@@ -85,6 +85,7 @@ def generate_transform(
         starts = [f.args[3 * side] + row * f.args[3 * side + 1] for side in (0, 1)]
         with f.loop(0, cols * ITEM, lanes * ITEM) as offset:
             cursors = [start + offset for start in starts]
+            mask = f.first_lanes(cols - (offset >> 2), lanes) if ragged else None
 
             def following(side: int, k: int) -> Reg:
                 if listed[side]:
@@ -97,14 +98,16 @@ def generate_transform(
             for i in range(size):
                 line = [scalar.operand(0, FLOAT32) for _ in range(size)]
                 for j, x in enumerate(line):
-                    emit.known[x] = f.load(ir.vector(lanes, "float"), following(0, i * size + j))
+                    emit.known[x] = f.load(
+                        ir.vector(lanes, "float"), following(0, i * size + j), 0, mask
+                    )
                 halfway.append([_combination(factors, line) for factors in matrix])
                 for value in halfway[-1]:
                     emit(value)
             for i, factors in enumerate(matrix):
                 line = [_combination(factors, column) for column in zip(*halfway, strict=True)]
                 for j, value in enumerate(line):
-                    f.store(emit(value), following(1, i * len(matrix) + j))
+                    f.store(emit(value), following(1, i * len(matrix) + j), 0, mask)
                 if len(matrix) < size:
                     total = emit(functools.reduce(operator.add, line))
                     check.set(emit.apply(operator.add, FLOAT32, check.get(), total))
@@ -114,10 +117,17 @@ def generate_transform(
     return [f]
 
 
-def transform(matrix: Matrix, *, from_table: bool = False, to_table: bool = False) -> int:
-    """The function that `generate_transform` defines."""
-    variant = matrix, (from_table, to_table)
+def transform(
+    matrix: Matrix, cols: int, *, from_table: bool = False, to_table: bool = False
+) -> int:
+    """The function that `generate_transform` defines, for parts of so many columns."""
+    variant = matrix, (from_table, to_table), cols % 16 > 0
     return jit.address(f"winograd {variant}", functools.partial(generate_transform, *variant))
+
+
+def row_bytes(cols: Any) -> Any:
+    """The length of a row of a plane, which is whole cache lines."""
+    return cols * ITEM + 63 & -64
 
 
 def generate_weights(name: str, target: Target) -> list[Function]:
@@ -128,15 +138,10 @@ def generate_weights(name: str, target: Target) -> list[Function]:
     return [f]
 
 
-def _inner(shape: gemm.Shape, height: int, width: int) -> int:
-    tile = replace(shape, rows=height, vectors=width // shape.lanes)
-    return jit.address(f"inner {tile} False", functools.partial(gemm.generate_inner, tile, False))
-
-
 def inner_functions(shape: gemm.Shape, heights: set[int], cols: int) -> list[int]:
     """The register tiles of the matrix product, for each height up to 8: whole, then narrow."""
     return [
-        _inner(shape, height, width) if height in heights and width else 0
+        gemm.inner_address(shape, height * (height in heights), width)
         for height in range(1, 9)
         for width in (shape.panel * (cols >= shape.panel), cols % shape.panel)
     ]
@@ -192,16 +197,16 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
     outputs = Table(walk + second_walk, memory, out, out, zeros + depth * ITEM)
     convolution.zero(f, zeros, depth * ITEM)
     patches = (rows + unit_pixels - 1) // unit_pixels * unit_patches
-    image, result = (before, depth * ITEM, before_plane), (after, cols * ITEM, after_plane)
+    image, result = (before, row_bytes(depth), before_plane), (after, row_bytes(cols), after_plane)
     flag[0] = 0
     with f.loop(0, patches, block) as top:
         count = f.min(patches - top, block)
         inputs.fill(first + top, count)
         f.call("i64", to_planes, memory, inputs.width, 0, *image, count, depth)
         products.multiply(
-            (before, before_plane, depth * ITEM, ITEM),
+            (before, before_plane, row_bytes(depth), ITEM),
             (weights, weight_plane, products.panel * ITEM, depth * ITEM),
-            (after, after_plane, cols * ITEM), (count, cols, depth), 0,
+            (after, after_plane, row_bytes(cols)), (count, cols, depth), 0,
         )  # fmt: skip
         outputs.fill(first + top, count)
         flag[0] |= f.call("i64", from_planes, *result, memory, outputs.width, 0, count, cols)
@@ -237,15 +242,24 @@ def generate_weight_tile(name: str, target: Target) -> list[Function]:
         for table, function, planes, plane, width in sides:
             table.fill(top, count)
             f.call(
-                "i64", function, memory, table.width, 0, planes, width * ITEM, plane, count, width
+                "i64",
+                function,
+                memory,
+                table.width,
+                0,
+                planes,
+                row_bytes(width),
+                plane,
+                count,
+                width,
             )
         products.multiply(
-            (left, left_plane, ITEM, rows * ITEM),
-            (right, right_plane, cols * ITEM, f.value(ITEM)),
-            (sums, sum_plane, cols * ITEM), (rows, cols, count), top - first,
+            (left, left_plane, ITEM, row_bytes(rows)),
+            (right, right_plane, row_bytes(cols), f.value(ITEM)),
+            (sums, sum_plane, row_bytes(cols)), (rows, cols, count), top - first,
         )  # fmt: skip
     bad = f.call(
-        "i64", from_sums, sums, cols * ITEM, sum_plane, out, out_row, out_plane, rows, cols
+        "i64", from_sums, sums, row_bytes(cols), sum_plane, out, out_row, out_plane, rows, cols
     )
     with f.when(bad.differs(0)):
         flag[0] = 1

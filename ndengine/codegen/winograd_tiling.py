@@ -32,12 +32,13 @@ def patch_size(out: Operand, inputs: int, window: Window, groups: int) -> int:
     """The quickest size of patch for making or reading `out`, or 0 for the direct sum."""
     (batch, *sizes, outputs), ones = out.shape, (1, 1)
     plain = (window.kernel, window.stride, window.dilate, groups) == ((3, 3), ones, ones, 1)
-    if not plain or out.dtype != FLOAT32 or inputs % 16 or outputs % 16:
+    if not plain or out.dtype != FLOAT32 or min(inputs, outputs) < 16:
         return 0
+    lanes, outputs = (winograd.row_bytes(n) // ITEM for n in (inputs, outputs))
     products = inputs * outputs
     costs = {0: 0.8 * 9 * batch * math.prod(sizes) * products}
     for m in winograd.POINTS:
-        each = products + _PER_ELEMENT * (inputs + outputs)
+        each = products + _PER_ELEMENT * (lanes + outputs)
         patches = batch * math.prod(_grid(tuple(sizes), m))
         costs[m] = (m + 2) ** 2 * (patches * each + _PER_WEIGHT * products)
     return min(costs, key=costs.__getitem__)
@@ -45,7 +46,7 @@ def patch_size(out: Operand, inputs: int, window: Window, groups: int) -> int:
 
 def _plane(rows: int, cols: int) -> int:
     """The bytes from one plane to the next: an odd number of cache lines, so that none collide."""
-    return rows * cols * ITEM | 64
+    return rows * winograd.row_bytes(cols) | 64
 
 
 def _walks(image: Operand, out: Operand, pad: Shape, m: int) -> list[int]:
@@ -78,7 +79,7 @@ def _transformed(packed: Operand, cols: int, m: int, flip: bool) -> tuple[Operan
         moving(taps, step.tile_rows * 9 * panel, depth * 9 * panel),
         moving(planes, step.tile_rows * panel, depth * panel),
     ]
-    row, function = panel * ITEM, winograd.transform(winograd.matrices(m).weight)
+    row, function = panel * ITEM, winograd.transform(winograd.matrices(m).weight, cols)
     parameters = [function, 9 * row, -row if flip else row, row, plane]
     address = jit.address("winograd weights", winograd.generate_weights)
     step.calls.append(Call(address, pointers, parameters))
@@ -132,8 +133,8 @@ def image(
     parameters = [
         *_products(shape, m, counts, cols),
         unit_pixels, unit, block, depth, before, after, weights.strides[0] * ITEM,
-        winograd.transform(matrices.image, from_table=True),
-        winograd.transform(matrices.output, to_table=True),
+        winograd.transform(matrices.image, depth, from_table=True),
+        winograd.transform(matrices.output, cols, to_table=True),
         *_walks(source, out, pad, m),
     ]  # fmt: skip
     address = jit.address("winograd image", winograd.generate_image_tile)
@@ -171,9 +172,9 @@ def weight_gradient(
     parameters = [
         *_products(shape, m, {tile_rows, depth % tile_rows}, cols),
         total, part, block, *planes, cols * ITEM, depth * cols * ITEM,
-        winograd.transform(matrices.image, from_table=True),
-        winograd.transform(matrices.output_back, from_table=True),
-        winograd.transform(matrices.weight_back),
+        winograd.transform(matrices.image, depth, from_table=True),
+        winograd.transform(matrices.output_back, cols, from_table=True),
+        winograd.transform(matrices.weight_back, cols),
         *_walks(x, y, pad, m),
     ]  # fmt: skip
     address = jit.address("winograd weight", winograd.generate_weight_tile)

@@ -116,7 +116,9 @@ window_max = Op(
     kernel=_max,
     infer=_max_specs,
     grad={"x": lambda g, out, window: window_spread(g[0], out[1], window)},
-    native=lambda x, out, window: channelwise.gather(Kind.MAX, x, out[1], out[0], None, window),
+    native=lambda x, out, used, window: channelwise.gather(
+        Kind.MAX, x, out[1] if used[1] else None, out[0], None, window
+    ),
     native_if=is_tiled,
     cuda=on_cuda.maximum,
     cuda_if=is_tiled,
