@@ -125,11 +125,12 @@ class Body:
 
 
 def _lie_end_to_end(step: Step, accesses: list[Access], row_strides: list[int]) -> bool:
-    """Whether a step has many short, ragged rows that a flat loop could take."""
-    short = step.tile_cols >= step.cols <= loops.LONGEST_PERIOD and step.rows >= 16
+    """Whether a step has many short rows that a flat loop could take."""
+    lanes = loops.lanes_for(host())
+    longest = loops.LONGEST_PERIOD if step.cols % lanes else 2 * lanes
     return (
-        short
-        and step.cols % loops.lanes_for(host()) > 0
+        step.cols <= min(longest, step.tile_cols)
+        and step.rows >= 16
         and all(
             access is Access.FIXED or (access is Access.UNIT and row in (0, step.cols))
             for access, row in zip(accesses, row_strides, strict=True)
@@ -221,7 +222,9 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
         abs(c) > 1 == abs(r) for r, c in zip(rows.strides, cols.strides, strict=True)
     ):
         step.tile_rows, step.tile_cols = (min(a.size, _TRANSPOSED_TILE) for a in (rows, cols))
-    cost = math.prod(shape) * body.nanoseconds()
+    # A short row takes as long as a whole vector, and a transposed one several times as long.
+    effort = max(1, 16 / cols.size) * (3 if any(abs(stride) > 1 for stride in cols.strides) else 1)
+    cost = math.prod(shape) * body.nanoseconds() * effort
     whole_rows = not outer and axis != 0 and step.grid == [1, 1]
     step.by_rows, step.nanoseconds = whole_rows and cost < CHAINED_UP_TO, cost
     share(step, cost, rows_by=int(axis != 0), cols_by=0 if axis == 1 else 64)

@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from ndengine.codegen import ir, jit, scalar, tiling
 from ndengine.codegen.ir import Cell, Function, Reg
 from ndengine.codegen.runtime import Pointer, Step
-from ndengine.codegen.target import Target
+from ndengine.codegen.target import Target, host
 from ndengine.codegen.tiling import COUNTER, Body, Memory, Operand
 from ndengine.engine import thread_budget
 from ndengine.storage.spec import Shape
 
 #: How many positions a kernel that sums over them puts in its table at once.
 BLOCK = 128
-_AXES, _LANES = 3, 4
+_AXES = 3
 
 
 @dataclass(frozen=True)
@@ -72,51 +72,73 @@ class Window:
         return tuple(covered), tuple(positions)
 
 
+def _lanes(target: Target) -> int:
+    return max(4, target.vector_bytes // ir.WORD)
+
+
 def generate_fill(name: str, target: Target) -> list[Function]:
     """Define `name(walk, source, own, padding, table, first, count)`; `describe` gives `walk`."""
     f = Function(name, 7)
     walk, source, own, padding, table, first, count = f.args
     width, taps, source_batch, own_batch = (walk[k] for k in range(1, 5))
     axes = [[walk[5 + 5 * axis + k] for k in range(5)] for axis in range(_AXES)]
-    lists, type_ = walk + (5 + 5 * _AXES) * ir.WORD, ir.vector(_LANES, "i64")
+    lanes = _lanes(target)
+    lists, type_ = walk + (5 + 5 * _AXES) * ir.WORD, ir.vector(lanes, "i64")
     line_length, line_stride, line_size, line_step, own_step = axes[-1]
 
     def inside(place: Reg, size: Reg) -> Reg:
-        return f.op(ir.vector(_LANES, "i1"), f"icmp ult {place}, {f.splat(size, _LANES).name}")
+        return f.op(ir.vector(lanes, "i1"), f"icmp ult {place}, {f.splat(size, lanes).name}")
 
-    done = Cell(f.value(0))
+    done, rest, indices = Cell(f.value(0)), first, []
+    for length, *_ in reversed(axes):
+        indices.insert(0, Cell(rest % length))
+        rest = rest // length
+    image = Cell(rest)
     with f.repeat() as only_while:  # once for each line of the last axis
-        rest = first + done.get()
         places: list[Reg] = []
-        corner, mine = source, own
-        for length, stride, _, source_step, step in reversed(axes):
-            index, rest = rest % length, rest // length
-            places.insert(0, index * stride)
-            corner, mine = corner + index * source_step, mine + index * step
-        corner, mine = corner + rest * source_batch, mine + rest * own_batch
-        run = f.min(line_length - (first + done.get()) % line_length, count - done.get())
+        corner, mine = source + image.get() * source_batch, own + image.get() * own_batch
+        for index, (_, stride, _, source_step, step) in zip(indices, axes, strict=True):
+            places.append(index.get() * stride)
+            corner, mine = corner + index.get() * source_step, mine + index.get() * step
+        run = f.min(line_length - indices[-1].get(), count - done.get())
         rows = table + done.get() * width
-        with f.loop(0, taps, _LANES * ir.WORD) as column:
+        # The position's own pixel is the entry after the taps: it has a corner and a step of its own.
+        with f.loop(0, width, lanes * ir.WORD) as column:
             *shifts, offsets = (f.load(type_, lists + width * k, column) for k in range(_AXES + 1))
-            covered = [f.splat(place, _LANES) + s for place, s in zip(places, shifts, strict=True)]
-            on_line = inside(covered[0], axes[0][2]) & inside(covered[1], axes[1][2])
-            place, address = Cell(covered[2]), Cell(f.splat(corner, _LANES) + offsets)
-            stride, step, nowhere = (f.splat(x, _LANES) for x in (line_stride, line_step, padding))
+            covered = [f.splat(place, lanes) + s for place, s in zip(places, shifts, strict=True)]
+            is_own = (
+                f.splat(column, lanes) + f.numbers(range(0, lanes * ir.WORD, ir.WORD), "i64")
+            ).equals(f.splat(taps, lanes))
+            on_line = inside(covered[0], axes[0][2]) & inside(covered[1], axes[1][2]) | is_own
+
+            def by_lane(for_own: Reg | int, for_taps: Reg, is_own: Reg = is_own) -> Reg:
+                return f.select(is_own, f.splat(f.value(for_own), lanes), for_taps)
+
+            place = Cell(by_lane(0, covered[2]))
+            address = Cell(by_lane(mine, f.splat(corner, lanes) + offsets))
+            stride = by_lane(0, f.splat(line_stride, lanes))
+            step, nowhere = by_lane(own_step, f.splat(line_step, lanes)), f.splat(padding, lanes)
             with f.loop(rows + column, rows + run * width, width) as entry:
                 valid = on_line & inside(place.get(), line_size)
                 f.store(f.select(valid, address.get(), nowhere), entry)
                 place.set(place.get() + stride)
                 address.set(address.get() + step)
-        with f.loop(0, run) as k:
-            f.store(mine + k * own_step, rows + k * width, taps)
         done.set(done.get() + run)
+        indices[-1].set(0)
+        carry = f.value(1)
+        for index, (length, *_) in zip(indices[-2::-1], axes[-2::-1], strict=True):
+            following = index.get() + carry
+            carry = f.convert("zext", following.equals(length), "i64")
+            index.set(following - carry * length)
+        image.set(image.get() + carry)
         only_while(done.get() < count)
     return [f]
 
 
 def row_bytes(taps: int) -> int:
     """The length of a row of the table."""
-    return (taps // _LANES + 1) * _LANES * ir.WORD
+    lanes = _lanes(host())
+    return (taps // lanes + 1) * lanes * ir.WORD
 
 
 def describe(

@@ -16,7 +16,9 @@ from ndengine.codegen import convolution_tiling, tiling
 from ndengine.codegen.cuda import convolution as on_cuda
 from ndengine.codegen.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ops.families import composite
+from ndengine.ops.creation import filled
+from ndengine.ops.families import Composite, composite
+from ndengine.ops.indexing import index_update
 from ndengine.ops.layout import (
     Sizes,
     channels_first,
@@ -26,13 +28,17 @@ from ndengine.ops.layout import (
     is_channel_last,
     is_tiled,
     per_axis,
+    reorder,
 )
-from ndengine.ops.node import Node
-from ndengine.ops.products import multiplied_in
+from ndengine.ops.node import Node, freeze_key
+from ndengine.ops.products import gemm, multiplied_in
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats
-from ndengine.ops.shape import transpose
+from ndengine.ops.shape import stack, transpose
 from ndengine.storage.spec import Shape, Spec
+
+#: With this many filters for each position, packing the weight costs more than unfolding the image.
+_FEW_POSITIONS = 4
 
 
 def _by_group(x: Any, groups: int) -> Any:
@@ -156,6 +162,36 @@ def _parameter_shapes(
     return {"weight": weight, "bias": (filters,)}
 
 
+def _from_taps(g: Node, axes: Shape) -> Node:
+    """The gradient in the weight's layout. Two plain copies are quicker than one tangled one."""
+    first, *others = map(axes.index, range(g.ndim))
+    rows = transpose(g, (*others, first))
+    matrix = rows.reshape((math.prod(rows.shape[:-1]), rows.shape[-1]))
+    return reorder(matrix, (1, 0)).reshape((rows.shape[-1], *rows.shape[:-1]))
+
+
+_as_taps = Composite(
+    "taps",
+    body=lambda weight, *, axes: transpose(weight, axes),
+    aliases=True,
+    grad={"weight": _from_taps},
+    registered=False,
+)
+
+
+def _unfolded(x: Node, weight: Node, window: Window, taps_first: bool) -> Node:
+    """A convolution as one product with the weight as it lies, which so needs no packing."""
+    batch, channels = x.shape[0], x.shape[-1]
+    shape, parts = (batch, *window.target, channels), []
+    for tap in window.taps():
+        covered, at = window.overlap(tap)
+        parts.append(index_update(filled(0, shape, x.dtype), x[covered], freeze_key(at)))
+    columns = stack(*parts, axis=-2 if taps_first else -1)
+    flat = columns.reshape((math.prod(shape[:-1]), window.count * channels))
+    product = gemm(weight.reshape((weight.shape[0], flat.shape[1])), flat.mT)
+    return reorder(product, (1, 0)).reshape((*shape[:-1], weight.shape[0]))
+
+
 def _layer(
     primitive: Op,
     operands: tuple[Node, Node, Node | None],
@@ -183,8 +219,14 @@ def _layer(
         raise ShapeError(f"a kernel of {window.kernel} leaves no output for shape {x.shape}.")
     dtype, _ = float_dtypes(*operands)
     wide = multiplied_in(dtype, x, weight)
-    taps = transpose(weight.astype(wide), (*range(x.ndim)[spatial], channel_axis, 0))
-    result = primitive((x if last else channels_last(x)).astype(wide), taps, window, groups)
+    image, weight = (x if last else channels_last(x)).astype(wide), weight.astype(wide)
+    positions = x.shape[0] * math.prod(window.target)
+    packs = not (x.spec.device and x.spec.device.is_gpu)
+    if packs and not transposed and groups == 1 and 0 < positions * _FEW_POSITIONS <= filters:
+        result = _unfolded(image, weight, window, last)
+    else:
+        taps = _as_taps(weight, (*range(x.ndim)[spatial], channel_axis, 0))
+        result = primitive(image, taps, window, groups)
     if bias is not None:
         check_shape("a bias", bias, shapes["bias"], x)
         result = result + bias
