@@ -127,7 +127,7 @@ def _image_steps(
     groups, panels, depth, _, panel = weights.shape
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
     stride = (1,) * len(window.stride) if backward else window.stride
-    patch = winograd_tiling.patch_size(out, depth, window, groups)
+    patch = winograd_tiling.patch_size(out, depth, window, groups, once)
     if not patch:
         return windows.finish(
             _image_step(source, weights, out, shape, stride, shifts), out, epilogue

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ndengine.codegen import ir, jit
@@ -62,10 +64,51 @@ class Shape:
         return ir.vector(self.lanes, memory_type(self.dtype))
 
 
+class Fetcher:
+    """Some rows of bytes that will be needed soon. Each turn of an inner loop asks for one line.
+
+    So memory is fetched while the multiplying goes on. The state is a few words at `address`.
+    """
+
+    def __init__(self, address: Reg) -> None:
+        self.address = address
+
+    @staticmethod
+    def new(f: Function) -> Fetcher:
+        """One that is idle."""
+        fetcher = Fetcher(f.stack(5 * ir.WORD))
+        fetcher.aim(fetcher.address, 0, 0, 1)
+        return fetcher
+
+    def aim(self, start: Reg, length: Reg | int, stride: Reg | int, rows: Reg | int) -> None:
+        """Turn to other rows, which are `length` bytes long."""
+        for k, word in enumerate((start, 0, length, stride, start + (rows - 1) * stride)):
+            self.address[k] = word
+
+    @contextmanager
+    def fetching(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that writes one turn. At the last row, it stays."""
+        f, state = self.address.f, self.address
+        row, offset, length, stride, last = (
+            Cell(state[0]),
+            Cell(state[1]),
+            *map(state.__getitem__, (2, 3, 4)),
+        )
+
+        def turn() -> None:
+            f.prefetch(row.get(), offset.get())
+            further = offset.get() + 64
+            row.set(f.min(row.get() + f.select(further < length, f.value(0), stride), last))
+            offset.set(f.select(further < length, further, 0))
+
+        yield turn
+        state[0], state[1] = row.get(), offset.get()
+
+
 def generate_inner(shape: Shape, ragged: bool, name: str, target: Target) -> list[Function]:
-    """Define `name(a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add)`, in bytes."""
-    f = Function(name, 10)
-    a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add = f.args
+    """Define `name(a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add, fetcher)`, in bytes."""
+    f = Function(name, 11)
+    a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add, fetcher = f.args
     size, type_ = shape.lanes * shape.dtype.itemsize, shape.type
     masks: list[Reg | None] = [None] * shape.vectors
     if ragged:
@@ -74,7 +117,9 @@ def generate_inner(shape: Shape, ragged: bool, name: str, target: Target) -> lis
     sums = [[Cell(zero) for _ in masks] for _ in range(shape.rows)]
     a_rows = [f.pointer(a, a_row * i) for i in range(shape.rows)]
     c_rows = [f.pointer(c, c_row * i) for i in range(shape.rows)]
-    with f.loop(0, depth) as k:
+    with Fetcher(fetcher).fetching() as fetch, f.loop(0, depth) as k:
+        if shape.rows * shape.vectors >= 16:  # a smaller tile has no time to spare
+            fetch()
         b_here, a_offset = f.pointer(b, k * b_depth), k * a_depth
         b_vectors = [f.load(type_, b_here, j * size, mask) for j, mask in enumerate(masks)]
         for start, row in zip(a_rows, sums, strict=True):
@@ -167,6 +212,23 @@ def generate_block(name: str, target: Target) -> list[Function]:
     ) = (parameters[k] for k in range(15))  # fmt: skip
     inner_functions = parameters + 15 * ir.WORD
     a_packed, b_packed = pack_a.differs(0), pack_b.differs(0)
+    fetcher, by_terms = Fetcher.new(f), b_stride.equals(b_depth)
+
+    def fetch_a(k: Reg, top: Reg) -> None:
+        count, depth = f.min(rows - top, A_ROWS), f.min(terms - k, depth_step)
+        along_rows = a_depth.equals(item)
+        fetcher.aim(
+            a + top * a_row + k * a_depth, f.select(along_rows, depth, count) * item,
+            f.select(along_rows, a_row, a_depth), f.select(along_rows, count, depth),
+        )  # fmt: skip
+
+    def fetch_b(k: Reg, j: Reg) -> None:
+        width, depth = f.min(cols - j, panel), f.min(terms - k, depth_step)
+        fetcher.aim(
+            b + k * b_depth + j * b_col, f.select(by_terms, width, depth) * item,
+            b_stride, f.select(by_terms, depth, width),
+        )  # fmt: skip
+
     with f.loop(0, terms, depth_step) as k:
         depth = f.min(terms - k, depth_step)
         b_start = f.select(b_packed, b_scratch, b + k * b_depth)
@@ -182,6 +244,13 @@ def generate_block(name: str, target: Target) -> list[Function]:
                 with f.when(b_packed & top.equals(0)):
                     source = b + k * b_depth + j * b_col
                     f.call("i64", pack_b, source, b_stride, b_panel, packed_b_depth, depth, width)
+                more_panels, more_rows = j + panel < cols, top + A_ROWS < rows
+                with f.when(top.equals(0) & more_panels):
+                    fetch_b(k, j + panel)
+                with f.when(f.select(top.equals(0), j + panel >= cols, j.equals(0)) & more_rows):
+                    fetch_a(k, top + A_ROWS)
+                with f.when((j + panel >= cols) & (top + A_ROWS >= rows) & (k + depth < terms)):
+                    fetch_b(k + depth, f.value(0))
                 with f.loop(0, count, height) as i:
                     edges = 2 * (f.min(count - i, height) - 1) + f.convert(
                         "zext", width < panel, "i64"
@@ -191,6 +260,7 @@ def generate_block(name: str, target: Target) -> list[Function]:
                         a_start + i * a_row, a_row, f.select(a_packed, a_width, a_depth),
                         b_panel, f.select(b_packed, packed_b_depth, b_depth),
                         c + (top + i) * c_row + j * item, c_row, depth, width, k,
+                        fetcher.address,
                     )  # fmt: skip
     return [f]
 

@@ -172,6 +172,11 @@ class Function:
             name = f"llvm.masked.store.{mangle(value.type)}.p0"
             self.call("void", name, value, pointer, self.value(1, "i32"), mask)
 
+    def prefetch(self, address: Reg, offset: Reg | int) -> None:
+        """Ask for a line of memory in the second cache. Any address is harmless."""
+        read, locality, data = (self.value(n, "i32") for n in (0, 2, 1))
+        self.call("void", "llvm.prefetch.p0", self.pointer(address, offset), read, locality, data)
+
     def shuffle(self, a: Reg, b: Reg, picks: Sequence[int]) -> Reg:
         """Choose lanes from two vectors; those of `b` are numbered after those of `a`."""
         result = vector(len(picks), split_type(a.type)[1])

@@ -155,6 +155,7 @@ class _Products:
     def __init__(self, parameters: Reg) -> None:
         self.points, self.height, self.panel = (parameters[k] for k in range(3))
         self.functions = parameters + 3 * ir.WORD
+        self.fetcher = gemm.Fetcher.new(parameters.f)
 
     def multiply(
         self,
@@ -176,6 +177,7 @@ class _Products:
                     a[0] + point * a[1] + i * a[2], a[2], a[3],
                     b[0] + point * b[1] + j * b[3], b[2],
                     c[0] + point * c[1] + i * c[2] + j * ITEM, c[2], terms, width, add,
+                    self.fetcher.address,
                 )  # fmt: skip
 
 

@@ -20,7 +20,9 @@ from ndengine.storage.spec import Shape
 _IMAGE_BLOCK, _WEIGHT_BLOCK = 36, 64
 _WEIGHT_TILE = 128
 #: In multiply-adds: what it costs to transform one element of a plane, and one of a weight's plane.
-_PER_ELEMENT, _PER_WEIGHT = 8, 20
+_PER_ELEMENT, _PER_WEIGHT = 8, 45
+#: Weights that are transformed once have only to be read.
+_PER_FIXED_WEIGHT = 20
 _PRODUCTS_PER_NANOSECOND = 100
 
 
@@ -28,7 +30,7 @@ def _grid(sizes: Shape, m: int) -> Shape:
     return tuple(-(-size // m) for size in sizes)
 
 
-def patch_size(out: Operand, inputs: int, window: Window, groups: int) -> int:
+def patch_size(out: Operand, inputs: int, window: Window, groups: int, fixed: bool = False) -> int:
     """The quickest size of patch for making or reading `out`, or 0 for the direct sum."""
     (batch, *sizes, outputs), ones = out.shape, (1, 1)
     plain = (window.kernel, window.stride, window.dilate, groups) == ((3, 3), ones, ones, 1)
@@ -40,7 +42,9 @@ def patch_size(out: Operand, inputs: int, window: Window, groups: int) -> int:
     for m in winograd.POINTS:
         each = products + _PER_ELEMENT * (lanes + outputs)
         patches = batch * math.prod(_grid(tuple(sizes), m))
-        costs[m] = (m + 2) ** 2 * (patches * each + _PER_WEIGHT * products)
+        costs[m] = (m + 2) ** 2 * (
+            patches * each + (_PER_FIXED_WEIGHT if fixed else _PER_WEIGHT) * products
+        )
     return min(costs, key=costs.__getitem__)
 
 
@@ -155,6 +159,8 @@ def weight_gradient(
     part = -(-total // (threads // math.gcd(threads, tiles) if tiles < 4 * threads else 1))
     part = max(part, min(total, _WEIGHT_BLOCK))
     parts, block = -(-total // part), _even(part, _WEIGHT_BLOCK)
+    if parts * tiles < threads:
+        tile_cols = _even(cols, -(-cols // threads), shape.panel)
     (sums, fold), flag = windows.partial_sums(out, parts), Operand.scratch((1,), INT64)
     step = Step([parts], depth, cols, tile_rows, tile_cols, threads > 1)
     planes = _plane(block, tile_rows), _plane(block, tile_cols), _plane(tile_rows, tile_cols)
