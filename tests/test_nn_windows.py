@@ -120,6 +120,21 @@ def test_convolution_over_many_tiles(channels):
         assert_close(actual, wanted, 2e-4)
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("size", "stride", "pad"), [(1, 1, 1), (2, 1, 1), (4, 2, 1), (5, 2, 0)])
+def test_convolution_with_few_positions_and_many_filters(size, stride, pad, last):
+    rng = np.random.default_rng(size)
+    x, w = rng.uniform(-1, 1, (2, 9, size, size)), rng.uniform(-1, 1, (40, 9, 3, 3))
+    seed = rng.uniform(-1, 1, (2, 40, *[(size + 2 * pad - 3) // stride + 1] * 2))
+    found = differentiated(
+        lambda x, w, layout: npx.convolution(x, w, stride=stride, pad=pad, layout=layout),
+        *([x, w], seed, "float32", last),
+    )
+    expected = convolved(x, w, seed, 1, stride=stride, dilate=1, pad=pad)
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual, wanted)
+
+
 @pytest.mark.parametrize(
     ("shape", "filters", "pad", "patch"),
     [
@@ -127,9 +142,12 @@ def test_convolution_over_many_tiles(channels):
         ((1, 16, 30, 21), 16, 2, 4),
         ((9, 144, 9, 6), 144, 0, 4),
         ((40, 64, 2, 6), 64, 1, 2),
+        ((6, 41, 12, 11), 37, 1, 4),
     ],
 )
-def test_winograd(shape, filters, pad, patch):
+def test_winograd(shape, filters, pad, patch, monkeypatch):
+    # Batches this small would not repay the transform of the weights.
+    monkeypatch.setattr(winograd_tiling, "_PER_WEIGHT", 0)
     rng = np.random.default_rng(0)
     x, w = rng.standard_normal(shape), rng.standard_normal((filters, shape[1], 3, 3))
     seed = rng.standard_normal((shape[0], filters, *(n + 2 * pad - 2 for n in shape[2:])))

@@ -107,7 +107,7 @@ class _Form:
     partition: bool
 
     def each_tap(self, table: Table, row: Reg, body: Callable[[Reg, Reg], None]) -> None:
-        """Call `body(number, pixel)` for the taps of a position that are not padding, last first."""
+        """Call `body(number, pixel)` for a position's taps that are not padding, last first."""
         f = table.f
 
         def visit(tap: Reg) -> None:

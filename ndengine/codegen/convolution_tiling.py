@@ -163,7 +163,7 @@ def _shifts(window: Window) -> dict[int, Shape]:
 
 
 def _joins_taps(channels: int, window: Window, groups: int, unit: int) -> bool:
-    """Whether pixels are so short that the taps along the last axis had better count as channels."""
+    """Whether pixels are so short that taps along the last axis had better count as channels."""
     plain = groups == 1 and window.dilate[-1] == 1 and window.kernel[-1] > 1
     return plain and channels * unit < _SHORT_PIXEL
 
@@ -180,7 +180,7 @@ def _joined(w: Operand) -> Operand:
 
 
 def _overlapping(x: Operand, window: Window, steps: list[Step]) -> tuple[Operand, Window]:
-    """A view in which each pixel runs on into its neighbours, and the window for `_joined` weights."""
+    """A view where each pixel runs on into its neighbours, and the window of `_joined` weights."""
     (*outer, width, channels), taps, pad = x.shape, window.kernel[-1], window.pad[-1]
     starts = (window.target[-1] - 1) * window.stride[-1] + 1
     padded = Operand.scratch((*outer, max(starts + taps - 1, width + pad), channels), x.dtype)

@@ -106,7 +106,10 @@ class Fetcher:
 
 
 def generate_inner(shape: Shape, ragged: bool, name: str, target: Target) -> list[Function]:
-    """Define `name(a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add, fetcher)`, in bytes."""
+    """Define `name(a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add, fetcher)`.
+
+    Strides are in bytes.
+    """
     f = Function(name, 11)
     a, a_row, a_depth, b, b_depth, c, c_row, depth, cols, add, fetcher = f.args
     size, type_ = shape.lanes * shape.dtype.itemsize, shape.type

@@ -48,7 +48,7 @@ class Window:
 
     @property
     def is_partition(self) -> bool:
-        """Whether every element of the source lies under exactly one tap, and there is no padding."""
+        """Whether each element of the source lies under exactly one tap, with no padding."""
         axes = zip(self.source, self.target, self.kernel, self.stride, self.dilate, strict=True)
         return not any(self.pad) and all(n == m * k and k == s and d == 1 for n, m, k, s, d in axes)
 
@@ -89,7 +89,8 @@ def generate_fill(name: str, target: Target) -> list[Function]:
     def inside(place: Reg, size: Reg) -> Reg:
         return f.op(ir.vector(lanes, "i1"), f"icmp ult {place}, {f.splat(size, lanes).name}")
 
-    done, rest, indices = Cell(f.value(0)), first, []
+    done, rest = Cell(f.value(0)), first
+    indices: list[Cell] = []
     for length, *_ in reversed(axes):
         indices.insert(0, Cell(rest % length))
         rest = rest // length
@@ -102,7 +103,7 @@ def generate_fill(name: str, target: Target) -> list[Function]:
             corner, mine = corner + index.get() * source_step, mine + index.get() * step
         run = f.min(line_length - indices[-1].get(), count - done.get())
         rows = table + done.get() * width
-        # The position's own pixel is the entry after the taps: it has a corner and a step of its own.
+        # The entry after the taps is the position's own pixel, with its own corner and step.
         with f.loop(0, width, lanes * ir.WORD) as column:
             *shifts, offsets = (f.load(type_, lists + width * k, column) for k in range(_AXES + 1))
             covered = [f.splat(place, lanes) + s for place, s in zip(places, shifts, strict=True)]

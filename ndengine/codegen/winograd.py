@@ -74,8 +74,8 @@ def generate_transform(
     """Define `name(source, row, plane, result, row, plane, rows, cols)`: `matrix @ x @ matrix.T`.
 
     Each side is planes with those strides; or, if it is `listed`, a table of `windows`. A transform
-    that shrinks its patches returns 1 if some result is not finite. Unless it is `ragged`, `cols` is
-    a whole number of vectors.
+    that shrinks its patches returns 1 if some result is not finite. Unless it is `ragged`, `cols`
+    is a whole number of vectors.
     """
     f = Function(name, 8)
     *_, rows, cols = f.args
