@@ -12,7 +12,7 @@ from typing import Any
 
 from ndengine import imperative, modes
 from ndengine.compiler.plan import Call, trace
-from ndengine.errors import TraceError
+from ndengine.errors import NotTraceable, TraceError
 from ndengine.ndarray import Alias, NDArray, Storage, class_for, detached, settle, wrap
 from ndengine.operands import Completed, complete, convert, draw_key, freeze
 from ndengine.ops import indexing
@@ -217,6 +217,16 @@ class Tracer:
             array._dc = DCInfo(self, node)
             array._dc.settle(array)
         return result
+
+    def gradients(
+        self,
+        heads: Sequence[NDArray],
+        seeds: Sequence[NDArray | None],
+        variables: Sequence[NDArray],
+        create_graph: bool,
+    ) -> list[NDArray]:
+        """Trace `autograd.grad`."""
+        raise NotTraceable("grad: gradients cannot be taken while this graph is being traced.")
 
     def assign(self, name: str, target: NDArray, value: NDArray) -> None:
         """Trace a write. `value` has the shape and dtype of `target`."""

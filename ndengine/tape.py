@@ -7,7 +7,7 @@ not need is freed as soon as the user lets go of it, and the tape makes no refer
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ndengine import settings
@@ -140,3 +140,19 @@ def attach_outputs(hub: AGInfo, outputs: Sequence[NDArray]) -> None:
     for number, x in enumerate(outputs):
         settle(x)
         x._ag = entry(Part(number, len(outputs)), (hub,))
+
+
+def between(heads: Iterable[AGInfo], targets: set[AGInfo]) -> set[AGInfo]:
+    """The targets, and the entries on a path from a head to one of them."""
+    oldest = max(info.order for info in targets)
+    seen = set(heads)
+    stack = list(seen)
+    while stack:
+        fresh = {p for p in stack.pop().parents if p.order <= oldest and p not in seen}
+        seen |= fresh
+        stack += fresh
+    needed = set(targets)
+    for info in sorted(seen, key=lambda info: -info.order):
+        if info.rule is FREED or any(parent in needed for parent in info.parents):
+            needed.add(info)
+    return needed

@@ -146,6 +146,53 @@ def test_second_order():
     assert_close(x.grad, 2 * np.cos(DATA) - DATA * np.sin(DATA))
 
 
+def slope_of(y, x, create_graph=True, seed=None):
+    return autograd.grad(y, x, seed, retain_graph=True, create_graph=create_graph)[0]
+
+
+def twice(x, w):
+    y = mx.np.tanh(x * w) * x
+    return slope_of(slope_of(y, x), x) * y
+
+
+def of_an_intermediate(x, w):
+    same, equal = mx.np.exp(x), mx.np.exp(x)
+    return slope_of(same * equal * w, same) + slope_of(x.reshape(-1) * 2, x)
+
+
+INNER_GRADIENTS = [
+    twice,
+    of_an_intermediate,
+    lambda x, w: slope_of(mx.np.sin(x * w), x, create_graph=False) * w * x,
+    lambda x, w: slope_of(x**3, x, seed=w * x) + slope_of(w**2, x),
+    lambda x, w: slope_of(mx.npx.softmax(x * w)[:, :1], x) * w,
+]
+
+
+@pytest.mark.parametrize("function", INNER_GRADIENTS)
+@pytest.mark.parametrize("second", ["leaf", "same", "derived"])
+def test_gradients_inside_forward(function, second):
+    def outcome(net):
+        x, w = leaf(DATA / 4), leaf(DATA / 8)
+        with autograd.record():
+            y = net(x, {"leaf": w, "same": x, "derived": w * x}[second])
+        y.backward()
+        return y, x.grad, w.grad
+
+    net = Traced(lambda _, x, w: function(x, w))
+    for _ in range(2):
+        for found, expected in zip(outcome(net), outcome(function), strict=True):
+            assert_close(found, expected.asnumpy())
+    # Part of the gradient is on the tape unless the arguments are independent.
+    assert (net.runs == 1) == (second == "leaf")
+
+
+def test_a_gradient_inside_forward_needs_a_history():
+    net = Traced(lambda _, x: slope_of(x * x, x))
+    with autograd.record(), pytest.raises(mx.MXNetError, match="attach_grad"):
+        net(X)
+
+
 def test_calls_from_several_threads():
     net = linear(in_units=3)
 

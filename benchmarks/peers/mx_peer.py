@@ -1,5 +1,6 @@
 """ndengine, and real MXNet, which runs the same program."""
 
+import functools
 import importlib
 import os
 from typing import Any
@@ -141,7 +142,6 @@ class Gluon(Library):
             self.attached = True
 
     def slope(self, function: Function, x: Any) -> Any:
-        self._attach(x)
         return mx.autograd.grad(function(x), [x], create_graph=True)[0]
 
     def gradients(self, function: Function, *xs: Any) -> Any:
@@ -188,6 +188,9 @@ class Gluon(Library):
         return run
 
     def trainer(self, program: Program) -> Function:
+        if program.sloped:  # the whole loss is one block, so that its `grad` calls are compiled
+            self._attach(program.batches[0][-1])
+            program = Program(functools.partial(program.use, program.net), program.batches)
         net = self._net(program)
         name, options = {
             "SGD": ("sgd", {}),

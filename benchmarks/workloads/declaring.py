@@ -26,6 +26,8 @@ class Program:
     calls: int = 1
     #: For each argument of `net` whose shape changes between calls, the axis that does.
     varying: dict[int, int] = field(default_factory=dict)
+    #: `use` takes slopes along the last array of the batch.
+    sloped: bool = False
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def gradient_penalty(lib: Any, widths: list[int], batch: int) -> Program:
         return (critic(fake) - critic(real)).sum(1) + 10 * penalty
 
     samples = tuple(lib.normal(batch, widths[0]) for _ in range(3))
-    return Program(perceptron(lib, widths, "tanh", bias=False), [samples], losses)
+    return Program(perceptron(lib, widths, "tanh", bias=False), [samples], losses, sloped=True)
 
 
 @workload(

@@ -90,4 +90,5 @@ def pinn(lib: Any, widths: list[int], count: int) -> Program:
         curvature = lib.slope(lambda x: lib.slope(u, x), x)
         return ((curvature + u(x) - lib.xp.sin(x)) ** 2).sum(1)
 
-    return Program(perceptron(lib, widths, "tanh"), [(lib.uniform(-3, 3, count, 1),)], losses)
+    points = lib.uniform(-3, 3, count, 1)
+    return Program(perceptron(lib, widths, "tanh"), [(points,)], losses, sloped=True)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ndengine import holding, modes
-from ndengine.autograd.replay import Flows, PlainPass, Raw, RecordedPass, between, walk
+from ndengine.autograd.replay import Flows, PlainPass, Raw, RecordedPass, walk
+from ndengine.deferred import Tracer
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.history import history_of
 from ndengine.imperative import Imperative, invoke
@@ -19,7 +20,7 @@ from ndengine.ops.registry import OpReq, remember
 from ndengine.storage import dtypes
 from ndengine.storage.device import cpu
 from ndengine.storage.spec import Spec
-from ndengine.tape import FREED, AGInfo, Mark, entry
+from ndengine.tape import FREED, AGInfo, Mark, between, entry
 from ndengine.writes import clear, write
 
 Arrays = NDArray | Sequence[NDArray]
@@ -77,14 +78,17 @@ def _all_ones(spec: Spec) -> Raw:
     return _ones[spec]
 
 
+def _seeds(name: str, heads: list[NDArray], head_grads: Any) -> list[Any]:
+    seeds = [None] * len(heads) if head_grads is None else as_list(name, head_grads)
+    if len(seeds) != len(heads):
+        raise ArgumentError(f"{name}: got {len(heads)} heads, but {len(seeds)} head gradients.")
+    return seeds
+
+
 def _start(
     name: str, heads: list[NDArray], head_grads: Any, mode: PlainPass
 ) -> list[tuple[AGInfo, Any]]:
-    if head_grads is None:
-        return [_head(name, head, None, mode) for head in heads]
-    seeds = as_list(name, head_grads)
-    if len(seeds) != len(heads):
-        raise ArgumentError(f"{name}: got {len(heads)} heads, but {len(seeds)} head gradients.")
+    seeds = _seeds(name, heads, head_grads)
     return [_head(name, head, seed, mode) for head, seed in zip(heads, seeds, strict=True)]
 
 
@@ -240,6 +244,12 @@ def grad(
     head_list, wanted = as_list("grad", heads), as_list("grad", variables)
     if not head_list or not wanted:
         raise ArgumentError("grad: it needs at least one head and one variable.")
+    if isinstance(tracer := modes.thread.modes.intercept, Tracer):
+        seeds = _seeds("grad", head_list, head_grads)
+        seeds = [
+            x if x is None else _fitted("grad", x, y) for x, y in zip(seeds, head_list, strict=True)
+        ]
+        return tracer.gradients(head_list, seeds, wanted, create_graph)
     holding.flush()
     infos = [x._ag if x._ag is not None and x._ag.rule is FREED else history_of(x) for x in wanted]
     for k, (x, info) in enumerate(zip(wanted, infos, strict=True)):

@@ -247,19 +247,3 @@ def _sum(a: Any, b: Any, add_two: Callable[[Any, Any], Any]) -> Any:
     if type(a) is list:
         return [_sum(x, y, add_two) for x, y in zip(a, b, strict=True)]
     return add_two(a, b)
-
-
-def between(heads: Iterable[AGInfo], targets: set[AGInfo]) -> set[AGInfo]:
-    """The targets, and the entries on a path from a head to one of them."""
-    oldest = max(info.order for info in targets)
-    seen = set(heads)
-    stack = list(seen)
-    while stack:
-        fresh = {p for p in stack.pop().parents if p.order <= oldest and p not in seen}
-        seen |= fresh
-        stack += fresh
-    needed = set(targets)
-    for info in sorted(seen, key=lambda info: -info.order):
-        if info.rule is FREED or any(parent in needed for parent in info.parents):
-            needed.add(info)
-    return needed

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ndengine.compiler.rewrite import open_composite
 from ndengine.compiler.sums import Sum
 from ndengine.errors import AutogradError
-from ndengine.ops.creation import zeros_like
-from ndengine.ops.node import Node, ordered
+from ndengine.ops.creation import full_like, zeros_like
+from ndengine.ops.elementwise import copy
+from ndengine.ops.node import Node, ordered, replay
 from ndengine.ops.registry import STATE, Op, call_by_name, output
 from ndengine.storage import dtypes
 
@@ -83,6 +85,7 @@ def gradients(
         if _carries_gradient(node) and any(x in active for x in node.inputs):
             active.add(node)
     found: dict[Node, Sum] = {}
+    finished: dict[Node, Node | None] = dict.fromkeys(inputs)
 
     def include(x: Node, g: Node | None) -> None:
         if g is not None and x in active:
@@ -98,6 +101,7 @@ def gradients(
         out: Any
         if node in found:
             g, out = found.pop(node).result(), node
+            finished[node] = g
         elif any(key in parts and parts[key] in found for key in keys):
             out = [
                 parts.setdefault(key, Node(output, (node,), key[1:], (spec,)))
@@ -113,4 +117,20 @@ def gradients(
         wanted = [x in active for x in node.inputs]
         for x, gradient in zip(node.inputs, _input_gradients(node, g, out, wanted), strict=True):
             include(x, gradient)
-    return [found[x].result() if x in found else None for x in inputs]
+    return [found[x].result() if x in found else finished[x] for x in inputs]
+
+
+def inner_gradients(
+    outputs: Sequence[Node], seeds: Sequence[Node | None], inputs: Sequence[Node]
+) -> list[Node]:
+    """`gradients` as new arrays, for any values of a graph that is still being traced.
+
+    A seed of None stands for ones. The forward work is repeated, until `inline` merges it.
+    """
+    given: dict[Node, Node] = {}
+    for x in sorted(set(inputs), key=lambda node: node.serial):
+        # The copy tells its uses from those of a value that it equals, once it has been opened.
+        given[x] = x if x.op is None else copy(replay([x], given, open_composite)[0])
+    seeds = [full_like(y, 1) if g is None else g for y, g in zip(outputs, seeds, strict=True)]
+    found = gradients(replay(outputs, given, open_composite), seeds, [given[x] for x in inputs])
+    return [full_like(x, 0 if g is None else g) for x, g in zip(inputs, found, strict=True)]

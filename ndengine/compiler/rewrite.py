@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,16 +32,28 @@ def _visit_new(
     return results[0] if single else results
 
 
-def _opened(node: Node, inputs: list[Node]) -> Any:
+def open_composite(
+    node: Node, inputs: list[Node], seen: dict[Any, tuple[Any, list[Node]]] | None = None
+) -> Any:
+    """Apply the op of `node`, as its body if it has no gradient rule. `seen` merges repeats."""
     op = node.op
+    assert op is not None
+    key = op, node.attrs, *map(id, inputs)
+    if seen is not None and key in seen and not op.create_state:
+        return seen[key][0]
     if isinstance(op, Composite) and op.grad is None and is_dense_call(node, inputs):
-        return _visit_new(op.expand(node, inputs), inputs, _opened)
-    return rebuild(node, inputs)
+        again = functools.partial(open_composite, seen=seen)
+        result = _visit_new(op.expand(node, inputs), inputs, again)
+    else:
+        result = rebuild(node, inputs)
+    if seen is not None:
+        seen[key] = result, inputs  # keeping the inputs alive keeps their ids distinct
+    return result
 
 
 def inline(graph: Graph) -> Graph:
-    """Open the composite ops that have no gradient rule of their own."""
-    return graph.with_results(replay(graph.results, {}, _opened))
+    """Open the composite ops that have no gradient rule of their own, and merge repeated work."""
+    return graph.with_results(replay(graph.results, {}, functools.partial(open_composite, seen={})))
 
 
 def unbroadcast(x: Node) -> Node:

@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ndengine import modes, settings
+from ndengine.compiler.reverse import inner_gradients
 from ndengine.deferred import DCInfo, Tracer, deferred_array
 from ndengine.errors import NotTraceable, TraceError
 from ndengine.graph.memos import Memos
 from ndengine.graph.surroundings import Reading, holds, readings_of
+from ndengine.history import history_of
 from ndengine.imperative import invoke
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, overlaps, ready
@@ -27,9 +29,10 @@ from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.families import graph_op
 from ndengine.ops.node import Graph, Node, ordered, placeholder
 from ndengine.ops.registry import STATE, Op, constant, dismantle
-from ndengine.storage import random
+from ndengine.storage import dtypes, random
 from ndengine.storage.device import Device, current_device
 from ndengine.storage.spec import Spec
+from ndengine.tape import between
 
 #: How many signatures one `CachedOp` keeps.
 MAX_TRACES = 256
@@ -80,6 +83,8 @@ class Recorder(Tracer):
         self.recording, self.makes_symbol = thread.modes.recording, makes_symbol
         self.captured: dict[int, tuple[NDArray, NDArray, Node]] = {}
         self.keys: list[tuple[Device | None, Node]] = []
+        #: The values for which the function has taken gradients.
+        self.differentiated: set[Node] = set()
 
     def variable(self, cls: type[NDArray], spec: Spec) -> tuple[NDArray, Node]:
         """A new input of the graph."""
@@ -109,6 +114,26 @@ class Recorder(Tracer):
     def apply_dynamic(self, op: Op, *_: Any) -> Any:
         raise NotTraceable(f"{op.name}: the shape of its result depends on the data.")
 
+    def gradients(
+        self,
+        heads: Sequence[NDArray],
+        seeds: Sequence[NDArray | None],
+        variables: Sequence[NDArray],
+        create_graph: bool,
+    ) -> list[NDArray]:
+        wanted, ends = [*map(self.result, variables)], [*map(self.result, heads)]
+        # A stateful op would run twice, once for the result and once for the gradient.
+        stateful = any(x.op is not None and x.op.create_state for x in ordered(ends))
+        floats = all(dtypes.rank(x.dtype) >= 2 for x in variables)
+        if self.makes_symbol or not self.recording or stateful or not floats:
+            return super().gradients(heads, seeds, variables, create_graph)
+        self.differentiated.update(wanted)
+        found = inner_gradients(ends, [x if x is None else self.result(x) for x in seeds], wanted)
+        return [
+            deferred_array(type(x), DCInfo(self, g if create_graph else stop_gradient(g)))
+            for x, g in zip(variables, found, strict=True)
+        ]
+
     def compute(self, array: NDArray) -> None:
         raise TraceError(
             f"the values of a traced array ({array._spec}) cannot be read in Python, because the"
@@ -133,6 +158,8 @@ class Trace:
     changed: tuple[NDArray, ...] = ()
     #: The others.
     fixed: tuple[NDArray, ...] = ()
+    #: The positions of the inputs for which it takes gradients itself.
+    differentiated: tuple[int, ...] = ()
 
 
 def trace(
@@ -163,6 +190,7 @@ def trace(
             changed.append(real)
     # An array that does not reach a result must get no gradient, as in eager code.
     used = {*ordered([*outputs, *(value for _, value in stores)]), *(node for node, _ in stores)}
+    used |= recorder.differentiated
     captured = [entry for entry in captured if entry[2] in used]
     inputs = [*(node for _, node in variables), *(node for *_, node in captured)]
     inputs += [node for _, node in recorder.keys]
@@ -175,7 +203,23 @@ def trace(
         layout,
         tuple(changed),
         tuple(x for x, _, _ in captured if all(x is not y for y in changed)),
+        tuple(k for k, x in enumerate(inputs) if x in recorder.differentiated),
     )
+
+
+def _are_independent(operands: Sequence[NDArray], positions: Sequence[int]) -> bool:
+    """Whether those operands have a history, and no other operand was computed from one of them.
+
+    If one was, part of the gradient lies on the tape, where a graph cannot see it.
+    """
+    infos = [*map(history_of, operands)]
+    for k in positions:
+        others = [x for n, x in enumerate(infos) if x is not None and n != k]
+        if (info := infos[k]) is None or info in others:
+            return False
+        if any(x.rule for x in others) and not between(others, {info}).isdisjoint(others):
+            return False
+    return True
 
 
 class CachedOp:
@@ -232,6 +276,8 @@ class CachedOp:
         if traced.changed and any(overlaps(x, y) for x in arrays for y in traced.changed):
             return self.function(*args, **kwargs)
         operands = (*arrays, *traced.captured)
+        if traced.differentiated and not _are_independent(operands, traced.differentiated):
+            return self.function(*args, **kwargs)
         if traced.key_devices:
             operands += tuple(map(draw_key, traced.key_devices))
         if op.fixed:
