@@ -1,4 +1,4 @@
-"""Hold elementwise ops on large arrays until a result is needed, then run them as one kernel.
+"""Hold ops on large arrays until a result is needed, then run them as one kernel.
 
 A held array has a spec but no buffer. Its `Held` says how to compute it, from other held arrays and
 from snapshots of real ones. When something needs it, the whole run becomes one composite op: so it
@@ -10,7 +10,7 @@ Invariants:
   * An intermediate that nobody holds is never stored. One that is held and recorded is computed on
     its own, so that it has a tape entry of its own.
   * An intermediate is stored along with a result only if no failure could spoil that result alone.
-  * Only ops that generated loops compute are held. Those fail only for want of memory.
+  * Only ops that generated code computes are held. Those fail only for want of memory.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ from ndengine import engine, modes, settings
 from ndengine.compiler.plan import Plan
 from ndengine.errors import MXNetError
 from ndengine.history import history_of
-from ndengine.ndarray import HELD, NDArray, Storage, before_change, settle, storage_of, wrap
+from ndengine.ndarray import FREE, HELD, NDArray, Storage, before_change, settle, storage_of, wrap
 from ndengine.ops.families import Composite
 from ndengine.ops.node import Node
-from ndengine.ops.registry import Attrs, Op, remember
+from ndengine.ops.registry import Op, remember
 
 #: How many ops one run may have, and how many arrays may be held at once.
 _LONGEST_RUN, _MOST_HELD = 48, 32
@@ -49,11 +49,15 @@ if hasattr(os, "register_at_fork"):
 class Held:
     """One op of a run. Each input is a `Held`, an array or a Python scalar."""
 
-    __slots__ = ("array", "attrs", "below", "error", "inputs", "op", "recorded", "used", "value")
+    __slots__ = (
+        "array", "below", "error", "inputs", "plan", "recorded", "used", "value"
+    )  # fmt: skip
 
-    def __init__(self, op: Op, attrs: Attrs, inputs: list[Any], recorded: bool) -> None:
-        self.op, self.attrs, self.inputs, self.recorded = op, attrs, inputs, recorded
-        self.array: Callable[[], NDArray | None] = lambda: None
+    def __init__(self, plan: Plan, operands: Sequence[Any], snapshots: bool) -> None:
+        recording = modes.thread.modes.recording
+        self.plan, self.recorded = plan, False
+        self.inputs = inputs = list(operands)
+        self.array: Callable[[], NDArray | None] = _nothing
         #: A snapshot of the result, once it has been computed.
         self.value: NDArray | None = None
         #: Why it could not be computed. Running out of memory is the one way for that to happen.
@@ -62,10 +66,23 @@ class Held:
         self.used = False
         #: The ops of the run that come before it, in order.
         self.below: dict[Held, None] = {}
-        for x in inputs:
-            if type(x) is Held:
-                self.below |= x.below
-                self.below[x] = None
+        for k, x in enumerate(operands):
+            if not isinstance(x, NDArray):
+                continue
+            if x._var is HELD:
+                held: Any = x._dc
+                # No gradient may pass through an op that is not recorded.
+                if len(held.below) < _LONGEST_RUN and held.recorded <= recording:
+                    self.below |= held.below
+                    self.below[held], inputs[k] = None, held
+                    self.recorded |= held.recorded
+                    continue
+                held.compute(x)
+            info = history_of(x) if recording else None
+            self.recorded |= info is not None
+            if snapshots:  # of what it holds now, whatever buffer or history it is given later
+                inputs[k] = twin = wrap(type(x), x._data, x._spec)
+                twin._var, twin._ag = storage_of(x) if x._var is FREE else x._var, info
 
     @property
     def tracer(self) -> Held:
@@ -82,38 +99,18 @@ class Held:
         """The ops that this one still needs, then itself."""
         if not self.below:
             return [self]
-        needed = {self}
-        for step in reversed([*self.below, self]):
+        needed, steps = {self}, []
+        for step in (self, *reversed(self.below)):
             if step in needed:
-                needed.update(x for x in step.inputs if type(x) is Held and x.value is None)
-        return [step for step in (*self.below, self) if step in needed]
+                steps.append(step)
+                for x in step.inputs:
+                    if type(x) is Held and x.value is None:
+                        needed.add(x)
+        return steps[::-1]
 
 
-def _snapshot(x: NDArray, recording: bool) -> NDArray:
-    """Another handle for what `x` holds now, whatever buffer or history `x` is given later."""
-    twin = wrap(type(x), x._data, x._spec)
-    twin._var, twin._ag = storage_of(x), history_of(x) if recording else None
-    return twin
-
-
-def _describe(
-    op: Op, attrs: Attrs, operands: Sequence[Any], keep: Callable[[NDArray], NDArray]
-) -> Held:
-    recording = modes.thread.modes.recording
-    arrays = [x for x in operands if isinstance(x, NDArray)]
-    for x in arrays:
-        held: Any = x._dc
-        # No gradient may pass through an op that is not recorded.
-        if x._var is HELD and (len(held.below) >= _LONGEST_RUN or held.recorded > recording):
-            held.compute(x)
-    inputs = [
-        x if not isinstance(x, NDArray) else x._dc if x._var is HELD else keep(x) for x in operands
-    ]
-    recorded = recording and any(
-        x.recorded if type(x) is Held else isinstance(x, NDArray) and history_of(x) is not None
-        for x in inputs
-    )
-    return Held(op, attrs, inputs, recorded)
+def _nothing() -> None:
+    return None
 
 
 def may_hold(operands: Sequence[Any]) -> bool:
@@ -121,15 +118,16 @@ def may_hold(operands: Sequence[Any]) -> bool:
 
     The `check` setting needs each op to run at its own line.
     """
-    exposed = any(isinstance(x, NDArray) and x._var.exposed for x in operands)
-    return not exposed and not engine.default.in_task() and settings.current.check == "off"
+    for x in operands:
+        if isinstance(x, NDArray) and x._var.exposed:
+            return False
+    return not engine.default.in_task() and settings.current.check == "off"
 
 
 def hold(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> NDArray:
-    """The result of an elementwise plan, not yet computed."""
-    recording = modes.thread.modes.recording
+    """The result of a plan, not yet computed."""
     with _lock:
-        held = _describe(plan.call.op, plan.call.attrs, operands, lambda x: _snapshot(x, recording))
+        held = Held(plan, operands, True)
         array = wrap(cls, None, plan.outputs[0])
         array._var, array._dc, held.array = HELD, held, weakref.ref(array)  # type: ignore[assignment]
         waiting.append(held.array)
@@ -174,70 +172,77 @@ def _storages_read(held: Held) -> set[Storage]:
 
 def _compose(steps: list[Held], outputs: list[Held]) -> tuple[Op, list[Any]]:
     """One op that does `steps`, and its operands. Runs of the same form share that op."""
-    numbers = {step: k for k, step in enumerate(steps)}
+    #: Each step's number, and the complement of each operand's.
     places: dict[Any, int] = {}
     operands: list[Any] = []
+    form: list[Any] = []
+    for number, step in enumerate(steps):
+        references = []
+        for x in step.inputs:
+            key: Any = x if type(x) is Held else None
+            if key not in places:
+                x = x if key is None else x.value
+                # Snapshots of one array are one operand, which the kernel then reads once.
+                key = (id(x._data), id(x._ag)) if isinstance(x, NDArray) else len(operands)
+                if key not in places:
+                    places[key] = ~len(operands)
+                    operands.append(x)
+            references.append(places[key])
+        places[step] = number
+        form.append((*step.plan.call[:2], *references))
+    key = *form, tuple(map(places.__getitem__, outputs))
+    return _fused.get(key) or _new_op(key), operands
 
-    def reference(x: Any) -> int:
-        """A step's number, or the complement of an operand's."""
-        if type(x) is Held:
-            if x in numbers:
-                return numbers[x]
-            x = x.value
-        # Snapshots of one array are one operand, which the kernel then reads once.
-        key = (id(x._data), id(x._ag)) if isinstance(x, NDArray) else len(operands)
-        if key not in places:
-            places[key] = len(operands)
-            operands.append(x)
-        return ~places[key]
 
-    program = tuple((step.op, step.attrs, tuple(map(reference, step.inputs))) for step in steps)
-    wanted = tuple(numbers[step] for step in outputs)
-    if (op := _fused.get((program, wanted))) is None:
+def _new_op(key: tuple[Any, ...]) -> Op:
+    *form, wanted = key
 
-        def body(*inputs: Node) -> Any:
-            values: list[Node] = []
-            for step, attrs, references in program:
-                result = step.apply(
-                    [values[k] if k >= 0 else inputs[~k] for k in references], attrs
-                )
-                values.append(result if isinstance(result, Node) else result[0])
-            return values[wanted[0]] if len(wanted) == 1 else [values[k] for k in wanted]
+    def body(*inputs: Node) -> Any:
+        values: list[Node] = []
+        for op, attrs, *references in form:
+            result = op.apply([values[k] if k >= 0 else inputs[~k] for k in references], attrs)
+            values.append(result if isinstance(result, Node) else result[0])
+        return values[wanted[0]] if len(wanted) == 1 else [values[k] for k in wanted]
 
-        name = ", ".join(dict.fromkeys(step.op.name for step in steps))
-        op = Composite(name, body=body, registered=False)
-        remember(_fused, (program, wanted), op)
-    return op, operands
+    name = ", ".join(dict.fromkeys(op.name for op, *_ in form))
+    remember(_fused, key, fused := Composite(name, body=body, registered=False))
+    return fused
+
+
+def _is_expansion(step: Held, array: NDArray) -> bool:
+    """Whether a step is simple arithmetic on much smaller arrays, and so not worth storing."""
+    small = (type(x) is not Held and getattr(x, "size", 1) * 8 <= array.size for x in step.inputs)
+    return step.plan.call.op.exact and step.plan.elementwise and all(small)
 
 
 def _plan_run(root: Held, may_store: bool) -> tuple[list[Held], list[tuple[Held, NDArray]]]:
     """The steps of a run, and the intermediates that it should store too."""
-    for step in root.steps():
+    steps, alive, stored = root.steps(), [], []
+    for step in steps:
         if step.error:
             raise step.error
-        if step is root:
-            break
-        array = step.array()
-        if (
-            array is not None
-            and step.value is None
-            and (step.recorded or (step.used and not may_store))
-        ):
+        if (array := step.array()) is not None and step is not root:
+            alive.append((step, array))
+    for step, array in alive:
+        if step.value is None and (step.recorded or (step.used and not may_store)):
             _run(step, array)
-    steps, stored = root.steps(), []
-    doubtful = {var for var in _storages_read(root) if not var.readable} if steps[1:] else None
-    for step in steps[:-1]:
-        if (array := step.array()) is not None:
+            steps = []
+    steps = steps or root.steps()
+    for step, array in alive:
+        if step.value is None and step in steps and not _is_expansion(step, array):
             # A direct operand is usually a temporary that Python has not let go of yet.
-            if (
-                may_store
-                and not root.recorded
-                and (step.used or not any(x is step for x in root.inputs))
-                and (not doubtful or doubtful <= _storages_read(step))
-            ):
+            small = any(array.size < spec.size for spec in root.plan.call.specs)
+            wanted = step.used or small or not any(x is step for x in root.inputs)
+            if wanted and may_store and not root.recorded and _fails_with(step, root):
                 stored.append((step, array))
             step.used = True
     return steps, stored
+
+
+def _fails_with(step: Held, root: Held) -> bool:
+    """Whether any failure that could spoil `root` would spoil this step of it too."""
+    doubtful = {var for var in _storages_read(root) if not var.readable}
+    return not doubtful or doubtful <= _storages_read(step)
 
 
 def _run(root: Held, array: NDArray | None) -> Any:
@@ -268,15 +273,15 @@ def _run(root: Held, array: NDArray | None) -> Any:
 def consume(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> Any:
     """Run a plan made of loops now, together with its held operands."""
     with _lock:
-        result = _run(_describe(plan.call.op, plan.call.attrs, operands, lambda x: x), None)
+        result = _run(Held(plan, operands, False), None)
     result.__class__ = cls
     return result
 
 
-def composed_with_operands(op: Op, attrs: Attrs, operands: Sequence[Any]) -> tuple[Op, list[Any]]:
-    """An op that does `op` and what its held operands need, unrecorded; and its operands."""
+def composed_with_operands(plan: Plan, operands: Sequence[Any]) -> tuple[Op, list[Any]]:
+    """An op that does a plan's and what its held operands need, unrecorded; and its operands."""
     with _lock, modes.changed(recording=False):
-        root = _describe(op, attrs, operands, lambda x: x)
+        root = Held(plan, operands, False)
         return _compose(_plan_run(root, may_store=False)[0], [root])
 
 

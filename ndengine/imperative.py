@@ -95,7 +95,9 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
         if op.dynamic:
             return dispatch.run_dynamic(op, inputs, attrs, cls)
         plan = make_plan(Call(op, attrs, tuple(signature[1:]), len(inputs)), key)
-    if plan.holdable and holding.may_hold(inputs):
+    if (plan.holdable or (held and plan.elementwise and plan.all_loops)) and holding.may_hold(
+        inputs
+    ):
         return holding.hold(plan, inputs, cls)
     if held:
         return (

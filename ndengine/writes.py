@@ -112,7 +112,7 @@ def write(
         writes = tuple(Write(position, adding) for position in positions)
         plan = make_plan(Call(op, attrs, key[-len(operands) :], len(inputs), writes), key)
     if held and plan.all_loops:
-        return write(*holding.composed_with_operands(op, attrs, inputs), (), outs, adding)
+        return write(*holding.composed_with_operands(plan, inputs), (), outs, adding)
     if held:
         return write(op, *prepared(op, inputs, attrs, type(outs[0])), outs, adding)
     if (

@@ -60,6 +60,31 @@ def test_whole_batches_equal_stacked_samples(array):
         assert_close(x, expected)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_random_transforms_of_whole_batches_equal_those_of_samples(workers):
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 9, 8, 3), "uint8")
+    stages = [
+        transforms.RandomCrop(6, pad=2),
+        transforms.RandomFlipLeftRight(),
+        transforms.RandomApply(transforms.RandomBrightness(0.5)),
+        transforms.ToTensor(),
+    ]
+    dataset = data.ArrayDataset(pixels, np.arange(12)).transform_first(transforms.Compose(stages))
+    assert dataset._gatherer() is None and dataset._gatherer(heavy=True) is not None
+    runs = []
+    for batchify in (None, data.batchify.Stack()):
+        mx.random.seed(3)
+        loader = data.DataLoader(dataset, 5, batchify_fn=batchify, num_workers=workers)
+        runs.append([x.tolist() for x, _ in loader])
+    assert runs[0] == runs[1]
+
+
+def test_a_batch_of_flat_images_is_not_taken_for_one_image():
+    dataset = data.ArrayDataset(np.zeros((4, 5, 5))).transform_first(transforms.ToTensor())
+    with pytest.raises(ValueError, match="3 axes"):
+        next(iter(data.DataLoader(dataset, 4)))
+
+
 def test_a_subclass_keeps_its_own_getitem():
     class Negated(data.ArrayDataset):
         def __getitem__(self, index):

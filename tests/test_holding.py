@@ -1,5 +1,6 @@
 """Eager ops on large arrays are held and fused, and nothing but the time shows it."""
 
+import functools
 import threading
 
 import numpy as np
@@ -14,7 +15,7 @@ from ndengine.codegen import jit
 from ndengine.compiler.plan import HELD_FROM
 from ndengine.storage import pool
 
-SHAPE = (3, 4)
+SHAPE = (9, 8)
 OPS = [
     lambda a, b: a + b,
     lambda a, b: a * b,
@@ -26,6 +27,9 @@ OPS = [
     lambda a, b: a.detach() * b,
     lambda a, b: a @ (b.T @ a) / 9,
     lambda a, b: mx.npx.dropout(a),
+    lambda a, b: a / mx.np.sqrt((b**2).sum(1, keepdims=True) + 1),
+    lambda a, b: mx.np.tanh(a[:, :1] @ b[:1]),
+    lambda a, b: a[:, :1] - b[0],
 ]
 ACTIONS = ["new", "new", "new", "paused", "drop", "read", "add to", "write a row", "wait"]
 number = st.integers(0, 99)
@@ -101,6 +105,26 @@ def test_intermediates_are_never_stored(large):
     y.wait_to_read()
     assert peak_in_arrays(lambda: y.__iadd__(0.5 * (x * x)), x) == 0
     assert_close(y, x.asnumpy() + 0.5 * x.asnumpy() ** 2)
+
+
+def test_statistics_of_rows_and_thin_products_are_fused_too(large):
+    x, values = large.reshape(512, -1), large.asnumpy().reshape(512, -1)
+
+    def normalised(xp, x):
+        centred = x - x.mean(1, keepdims=True)
+        return centred / xp.sqrt((centred**2).mean(1, keepdims=True) + 1)
+
+    def kernel(xp, x):
+        return xp.exp(-(x[:, :4] @ x[:4]))
+
+    for function in (normalised, kernel):
+        assert peak_in_arrays(functools.partial(function, mx.np, x), x) == 1
+        assert_close(function(mx.np, x), function(np, values))
+
+
+def test_a_broadcast_difference_is_computed_again_and_not_stored(large):
+    apart = large[:1024, None] - large[:512]
+    assert peak_in_arrays(lambda: (apart**2).sum(1) + abs(apart).sum(1), large) == 0
 
 
 def test_a_later_write_does_not_change_a_held_result(large):

@@ -82,7 +82,9 @@ class Derivative:
 
         seeds = [spec.dense() if dtypes.rank(spec.dtype) >= 2 else None for spec in plan.outputs]
         full = self._gradient_graph(seeds, self.parents)
-        self._saved = self._find_residuals(full)
+        self._saved = self._find_residuals(full, set())
+        if plan.elementwise:  # its backward is one loop, whose time is that of what it reads
+            self._saved = self._find_residuals(full, self._implied())
         hidden = [x for x in self._saved if x not in self._known]
         # Hidden outputs have no history, so a recorded backward computes them again from inputs.
         self._origins = dict(self._known)
@@ -111,8 +113,8 @@ class Derivative:
         found = gradients(self.graph.outputs, nodes, inputs, self._parts)
         return Graph([x for x in nodes if x is not None], found)  # type: ignore[arg-type]
 
-    def _find_residuals(self, full: Graph) -> list[Node]:
-        forward = self._forward
+    def _find_residuals(self, full: Graph, redone: set[Node]) -> list[Node]:
+        forward = self._forward - redone
         seen = {x for x in full.outputs if x is not None}
         stack, found = list(seen), set()
         while stack:
@@ -126,6 +128,16 @@ class Derivative:
                 stack += [x for x in node.inputs if x not in seen]
                 seen.update(node.inputs)
         return sorted(found, key=lambda node: node.serial)
+
+    def _implied(self) -> set[Node]:
+        """The values that simple arithmetic gives from earlier ones that are saved."""
+        at_hand, implied = set(self._saved), set()
+        for node in ordered(self._saved):
+            simple = isinstance(node.op, Elementwise) and node.op.exact and node not in self._known
+            if simple and all(x in at_hand or x.op is literal or x.spec.weak for x in node.inputs):
+                at_hand.add(node)
+                implied.add(node)
+        return implied
 
     def _close(self, dangling: Graph, saved: dict[Node, int]) -> tuple[Graph, list[int]]:
         """Feed a gradient graph from placeholders for `saved`. Also list its non-zero outputs."""

@@ -12,6 +12,7 @@ from ndengine.errors import ArgumentError, MXNetError, blame
 from ndengine.ops.families import Composite
 from ndengine.ops.indexing import stored
 from ndengine.ops.node import Graph, Node, placeholder
+from ndengine.ops.products import gemm
 from ndengine.ops.registry import Attrs, Op, remember
 from ndengine.ops.sparse.updates import Compiled
 from ndengine.storage import gpu
@@ -20,11 +21,16 @@ from ndengine.storage.spec import SCALARS, Spec
 
 #: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
 WORKER_FROM = 1_000_000
-#: The same for recorded work that uses every thread. Nothing can overlap it, `backward` soon waits
-#: for it, and a worker that wakes while every core is busy can lose a millisecond.
+#: The same for work that uses every thread. Nothing can overlap it, and a worker that wakes while
+#: every core is busy can lose half a millisecond.
+PARALLEL_WORKER_FROM = 5_000_000
+#: The same if it is also recorded, since `backward` soon waits for it.
 RECORDED_WORKER_FROM = 30_000_000
 #: For a result of this many elements, a pass over memory costs more than holding an op.
 HELD_FROM = 1 << 19
+#: A product is held if its result is this many times as large as each factor.
+_THIN = 2
+_FEWEST_ROWS = 8
 
 
 class Write(NamedTuple):
@@ -133,7 +139,8 @@ class Plan(Program):
         self.exec_type = ExecType.kLocal if any(local) else op.exec_type
         if self.exec_type is ExecType.kAsync and (self.written or self.generated_kernels):
             self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
-        least = RECORDED_WORKER_FROM if recorded and self.parallel else WORKER_FROM
+        least = RECORDED_WORKER_FROM if recorded else PARALLEL_WORKER_FROM
+        least = least if self.parallel else WORKER_FROM
         cheap = self.nanoseconds < least and self.exec_type is not ExecType.kAsync
         self.inline = (cheap and not self.downloads) or self.exec_type is ExecType.kLocal
         plain_op = op.registered and not op.mutated and self.exec_type is ExecType.kSync
@@ -141,12 +148,8 @@ class Plan(Program):
             plain_op and not self.is_view and (self.returns_one or len(call.writes) == 1)
         )
         fusing = settings.current.kernels != "reference" and settings.current.engine != "sync"
-        reads_arrays = any(call.specs[k].device for k in self.reads)
-        large = reads_arrays and self.output is not None and self.output.size >= HELD_FROM
         #: It may wait, to be fused with what follows.
-        self.holdable = (
-            fusing and large and self.all_loops and self.elementwise and not self.written
-        )
+        self.holdable = fusing and plain_op and self._gains_by_waiting()
         #: The common case, which dispatch handles with no further question.
         self.plain = not self.holdable and (
             self.inline
@@ -155,6 +158,19 @@ class Plan(Program):
             and not self.is_view
             and not self.written
         )
+
+    def _gains_by_waiting(self) -> bool:
+        arrays = [spec for k in self.reads if (spec := self.call.specs[k]).device]
+        if not arrays or self.written or self.output is None or not self.returns_one:
+            return False
+        shape, size = self.output.shape, self.output.size
+        if self.all_loops:
+            # A statistic of each row that keeps its axis is about to be applied to that row.
+            rows = any(x.size >= HELD_FROM and shape == (*x.shape[:-1], 1) for x in arrays)
+            return size >= HELD_FROM or (rows and size >= _FEWEST_ROWS)
+        thin = all(x.size * _THIN <= size for x in arrays)
+        product = gemm in self.ops and not self.reference_kernels and not self.device.is_gpu
+        return product and thin and size >= HELD_FROM
 
 
 def make_plan(call: Call, key: Sequence[Any]) -> Plan:

@@ -9,14 +9,21 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ops.creation import broadcast_to
+from ndengine.ops.creation import broadcast_to, positions_along
 from ndengine.ops.elementwise import isnan, where
-from ndengine.ops.families import composite, no_gradient, normal_axes, normal_axis, reduction
+from ndengine.ops.families import (
+    Composite,
+    composite,
+    no_gradient,
+    normal_axes,
+    normal_axis,
+    reduction,
+)
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, bools, floats, integers, uniform
 from ndengine.storage import dtypes
-from ndengine.storage.dtypes import BOOL, INT64, UINT64, DType
+from ndengine.storage.dtypes import BOOL, INT32, INT64, UINT64, DType
 from ndengine.storage.spec import Shape, Spec
 
 Axis = int | Sequence[int] | None
@@ -207,22 +214,41 @@ def _position_spec(x: Spec, axis: int | None, keepdims: bool) -> Spec:
     )
 
 
-def _position_of(name: str, word: str) -> Op:
+def _position_of(name: str, word: str, fold: Op) -> Op:
     function = getattr(np, name)
-    return Op(
-        name,
-        doc=f"The position of the first {word} element along an axis, or in the flattened array.",
-        kernel=lambda xp, x, *, axis=None, keepdims=False: getattr(x, name)(
-            axis, keepdims=keepdims
-        ),
+    search = Op(
+        f"{name}_search",
+        kernel=lambda xp, x, *, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims),
         infer=_position_spec,
         grad=no_gradient("x"),
+        registered=False,
+    )
+
+    def body(x: Node, *, axis: int | None = None, keepdims: bool = False) -> Node:
+        looped = x.dtype.kind in "fi" and dtypes.widened(x.dtype) == x.dtype
+        # NumPy is quick along one long line, but slow from one line to the next.
+        if axis is None or x.ndim < 2 or not looped or not _SEARCHED_FROM <= x.size < 2**31:
+            return search(x, axis, keepdims)
+        axes = (normal_axis(axis, x.ndim),)
+        is_best = (x == fold(x, axes)) | (x != x)
+        places = where(is_best, positions_along(x.shape, axes[0]).astype(INT32), 2**31 - 1)
+        first = fold_min(places, axes).astype(INT64)
+        return first.reshape(_position_spec(x.spec, axis, keepdims).shape)
+
+    tied = np.resize(np.array([1, 3, 3, -2, -2, np.nan, 0], "float32"), (1100, 4))
+    return Composite(
+        name,
+        doc=f"The position of the first {word} element along an axis, or in the flattened array.",
+        body=body,
         samples=[
             Sample(floats(3, 4), expect=function),
             Sample(floats(3, 4), axis=0, keepdims=True, expect=lambda x: function(x, 0)[None]),
+            Sample(tied, axis=1, expect=lambda x: function(x, 1)),
+            Sample(floats(70, 61), axis=0, expect=lambda x: function(x, 0)),
             Sample(floats(0), raises=ValueError),
         ],
     )
 
 
-argmax, argmin = _position_of("argmax", "largest"), _position_of("argmin", "smallest")
+argmax = _position_of("argmax", "largest", fold_max)
+argmin = _position_of("argmin", "smallest", fold_min)

@@ -173,9 +173,12 @@ _SHORTCUTS = {
     1: copy,
     2: square,
     3: lambda x: x * x * x,
+    4: lambda x: square(square(x)),
     0.5: sqrt,
     -1: lambda x: 1 / x,
     -0.5: lambda x: 1 / sqrt(x),
+    -1.5: lambda x: where(x == -inf, 0, 1 / (x * sqrt(x))),
+    -2: lambda x: square(1 / x),
 }
 #: The exponents that `small_power` accepts.
 SMALL_POWERS = frozenset(_SHORTCUTS)
@@ -186,6 +189,9 @@ SMALL_POWERS = frozenset(_SHORTCUTS)
         Sample(floats(3, 4), exponent=2, expect=lambda x: x**2),
         Sample(floats(3, 4), exponent=3, expect=lambda x: x**3),
         Sample(uniform(1, 2, 5), exponent=-0.5, floating=True, expect=lambda x: x**-0.5),
+        Sample(uniform(1, 2, 5), exponent=-1.5, floating=True, expect=lambda x: x**-1.5),
+        Sample(uniform(1, 2, 5), exponent=-2, expect=lambda x: x**-2.0),
+        Sample(floats(3, 4), exponent=4, expect=lambda x: x**4),
     ]
 )
 def small_power(x: Node, *, exponent: float, floating: bool = False) -> Node:

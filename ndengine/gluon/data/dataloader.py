@@ -111,11 +111,12 @@ class DataLoader:
         dataset, batchify = self._dataset, self._batchify_fn or default_batchify_fn
         plain = self._batchify_fn is None and isinstance(dataset, Dataset)
         gather = dataset._gatherer() if plain else None
+        heavy = dataset._gatherer(heavy=True) if plain else None
         seed = int(random.next_key(cpu()))
 
         def load(indices: Sequence[int], seed: int) -> Any:
             with random.private_stream(seed), modes.changed(recording=False, training=False):
-                return batchify([dataset[k] for k in indices])
+                return heavy(indices) if heavy else batchify([dataset[k] for k in indices])
 
         def jobs() -> Iterator[tuple[Sequence[int], int]]:
             # The sampler runs ahead of the loop, so it must not share the loop's stream either.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from ndengine import modes
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.frontend.calls import recast
-from ndengine.gluon.data.batchify import from_host, is_on_gpu
+from ndengine.gluon.data.batchify import Stack, from_host, is_on_gpu
 from ndengine.gluon.data.sampler import FilterSampler, Sampler
 from ndengine.ndarray import NDArray, ready
 
@@ -33,8 +35,8 @@ class Dataset:
         if "__getitem__" in vars(cls) and "_gatherer" not in vars(cls):
             cls._gatherer = Dataset._gatherer  # type: ignore[method-assign]
 
-    def _gatherer(self) -> Gather | None:
-        """The quick way to a batch, if there is one."""
+    def _gatherer(self, heavy: bool = False) -> Gather | None:
+        """The quick way to a batch, if there is one. If `heavy`, it may work on each sample."""
         return None
 
     def sample(self, sampler: Sampler | Iterable[int]) -> Dataset:
@@ -104,7 +106,7 @@ class ArrayDataset(Dataset):
     def __len__(self) -> int:
         return len(self._columns()[0])
 
-    def _gatherer(self) -> Gather | None:
+    def _gatherer(self, heavy: bool = False) -> Gather | None:
         columns = self._columns()
         if not all(isinstance(x, NDArray | numpy.ndarray) and x.dtype != object for x in columns):
             return None
@@ -148,8 +150,8 @@ class _Subset(Dataset):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def _gatherer(self) -> Gather | None:
-        gather = self._whole._gatherer()
+    def _gatherer(self, heavy: bool = False) -> Gather | None:
+        gather = self._whole._gatherer(heavy)
         return gather and (lambda indices: gather([self._indices[k] for k in indices]))
 
 
@@ -167,18 +169,47 @@ class _FirstTransformed(_Transformed):
         sample = self._data[index]
         return (self._fn(sample[0]), *sample[1:]) if isinstance(sample, tuple) else self._fn(sample)
 
-    def _gatherer(self) -> Gather | None:
-        gather = self._data._gatherer()
-        if gather is None or not works_on_batches(self._fn):
+    def _gatherer(self, heavy: bool = False) -> Gather | None:
+        gather = self._data._gatherer(heavy)
+        stages = stages_of(self._fn)
+        each = list(itertools.takewhile(works_on_host, stages))
+        if gather is None or (each and not heavy):
             return None
+        if not all(map(works_on_batches, stages[len(each) :])):
+            return None
+
+        def transform(images: Any) -> Any:
+            if images.ndim != 4 or is_on_gpu(images):
+                return Stack()([self._fn(image) for image in images])
+            if each:
+                results = [functools.reduce(_through, each, image) for image in images.asnumpy()]
+                images = recast(Stack()(results), type(images))
+            for stage in stages[len(each) :]:
+                images = stage(images)
+            return images
 
         def transformed(indices: Sequence[int]) -> Any:
             batch = gather(indices)
-            return [self._fn(batch[0]), *batch[1:]] if isinstance(batch, list) else self._fn(batch)
+            return [transform(batch[0]), *batch[1:]] if type(batch) is list else transform(batch)
 
         return transformed
 
 
+def _through(image: Any, stage: Any) -> Any:
+    return stage._on_host(image)
+
+
+def stages_of(fn: Any) -> list[Any]:
+    """The transforms that `fn` applies in turn: itself, unless it is a `Compose`."""
+    composed = "_is_composed" in vars(type(fn))
+    return [stage for part in fn for stage in stages_of(part)] if composed else [fn]
+
+
+def works_on_host(fn: Any) -> bool:
+    """Whether `fn._on_host` does to a NumPy image what `fn` does to an array."""
+    return getattr(fn, "_works_on_host", False)
+
+
 def works_on_batches(fn: Any) -> bool:
     """Whether a transform does to a batch what it does to each sample. Subclasses may not."""
-    return "_works_on_batches" in vars(type(fn)) and fn._works_on_batches
+    return "_works_on_batches" in vars(type(fn))

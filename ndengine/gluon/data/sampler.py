@@ -18,9 +18,14 @@ def host_generator() -> numpy.random.Generator:
     return random.generator(random.next_key(cpu()))
 
 
+def uniform() -> float:
+    """A number in [0, 1) that `mx.random.seed` fixes. It costs far less than making a generator."""
+    return (int(random.next_key(cpu())) >> 11) / 2**53
+
+
 def happens(probability: float) -> bool:
-    """A random choice that `mx.random.seed` fixes. It costs far less than making a generator."""
-    return int(random.next_key(cpu())) < probability * 2**64
+    """A random choice that `mx.random.seed` fixes."""
+    return uniform() < probability
 
 
 class Sampler:

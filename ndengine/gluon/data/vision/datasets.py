@@ -62,8 +62,8 @@ class _InMemory(ArrayDataset):
         sample = super().__getitem__(index)
         return sample if self._transform is None else self._transform(*sample)
 
-    def _gatherer(self) -> Gather | None:
-        return super()._gatherer() if self._transform is None else None
+    def _gatherer(self, heavy: bool = False) -> Gather | None:
+        return super()._gatherer(heavy) if self._transform is None else None
 
 
 class MNIST(_InMemory):

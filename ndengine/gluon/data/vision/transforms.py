@@ -18,8 +18,8 @@ from ndengine import conversion
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, NotTraceable, ShapeError
 from ndengine.gluon.block import Block, HybridBlock
-from ndengine.gluon.data.dataset import works_on_batches
-from ndengine.gluon.data.sampler import happens, host_generator
+from ndengine.gluon.data.dataset import stages_of, works_on_host
+from ndengine.gluon.data.sampler import happens, host_generator, uniform
 from ndengine.gluon.nn import HybridSequential, Sequential
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray
@@ -50,17 +50,17 @@ def _require_image(block: Block, x: Any) -> None:
 class Compose(Sequential):
     """Transforms that are applied one after another."""
 
+    _is_composed = True
+
     def __init__(self, transforms: Sequence[Block] = ()) -> None:
         super().__init__()
         self.add(*transforms)
 
-    @property
-    def _works_on_batches(self) -> bool:
-        return all(map(works_on_batches, self))
-
 
 class HybridCompose(Compose, HybridSequential):
     """A `Compose` that can be part of a hybrid block."""
+
+    _is_composed = True
 
 
 class Cast(HybridBlock):
@@ -120,16 +120,33 @@ class RandomApply(Block):
     def forward(self, x: Any) -> Any:
         return self.transforms(x) if happens(self.p) else x
 
+    @property
+    def _works_on_host(self) -> bool:
+        plain = type(self).forward is RandomApply.forward
+        return plain and all(map(works_on_host, stages_of(self.transforms)))
+
+    def _on_host(self, image: Any) -> Any:
+        for stage in stages_of(self.transforms) if happens(self.p) else ():
+            image = stage._on_host(image)
+        return image
+
 
 class _OnHost(HybridBlock):
     def forward(self, x: Any) -> Any:
         if thread.modes.intercept is not None:
             raise NotTraceable(f"{type(self).__name__}: it is computed by NumPy.")
         _require_image(self, x := _as_array(x))
-        values = self._apply(x.asnumpy())
-        if x.dtype.kind in "iu" and values.dtype.kind == "f":
-            values = values.round().clip(numpy.iinfo(x.dtype).min, numpy.iinfo(x.dtype).max)
-        return conversion.from_data(type(x), values, x.dtype, x.device)
+        return conversion.from_data(type(x), self._on_host(x.asnumpy()), x.dtype, x.device)
+
+    @property
+    def _works_on_host(self) -> bool:
+        return type(self).forward is _OnHost.forward
+
+    def _on_host(self, image: Any) -> Any:
+        values, dtype = self._apply(image), image.dtype
+        if dtype.kind in "iu" and values.dtype.kind == "f":
+            values = values.round().clip(numpy.iinfo(dtype).min, numpy.iinfo(dtype).max)
+        return values.astype(dtype, copy=False)
 
     def _apply(self, image: Any) -> Any:
         raise NotImplementedError
@@ -223,9 +240,12 @@ class RandomCrop(_Resizing):
         self._pad, self._pad_value = pad or 0, pad_value
 
     def _apply(self, image: Any) -> Any:
-        widths = [(0, 0)] * (image.ndim - 3) + [(self._pad, self._pad)] * 2 + [(0, 0)]
-        image = numpy.pad(image, widths, constant_values=self._pad_value)
-        return self._cut(image, self._width, self._height, *1 - host_generator().random(2))
+        if pad := self._pad:  # `numpy.pad` takes five times as long
+            *outer, rows, columns, channels = image.shape
+            shape = *outer, rows + 2 * pad, columns + 2 * pad, channels
+            inner, image = image, numpy.full(shape, self._pad_value, image.dtype)
+            image[..., pad:-pad, pad:-pad, :] = inner
+        return self._cut(image, self._width, self._height, 1 - uniform(), 1 - uniform())
 
 
 class RandomResizedCrop(_Resizing):
@@ -291,14 +311,14 @@ class RandomFlipLeftRight(_Sometimes):
     """Mirrors the image with probability `p`."""
 
     def _change(self, image: Any) -> Any:
-        return numpy.flip(image, -2)
+        return image[..., ::-1, :]
 
 
 class RandomFlipTopBottom(_Sometimes):
     """Turns the image upside down with probability `p`."""
 
     def _change(self, image: Any) -> Any:
-        return numpy.flip(image, -3)
+        return image[..., ::-1, :, :]
 
 
 # Colour
