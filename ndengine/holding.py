@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import engine, modes, settings
+from ndengine import dispatch, engine, modes, settings
 from ndengine.compiler.plan import Plan
 from ndengine.errors import MXNetError
 from ndengine.history import history_of
@@ -33,6 +33,8 @@ from ndengine.ops.registry import Op, remember
 
 #: How many ops one run may have, and how many arrays may be held at once.
 _LONGEST_RUN, _MOST_HELD = 48, 32
+#: A plan that has run alone this often in a row is not held until its count reaches the second.
+_PATIENCE, _RETRY = 8, 64
 
 #: The held arrays, oldest first. Some may have died or been computed since.
 waiting: list[weakref.ref[NDArray]] = []
@@ -113,11 +115,14 @@ def _nothing() -> None:
     return None
 
 
-def may_hold(operands: Sequence[Any]) -> bool:
+def may_hold(plan: Plan, operands: Sequence[Any], follows_held: bool) -> bool:
     """Not if another library could change an operand, nor in a task, which must finish.
 
     The `check` setting needs each op to run at its own line.
     """
+    if plan.held_in_vain >= _PATIENCE and not (follows_held or modes.thread.modes.recording):
+        plan.held_in_vain = plan.held_in_vain + 1 if plan.held_in_vain < _RETRY else _PATIENCE - 1
+        return False
     for x in operands:
         if isinstance(x, NDArray) and x._var.exposed:
             return False
@@ -188,7 +193,7 @@ def _compose(steps: list[Held], outputs: list[Held]) -> tuple[Op, list[Any]]:
                     places[key] = ~len(operands)
                     operands.append(x)
             references.append(places[key])
-        places[step] = number
+        places[step], step.plan.held_in_vain = number, 0
         form.append((*step.plan.call[:2], *references))
     key = *form, tuple(map(places.__getitem__, outputs))
     return _fused.get(key) or _new_op(key), operands
@@ -245,14 +250,28 @@ def _fails_with(step: Held, root: Held) -> bool:
     return not doubtful or doubtful <= _storages_read(step)
 
 
+def _run_alone(step: Held) -> NDArray:
+    plan, buffers, ready = step.plan, list(step.inputs), True
+    # Fusing such an op changes no bit of a sum, so results do not depend on whether it is held.
+    if plan.elementwise and all(x is plan.output or x.weak for x in plan.call.specs):
+        plan.held_in_vain += 1
+    for k, x in enumerate(buffers):
+        if isinstance(x, NDArray):
+            buffers[k], ready = x._data, ready and x._var.readable
+    return dispatch.execute(plan, step.inputs, buffers, ready, NDArray)[0]
+
+
 def _run(root: Held, array: NDArray | None) -> Any:
     flags = modes.thread.modes
     outer = flags.recording, flags.intercept
     try:
-        steps, stored = _plan_run(root, may_store=True)
-        op, operands = _compose(steps, [root, *(step for step, _ in stored)])
-        flags.recording, flags.intercept = root.recorded, None
-        result = invoke(op, operands)
+        if root.below or root.recorded or root.error:
+            steps, stored = _plan_run(root, may_store=True)
+            op, operands = _compose(steps, [root, *(step for step, _ in stored)])
+            flags.recording, flags.intercept = root.recorded, None
+            result = invoke(op, operands)
+        else:
+            result, stored = _run_alone(root), []
     except MXNetError as error:
         # Its operands may change from now on, so it cannot be tried again.
         root.error, root.inputs, root.below = error, [], {}

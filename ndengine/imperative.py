@@ -95,9 +95,8 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
         if op.dynamic:
             return dispatch.run_dynamic(op, inputs, attrs, cls)
         plan = make_plan(Call(op, attrs, tuple(signature[1:]), len(inputs)), key)
-    if (plan.holdable or (held and plan.elementwise and plan.all_loops)) and holding.may_hold(
-        inputs
-    ):
+    holdable = plan.holdable or (held and plan.elementwise and plan.all_loops)
+    if holdable and holding.may_hold(plan, inputs, held):
         return holding.hold(plan, inputs, cls)
     if held:
         return (

@@ -153,6 +153,16 @@ def test_new_scalars_and_sizes_compile_nothing():
     assert jit.counts.total() == before
 
 
+def test_an_op_that_always_runs_alone_is_soon_not_held_until_it_has_company(large):
+    held = []
+    for _ in range(20):
+        held.append((y := large - large)._data is None)
+        y.wait_to_read()
+    assert held[0] and not held[-1]
+    peaks = [peak_in_arrays(lambda: (large - large).sum(), large) for _ in range(70)]
+    assert (peaks[0], peaks[-1]) == (1, 0)
+
+
 def test_held_work_is_bounded(large):
     x, kept = large, [large + k for k in range(100)]
     assert len(holding.waiting) <= 32

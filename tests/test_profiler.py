@@ -129,7 +129,7 @@ def test_the_trace_shows_what_was_fused():
     step, x = training_step(), leaf(range(2000))
     with holding_everything(), profiler.profile("profile.json"):
         step()
-        np.tanh(x * 3).sum()
+        np.tanh(x * 3).sum().wait_to_read()
     ((kernel,),) = [x["args"]["kernels"] for x in trace(cat="operator", name="multiply, tanh, sum")]
     assert {"multiply", "tanh", "fold_sum"} <= set(kernel.split(" + "))
     (block,) = trace(cat="operator", name="Dense")

@@ -14,6 +14,9 @@ from ndengine.codegen.target import second_level_cache
 from ndengine.codegen.tiling import Body, Memory, Operand
 from ndengine.engine import thread_budget
 
+#: With more terms than this, an epilogue's trips to memory are a small part of the time.
+_BANDED_TERMS = 128
+
 
 def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
     """When one side is a vector nothing is reused, so the product is a plain fused sum."""
@@ -83,6 +86,17 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
     step.tile_cols = _even_parts(step.cols, col_parts, shape.panel)
 
 
+def _cut_into_bands(step: Step, shape: gemm.Shape, terms: int) -> bool:
+    """Make large tiles so low that an epilogue finds them in cache. B must then be packed apart."""
+    item, cache = shape.dtype.itemsize, second_level_cache()
+    if terms > _BANDED_TERMS or step.tile_rows * step.tile_cols * item <= cache:
+        return False
+    if terms * step.cols * item <= _block_bytes():
+        step.tile_cols = step.cols
+    step.tile_rows = max(1, cache // 8 // (step.tile_cols * item * shape.rows)) * shape.rows
+    return True
+
+
 def _per_thread(nbytes: int, step: Step) -> Pointer:
     return Pointer(Memory(nbytes * (thread_budget() if step.parallel else 1)), per_thread=nbytes)
 
@@ -122,6 +136,10 @@ def matmul(
         steps = (_with_vector if thin else _by_terms)(a, b, out)
         return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
     shape, original = gemm.Shape.choose(a.dtype, cols), b
+    step = Step(batch, rows, cols, rows, cols, False)
+    _choose_tiles(step, shape, terms)
+    if epilogue and not batch and _cut_into_bands(step, shape, terms):
+        shared = shared if b in shared else {b: None}
     before = []
     if shared.get(original) is None and 1 not in b.strides[-2:]:
         contiguous = Operand.scratch(b.shape, b.dtype)
@@ -132,8 +150,6 @@ def matmul(
             before.append(packing)
         b = shared[original]
         do_once(before, original.memory in fixed)
-    step = Step(batch, rows, cols, rows, cols, False)
-    _choose_tiles(step, shape, terms)
 
     *a_batch, a_row, a_term = a.spread(out.shape)
     *b_batch, b_term, b_col = b.spread(out.shape)

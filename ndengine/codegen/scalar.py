@@ -159,8 +159,9 @@ def fold(kind: str, x: Expr) -> Expr:
 COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "sum": operator.add,
     "prod": operator.mul,
-    "max": maximum,
-    "min": minimum,
+    # The total comes first. Unlike `maximum`, these make the next turn wait for no test of it.
+    "max": lambda total, x: where(isnan(x), x, where(x > total, x, total)),
+    "min": lambda total, x: where(isnan(x), x, where(x < total, x, total)),
 }
 
 

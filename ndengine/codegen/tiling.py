@@ -30,6 +30,7 @@ CHAINED_UP_TO = 200_000
 #: A longer fold is cut into pieces, which are then folded in turn: this is pairwise summation.
 FOLD_COLS, FOLD_ROWS = 1 << 14, 256
 _TRANSPOSED_TILE = 64
+_SHORT_AXIS = 6
 
 
 class Memory:
@@ -178,6 +179,8 @@ def _arrange(shape: Shape, folded: Sequence[int], body: Body, *, whole_rows: boo
     if len(joined) == 1 < len(axes) and not folded and joined[0].size // axes[0].size >= 64:
         joined = [axes[0], *merged(axes[1:])]  # long rows cost nothing, and `chains` needs them
     *outer, cols = joined
+    if folded and not whole_rows and cols.size <= _SHORT_AXIS and outer and outer[-1].size >= 64:
+        outer[-1], cols = cols, outer[-1]  # filling the lanes one by one beats leaving most idle
     crossing = [k for k, stride in enumerate(cols.strides) if abs(stride) > 1]
 
     def suits_rows(axis: Axis) -> tuple[bool, bool, int]:

@@ -23,7 +23,7 @@ from ndengine.storage.spec import SCALARS, Spec
 WORKER_FROM = 1_000_000
 #: The same for work that uses every thread. Nothing can overlap it, and a worker that wakes while
 #: every core is busy can lose half a millisecond.
-PARALLEL_WORKER_FROM = 5_000_000
+PARALLEL_WORKER_FROM = 3_000_000
 #: The same if it is also recorded, since `backward` soon waits for it.
 RECORDED_WORKER_FROM = 30_000_000
 #: For a result of this many elements, a pass over memory costs more than holding an op.
@@ -150,6 +150,8 @@ class Plan(Program):
         fusing = settings.current.kernels != "reference" and settings.current.engine != "sync"
         #: It may wait, to be fused with what follows.
         self.holdable = fusing and plain_op and self._gains_by_waiting()
+        #: How often in a row it has been held, and then run alone.
+        self.held_in_vain = 0
         #: The common case, which dispatch handles with no further question.
         self.plain = not self.holdable and (
             self.inline
