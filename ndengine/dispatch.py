@@ -149,6 +149,8 @@ def _is_part(x: NDArray) -> bool:
 def _push(
     plan: Plan, operands: Sequence[Any], buffers: Sequence[Any], cls: type[NDArray]
 ) -> list[NDArray]:
+    if not plan.sparse:
+        _engine.wait_for_room(sum(spec.nbytes for spec in plan.outputs))
     outputs = _allocate(plan, cls)
     arguments = [*buffers, *(x._data for x in outputs)]
     writes: list[Storage] = [

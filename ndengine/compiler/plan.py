@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ndengine import settings
 from ndengine.compiler.program import Program
-from ndengine.engine import ExecType
+from ndengine.engine import ExecType, thread_budget
 from ndengine.errors import ArgumentError, MXNetError, blame
 from ndengine.ops.families import Composite
 from ndengine.ops.indexing import stored
@@ -28,8 +28,8 @@ PARALLEL_WORKER_FROM = 3_000_000
 RECORDED_WORKER_FROM = 30_000_000
 #: For a result of this many elements, a pass over memory costs more than holding an op.
 HELD_FROM = 1 << 19
-#: A product is held if its result is this many times as large as each factor.
-_THIN = 2
+#: A product is held if it takes no more nanoseconds than this for each element of its result.
+_THIN = 1.5
 _FEWEST_ROWS = 8
 
 
@@ -170,7 +170,7 @@ class Plan(Program):
             # A statistic of each row that keeps its axis is about to be applied to that row.
             rows = any(x.size >= HELD_FROM and shape == (*x.shape[:-1], 1) for x in arrays)
             return size >= HELD_FROM or (rows and size >= _FEWEST_ROWS)
-        thin = all(x.size * _THIN <= size for x in arrays)
+        thin = self.nanoseconds * thread_budget() <= _THIN * size
         product = gemm in self.ops and not self.reference_kernels and not self.device.is_gpu
         return product and thin and size >= HELD_FROM
 

@@ -251,6 +251,7 @@ class Writer:
         places = {COUNTER: (runtime.ZERO_SLOT, 0)}
         args = ["kept"] * bool(self._kept)
         sizes: dict[Memory, int] = {}
+        fresh = [m for m in memories if m in self._outputs and m not in self._names]
         for memory in memories:
             owner = self._owner.get(memory)
             if memory is COUNTER:
@@ -276,7 +277,8 @@ class Writer:
             if m in ending and m in self.lowering.spare and m.nbytes >= pool.SMALLEST
         }
         offsets: dict[Memory, tuple[Memory | None, int]]
-        offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM)
+        results = {m: m.nbytes for m in fresh if m.nbytes >= pool.SMALLEST}
+        offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM, results)
         for memory in (m for m in offsets if offsets[m][0] is m):
             places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
             args.append(self._allocation(Spec((memory.nbytes + 63 & -64,), UINT8)))

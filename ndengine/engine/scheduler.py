@@ -137,8 +137,8 @@ class Engine:
         here = False
         try:
             with self.lock:
-                if not outer and not self._has_room(task):  # a task could be waiting for itself
-                    self._wait(lambda: self._has_room(task))
+                if not outer and not self._has_room(task.nbytes):  # a task could wait for itself
+                    self._wait(lambda: self._has_room(task.nbytes))
                 check_alive(task)
                 task.started = here = self._runs_here(task)
                 _in_full(self._admit, task)
@@ -152,9 +152,15 @@ class Engine:
             self._recover(task, here)
             raise
 
-    def _has_room(self, task: Task) -> bool:
+    def wait_for_room(self, nbytes: int) -> None:
+        """Wait as `push` would for a task that holds `nbytes`, before those are allocated."""
+        if not self._thread.tasks and not self._has_room(nbytes):
+            with self.lock:
+                self._wait(lambda: self._has_room(nbytes))
+
+    def _has_room(self, nbytes: int) -> bool:
         # Two tasks always fit, so that even the largest can overlap.
-        fits = len(self._pending) < 2 or self._bytes + task.nbytes <= QUEUE_BYTES
+        fits = len(self._pending) < 2 or self._bytes + nbytes <= QUEUE_BYTES
         return fits and not self._forking
 
     def _runs_here(self, task: Task) -> bool:

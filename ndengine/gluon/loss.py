@@ -15,7 +15,7 @@ from ndengine import numpy as np
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.gluon.block import HybridBlock
 from ndengine.imperative import invoke
-from ndengine.ops.activation import sparse_cross_entropy
+from ndengine.ops.activation import logistic_loss, sparse_cross_entropy
 
 __all__ = [
     "CTCLoss", "CosineEmbeddingLoss", "HingeLoss", "HuberLoss", "KLDivLoss", "L1Loss", "L2Loss",
@@ -129,6 +129,8 @@ class SigmoidBinaryCrossEntropyLoss(Loss):
         self, pred: Any, label: Any, sample_weight: Any = None, pos_weight: Any = None
     ) -> Any:
         label = self._like(label, pred).astype(pred.dtype, copy=False)
+        if not self._from_sigmoid and pos_weight is None:
+            return self._finish(invoke(logistic_loss, (pred, label)), sample_weight)
         if self._from_sigmoid:
             if_true, if_false = -np.log(pred + _TINY), -np.log(1 - pred + _TINY)
         else:
@@ -258,8 +260,7 @@ class LogisticLoss(Loss):
         label = self._like(label, pred).astype(pred.dtype, copy=False)
         if self._label_format == "signed":
             label = (label + 1) / 2
-        loss = _softplus(-pred) * label + _softplus(pred) * (1 - label)
-        return self._finish(loss, sample_weight)
+        return self._finish(invoke(logistic_loss, (pred, label)), sample_weight)
 
 
 class PoissonNLLLoss(Loss):

@@ -252,6 +252,8 @@ _RULES: dict[str, Function] = {
     "join": _concatenate,
     "pick": _pick,
     "prelu": lambda mx, x, gamma: mx("LeakyReLU", x, gamma, act_type="prelu"),
+    "logistic_loss": lambda mx, x, label: mx(
+        "_npi_subtract", mx("Activation", x, act_type="softrelu"), mx("_npi_multiply", x, label)),
     "ravel": lambda mx, x, order: mx("_np_reshape", x, newshape=-1, order=_only(order, "C")),
     "reshape": lambda mx, x, shape: mx("_np_reshape", x, newshape=shape),
     "rnn": _rnn,

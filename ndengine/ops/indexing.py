@@ -384,6 +384,20 @@ def take(x: Node, indices: Node, *, axis: int | None = None, mode: str = "raise"
     return gather(x, bounded(indices, x.shape[axis], mode), key=(*[_ALL] * axis, ARRAY))
 
 
+def picked_places(x: Node, index: Node, axis: int, mode: str = "clip") -> Node:
+    """True where `pick` takes an element."""
+    axis = normal_axis(axis, x.ndim)
+    kept, dropped = ((*x.shape[:axis], *one, *x.shape[axis + 1 :]) for one in ((1,), ()))
+    if [n for n in index.shape if n != 1] != [n for n in dropped if n != 1]:
+        raise ShapeError(
+            f"picking along axis {axis} of {x.shape} needs an index of shape {dropped},"
+            f" not {index.shape}."
+        )
+    if mode == "raise":
+        raise ArgumentError("mode must be 'clip' or 'wrap'.")
+    return positions_along(x.shape, axis) == bounded(index.reshape(kept), x.shape[axis], mode)
+
+
 @composite(
     samples=[
         Sample(floats(5, 4), integers(0, 9, 5), expect=lambda x, i: x[range(5), i.clip(0, 3)]),
@@ -402,19 +416,10 @@ def pick(
     x: Node, index: Node, *, axis: int = -1, keepdims: bool = False, mode: str = "clip"
 ) -> Node:
     """One element from each line along an axis. Positions out of range "clip" or "wrap"."""
-    axis = normal_axis(axis, x.ndim)
-    kept, dropped = ((*x.shape[:axis], *one, *x.shape[axis + 1 :]) for one in ((1,), ()))
-    if [n for n in index.shape if n != 1] != [n for n in dropped if n != 1]:
-        raise ShapeError(
-            f"picking along axis {axis} of {x.shape} needs an index of shape {dropped},"
-            f" not {index.shape}."
-        )
-    if mode == "raise":
-        raise ArgumentError("mode must be 'clip' or 'wrap'.")
     # Selecting and summing, unlike gathering, fuses with the softmax that usually comes before.
-    chosen = positions_along(x.shape, axis) == bounded(index.reshape(kept), x.shape[axis], mode)
+    axis, chosen = normal_axis(axis, x.ndim), picked_places(x, index, axis, mode)
     picked = fold_sum(where(chosen, x, 0).astype(dtypes.widened(x.dtype)), (axis,)).astype(x.dtype)
-    return picked if keepdims else picked.reshape(dropped)
+    return picked if keepdims else picked.reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
 
 
 @composite(
