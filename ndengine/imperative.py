@@ -51,6 +51,12 @@ def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] 
     return shortcut(inputs, cls) if shortcut else _invoke(op, attrs, hint, inputs, cls)
 
 
+def hint_for(attrs: Attrs, inputs: Sequence[Any]) -> Any:
+    """The key under which `invoke` would now look for a shortcut."""
+    first, last = (getattr(inputs[k], "_spec", None) for k in (0, -1))
+    return attrs, thread.modes.recording, first, last
+
+
 def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[NDArray]) -> Any:
     """The general path. Now and then it leaves a shortcut under `hint`."""
     recording = thread.modes.recording

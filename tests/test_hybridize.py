@@ -13,7 +13,7 @@ import ndengine as mx
 from ndengine import autograd, gluon
 from ndengine.errors import TraceError
 from ndengine.gluon import nn
-from ndengine.graph import cached_op
+from ndengine.graph import cached_op, repeats
 
 DATA = np.arange(6, dtype="float32").reshape(2, 3) / 4 - 0.5
 X = mx.np.array(DATA)
@@ -191,6 +191,39 @@ def test_a_gradient_inside_forward_needs_a_history():
     net = Traced(lambda _, x: slope_of(x * x, x))
     with autograd.record(), pytest.raises(mx.MXNetError, match="attach_grad"):
         net(X)
+
+
+SCALE = 2.0
+
+
+def test_a_call_that_has_often_been_repeated_still_notices_every_change(monkeypatch):
+    net = Traced(
+        lambda self, x: [self.layer(x) * SCALE + autograd.is_training()], layer=nn.Dense(1)
+    )
+    total = DATA.sum(1, keepdims=True) / 2
+
+    def check(expected, x=X):
+        for _ in range(40):
+            (y,) = net(x)
+            assert type(y) is type(x)
+            assert_close(y, expected)
+
+    check(2 * total)
+    assert net._cached_op.repeat is not repeats.in_general
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    check(3 * total)
+    net.layer.weight.set_data(mx.np.ones((1, 3)))
+    check(6 * total)
+    with autograd.train_mode():
+        check(6 * total + 1)
+    check(6 * total[:1], X[:1])
+    net.function = lambda self, x: [self.layer(x)]
+    check(2 * total[:1], X[:1])
+
+
+def test_repeated_calls_draw_new_random_numbers():
+    net = Traced(lambda _, x: x + mx.np.random.uniform(size=x.shape))
+    assert len({net(X)[0, 0].item() for _ in range(40)}) == 40
 
 
 def test_calls_from_several_threads():

@@ -65,7 +65,8 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
     col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
     nanoseconds = 2 * batch * step.rows * step.cols * terms / tiling.FLOPS_PER_NANOSECOND
     threads, step.nanoseconds = thread_budget(), nanoseconds
-    step.parallel = threads > 1 and nanoseconds >= tiling.PARALLEL_FROM
+    # A second core has to fetch both factors, so a product needs more work than a loop does.
+    step.parallel = threads > 1 and nanoseconds >= 2 * tiling.PARALLEL_FROM
     if step.parallel and batch < 4 * threads:
         wanted = threads // math.gcd(threads, batch)
 

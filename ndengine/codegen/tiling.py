@@ -31,6 +31,7 @@ CHAINED_UP_TO = 200_000
 FOLD_COLS, FOLD_ROWS = 1 << 14, 256
 _TRANSPOSED_TILE = 64
 _SHORT_AXIS = 6
+_NANOSECONDS = {"library": 0.15, "div": 0.05, "operand": 0.02}
 
 
 class Memory:
@@ -97,9 +98,12 @@ class Body:
 
     def nanoseconds(self) -> float:
         """A rough cost for each element."""
-        exprs = scalar.walk(expr for _, expr in self.stores)
-        weights = {"library": 0.15, "div": 0.05, "operand": 0.02, "const": 0.0}
-        return sum(weights.get(expr.kind, 0.01) for expr in exprs) + 0.03 * len(self.stores)
+        varying: dict[Expr, float] = {}
+        for expr in scalar.walk(expr for _, expr in self.stores):
+            loads = expr.kind == "operand" and any(self.operands[expr.detail].strides)
+            if loads or any(arg in varying for arg in expr.args):
+                varying[expr] = _NANOSECONDS.get(expr.kind, 0.01)
+        return sum(varying.values()) + 0.03 * len(self.stores)
 
     def call(self, step: Step, strides: Sequence[Shape], axis: int | None = None) -> Call:
         """The call that does this on each tile. `strides` are the operands', by the step's axes."""

@@ -20,12 +20,16 @@ from ndengine.ops.shape import join
 
 #: A piece that reads more than this is efficient alone, and not worth keeping until the end.
 _SMALL_BYTES = 512 << 10
-_FEWEST_PIECES = 3
+_FEWEST_PIECES = 6
+
+
+def _is_transposed(x: Node) -> bool:
+    return x.ndim == 2 and x.spec.stype == "default" and x.spec.strides[0] == 1 < x.spec.strides[1]
 
 
 def _joined(parts: Sequence[Node], axis: int) -> Node:
     """Join matrices in the layout that they have, so that each is copied in order."""
-    if parts[0].spec.strides[0] == 1 and parts[0].spec.strides[1] > 1:
+    if _is_transposed(parts[0]):
         return join(*(part.mT for part in parts), axis=1 - axis).mT
     return join(*parts, axis=axis)
 
@@ -133,7 +137,12 @@ class Sum:
 
     def _add(self, g: Node) -> None:
         g = sum_to(g, self.x.shape).astype(self.x.dtype)
-        self._total = g if self._total is None else self._total + g
+        if self._total is None:
+            self._total = g
+        elif _is_transposed(g) and _is_transposed(self._total):
+            self._total = (self._total.mT + g.mT).mT
+        else:
+            self._total = self._total + g
 
     def include(self, g: Node) -> None:
         """Count one more gradient, which may still be broadcast and of another dtype."""
@@ -145,7 +154,10 @@ class Sum:
     def result(self) -> Node:
         """The whole gradient."""
         for (combine, _), pieces in self._waiting.items():
-            worthwhile = len(pieces) >= _FEWEST_PIECES or combine is _slices
+            # Joining costs a copy of what the pieces read, and saves passes over their sum.
+            source = pieces[0].source()[0]
+            thin = combine is _products and sum(x.size for x in source.inputs) <= source.size
+            worthwhile = len(pieces) >= (2 if thin else _FEWEST_PIECES) or combine is _slices
             combined = combine(pieces) if worthwhile else None
             for g in pieces if combined is None else [combined]:
                 self._add(g)

@@ -299,7 +299,9 @@ class Block(SavedBlock):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._special:
             return self._call_specially(args, kwargs)
-        return (self._cached_op or self.forward)(*args, **kwargs)
+        if (cached := self._cached_op) is None:
+            return self.forward(*args, **kwargs)
+        return cached.call(args, kwargs) if kwargs else cached.repeat(cached, args)
 
     def _lacks_shapes(self) -> bool:
         return not all(shape_is_known(p.shape) for p in self._reg_params.values())

@@ -8,6 +8,8 @@ is traced again when one that `surroundings` can find has changed.
 
 from __future__ import annotations
 
+import functools
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +20,7 @@ from ndengine import modes, settings
 from ndengine.compiler.reverse import inner_gradients
 from ndengine.deferred import DCInfo, Tracer, deferred_array
 from ndengine.errors import NotTraceable, TraceError
+from ndengine.graph import repeats
 from ndengine.graph.memos import Memos
 from ndengine.graph.surroundings import Reading, holds, readings_of
 from ndengine.history import history_of
@@ -38,7 +41,11 @@ from ndengine.tape import between
 MAX_TRACES = 256
 _PLAIN = (type(None), bool, int, float, str)
 
+#: How often a signature comes before it gets a `Repeat`.
+_CALLS_BEFORE_REPEAT = 16
+
 _generation = 0
+_read_generation = functools.partial(operator.getitem, globals(), "_generation")
 
 
 def invalidate_all() -> None:
@@ -74,6 +81,10 @@ def unflatten(layout: Any, arrays: Iterator[Any]) -> Any:
     if kind is dict:
         return {key: unflatten(item, arrays) for key, item in content}
     return kind(unflatten(item, arrays) for item in content) if kind in (list, tuple) else content
+
+
+def _shaped(layout: Any, result: Any) -> Any:
+    return unflatten(layout, iter([result] if isinstance(result, NDArray) else result))
 
 
 class Recorder(Tracer):
@@ -244,11 +255,19 @@ class CachedOp:
         self._frozen: list[Reading] = []
         #: One for each process, since a fork may come while another thread is tracing.
         self._locks: dict[int, threading.RLock] = {}
+        #: `repeat(self, args)` is a call with no keywords. It is quickest for the last signature.
+        self.repeat: repeats.Repeat = repeats.in_general
+        #: For each signature, its repeat; or, until it has one, how often it has come.
+        self._repeats: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedOp, (self.function, self.name, self.rewrite)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs) if kwargs else self.repeat(self, args)
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The general path of a call."""
         state = thread.modes
         if state.intercept is not None:  # this call is part of a larger graph
             return self.function(*args, **kwargs)
@@ -278,14 +297,26 @@ class CachedOp:
         operands = (*arrays, *traced.captured)
         if traced.differentiated and not _are_independent(operands, traced.differentiated):
             return self.function(*args, **kwargs)
-        if traced.key_devices:
-            operands += tuple(map(draw_key, traced.key_devices))
+        extras = [functools.partial(draw_key, device) for device in traced.key_devices]
         if op.fixed:
-            operands += (self._memos.get(op, traced.fixed),)
+            extras.append(functools.partial(self._memos.get, op, traced.fixed))
+        if extras:
+            operands += tuple(make() for make in extras)
+        if arrays is args and not (traced.changed or traced.differentiated):
+            found = self._repeats.get(key, 0)
+            if type(found) is not int:
+                self.repeat = found
+            elif found < _CALLS_BEFORE_REPEAT or settings.current.check != "off":
+                self._repeats[key] = found + 1
+            else:
+                readings: list[Reading] = [(_read_generation, self._generation), *self._frozen]
+                usual = cls is type(args[0]) and args[0].stype == "default"
+                finish = None if usual else functools.partial(_shaped, traced.layout)
+                self._repeats[key] = repeats.build(
+                    op, operands, len(args), extras, readings, finish
+                )
         result = invoke(op, operands)
-        if type(result) is cls:
-            return result
-        return unflatten(traced.layout, iter([result] if isinstance(result, NDArray) else result))
+        return result if type(result) is cls else _shaped(traced.layout, result)
 
     def _readings(self) -> list[Reading]:
         """The Python values that a trace may freeze."""
@@ -295,6 +326,7 @@ class CachedOp:
         self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Op, Trace, Any] | None:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
+            self.repeat, self._repeats = repeats.in_general, {}
             if self._generation != _generation:
                 dismantle(self)
                 self._frozen, self._memos = [], Memos()
