@@ -29,6 +29,8 @@ from ndengine.ops.layout import (
     is_tiled,
     per_axis,
     reorder,
+    require_shapes,
+    resized,
 )
 from ndengine.ops.node import Node, freeze_key
 from ndengine.ops.products import gemm, multiplied_in
@@ -77,6 +79,22 @@ def _cost(batch: int, window: Window, products: int) -> float:
     )
 
 
+def _missing_spec(
+    x: Spec | None, w: Spec | None, y: Spec | None, window: Window, groups: int
+) -> Spec:
+    """The spec of whichever is None: the image, the weight or the result."""
+    image: Any = x or y
+    inputs = x.shape[-1] if x else w.shape[-2] * groups  # type: ignore[union-attr]
+    filters = (w or y).shape[-1]  # type: ignore[union-attr]
+    specs = (
+        resized(image, window.source, inputs),
+        Spec((*window.kernel, inputs // groups, filters), image.dtype),
+        resized(image, window.target, filters),
+    )
+    pairs = zip((x, w, y), (spec.shape for spec in specs), strict=True)
+    return require_shapes(specs[(x, w, y).index(None)], *pairs)
+
+
 # The samples' window moves by 2 along 5 elements, with 3 taps and padding of 1.
 _WINDOW = Window((5,), (3,), (3,), (2,), (1,), (1,))
 
@@ -92,7 +110,7 @@ correlate: Op = Op(
     "correlate",
     doc="The primitive under `convolution`.",
     kernel=_correlate,
-    infer=lambda x, w, window: Spec((x.shape[0], *window.target, w.shape[-1]), x.dtype),
+    infer=lambda x, w, window, groups: _missing_spec(x, w, None, window, groups),
     grad={
         "x": lambda g, w, window, groups: correlate_input(g, w, window, groups),
         "w": lambda g, x, window, groups: correlate_weight(x, g, window, groups),
@@ -103,16 +121,17 @@ correlate: Op = Op(
     native_if=is_tiled,
     takes_epilogue=True,
     cost=lambda x, w, window: _cost(x.shape[0], window, math.prod(w.shape[-2:])),
-    samples=[Sample(_X, _W, window=_WINDOW, groups=1, expect=_witness("nei,tio->npo"))],
+    samples=[
+        Sample(_X, _W, window=_WINDOW, groups=1, expect=_witness("nei,tio->npo")),
+        Sample(_Y, _W, window=_WINDOW, groups=1, raises=ValueError),
+    ],
 )
 
 correlate_input: Op = Op(
     "correlate_input",
     doc="The gradient of `correlate` for its image, and the primitive under `deconvolution`.",
     kernel=_correlate_input,
-    infer=lambda y, w, window, groups: Spec(
-        (y.shape[0], *window.source, w.shape[-2] * groups), y.dtype
-    ),
+    infer=lambda y, w, window, groups: _missing_spec(None, w, y, window, groups),
     grad={
         "y": lambda g, w, window, groups: correlate(g, w, window, groups),
         "w": lambda g, y, window, groups: correlate_weight(g, y, window, groups),
@@ -130,9 +149,7 @@ correlate_weight: Op = Op(
     "correlate_weight",
     doc="The gradient of `correlate` for its weight.",
     kernel=_correlate_weight,
-    infer=lambda x, y, window, groups: Spec(
-        (*window.kernel, x.shape[-1] // groups, y.shape[-1]), x.dtype
-    ),
+    infer=lambda x, y, window, groups: _missing_spec(x, None, y, window, groups),
     grad={
         "x": lambda g, y, window, groups: correlate_input(y, g, window, groups),
         "y": lambda g, x, window, groups: correlate(x, g, window, groups),

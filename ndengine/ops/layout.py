@@ -118,3 +118,16 @@ def check_shape(name: str, x: Node, shape: Shape, data: Node) -> None:
         raise ShapeError(
             f"an input of shape {data.shape} needs {name} of shape {shape}, not {x.shape}."
         )
+
+
+def require_shapes(result: Spec, *pairs: tuple[Spec | None, Shape]) -> Spec:
+    """`result`, if each operand that is given has its shape. Generated kernels count on that."""
+    for x, shape in pairs:
+        if x is not None and x.shape != shape:
+            raise ShapeError(f"its window needs an operand of shape {shape}, not {x.shape}.")
+    return result
+
+
+def resized(x: Spec, sizes: Shape, channels: int | None = None) -> Spec:
+    """Channel-last images like x, with other sizes."""
+    return Spec((x.shape[0], *sizes, x.shape[-1] if channels is None else channels), x.dtype)

@@ -23,6 +23,8 @@ from ndengine.ops.layout import (
     is_channel_last,
     is_tiled,
     per_axis,
+    require_shapes,
+    resized,
 )
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import fold_sum, mean
@@ -59,12 +61,18 @@ def _max(xp: Any, x: Any, *, window: Window, out: Any) -> None:
         )
 
 
-def _resized(x: Spec, sizes: Shape) -> Spec:
-    return Spec((x.shape[0], *sizes, x.shape[-1]), x.dtype)
+def _pooled_spec(x: Spec, chosen: Spec | None, window: Window) -> Spec:
+    y = resized(x, window.target)
+    return require_shapes(y, (x, resized(x, window.source).shape), (chosen, y.shape))
+
+
+def _spread_spec(y: Spec, chosen: Spec | None, window: Window) -> Spec:
+    shape = resized(y, window.target).shape
+    return require_shapes(resized(y, window.source), (y, shape), (chosen, shape))
 
 
 def _max_specs(x: Spec, window: Window) -> list[Spec]:
-    best = _resized(x, window.target)
+    best = _pooled_spec(x, None, window)
     return [best, Spec(best.shape, UINT8 if window.count <= 256 else INT32)]
 
 
@@ -74,7 +82,7 @@ window_sum: Op = Op(
     "window_sum",
     doc="The sum of the taps of each window; with `chosen`, only the tap that has that number.",
     kernel=_sum,
-    infer=lambda x, window: _resized(x, window.target),
+    infer=_pooled_spec,
     grad={"x": lambda g, chosen, window: window_spread(g, chosen, window), "chosen": None},
     native=lambda x, chosen, out, epilogue, window: channelwise.gather(
         Kind.CHOSEN if chosen else Kind.SUM, x, chosen, out, epilogue, window
@@ -98,7 +106,7 @@ window_spread: Op = Op(
     "window_spread",
     doc="The transpose of `window_sum`: add each element to the taps of its window.",
     kernel=_spread,
-    infer=lambda y, window: _resized(y, window.source),
+    infer=_spread_spec,
     grad={"y": lambda g, chosen, window: window_sum(g, chosen, window), "chosen": None},
     native=lambda y, chosen, out, epilogue, window: channelwise.spread(
         Kind.CHOSEN if chosen else Kind.SUM, y, chosen, out, epilogue, window
@@ -107,7 +115,10 @@ window_spread: Op = Op(
     cuda=lambda y, chosen, out, window: on_cuda.pool(y, chosen, out, window, backward=True),
     cuda_if=lambda y: is_tiled(y),
     takes_epilogue=True,
-    samples=[Sample(floats(2, 3, 3), window=_PAIRS, expect=lambda y: y.repeat(2, 1))],
+    samples=[
+        Sample(floats(2, 3, 3), window=_PAIRS, expect=lambda y: y.repeat(2, 1)),
+        Sample(floats(2, 4, 3), window=_PAIRS, raises=ValueError),
+    ],
 )
 
 window_max = Op(
