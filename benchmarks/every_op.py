@@ -25,7 +25,8 @@ from typing import Any
 
 import numpy as np
 from op_inputs import IDIOMS, arguments, sample_of
-from run import Peer, duration
+from processes import Peer
+from tables import duration
 
 from ndengine.ops.node import registry
 

@@ -159,6 +159,8 @@ class Timer:
                 first, witness = time.perf_counter() - start, _witness(result)
                 if not large:
                     self.time(_WARM_CALLS if isinstance(library, Ours) and not backward else 20)
+                elif first < 0.02:  # a large program moves over within a few calls
+                    self.time(4)
                 each = self.time(1 if large else 5)
                 self.calls = max(1 if large else 10, int(_ROUND_SECONDS[large] / each))
                 return {"first": first, "witness": witness}

@@ -7,7 +7,8 @@ not need is freed as soon as the user lets go of it, and the tape makes no refer
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import settings
@@ -25,6 +26,7 @@ UNGUARDED = FREE, FREE.version
 _new: Callable[[type[AGInfo]], AGInfo]
 #: Counts down, so that a heap gives the latest entry first.
 next_order = itertools.count(0, -1).__next__
+_order_of = operator.attrgetter("order")
 
 
 class AGInfo:
@@ -142,17 +144,19 @@ def attach_outputs(hub: AGInfo, outputs: Sequence[NDArray]) -> None:
         x._ag = entry(Part(number, len(outputs)), (hub,))
 
 
-def between(heads: Iterable[AGInfo], targets: set[AGInfo]) -> set[AGInfo]:
+def between(heads: Sequence[AGInfo], targets: set[AGInfo]) -> set[AGInfo]:
     """The targets, and the entries on a path from a head to one of them."""
-    oldest = max(info.order for info in targets)
-    seen = set(heads)
-    stack = list(seen)
+    oldest = max([info.order for info in targets])
+    seen, stack, inner = set(heads), list(heads), []
     while stack:
-        fresh = {p for p in stack.pop().parents if p.order <= oldest and p not in seen}
-        seen |= fresh
-        stack += fresh
+        if (info := stack.pop()).rule is not None:
+            inner.append(info)
+            for parent in info.parents:
+                if parent.order <= oldest and parent not in seen:
+                    seen.add(parent)
+                    stack.append(parent)
     needed = set(targets)
-    for info in sorted(seen, key=lambda info: -info.order):
-        if info.rule is FREED or any(parent in needed for parent in info.parents):
+    for info in sorted(inner, key=_order_of, reverse=True):
+        if info.rule is FREED or not needed.isdisjoint(info.parents):
             needed.add(info)
     return needed

@@ -260,16 +260,26 @@ def grad(
             )
     targets = {info for info in infos if info is not None}
     mode = (RecordedPass if create_graph else PlainPass)(type(head_list[0]), train_mode)
-    results = []
-    with modes.changed(recording=create_graph):
+    flags = modes.thread.modes
+    recording, flags.recording = flags.recording, create_graph  # `modes.changed` is slow for this
+    try:
         flows = _start("grad", head_list, head_grads, mode)
-        needed = between((info for info, _ in flows), targets)
+        needed = between([info for info, _ in flows], targets)
         retain = create_graph if retain_graph is None else retain_graph
         found = walk(flows, mode, retain, targets, needed)
-        for x, info in zip(wanted, infos, strict=True):
-            g = found.get(info)  # type: ignore[arg-type]
-            # Going through the variable gives the result its class, and a history even if constant.
-            value = 0 if g is None else g if create_graph else wrap(NDArray, g[0], g[1])
-            results.append(invoke(creation.full_like, (x, value), (None, None)))
-            ready(results[-1])
-    return results
+        alone = len(targets) == len(wanted)
+        return [_result(x, found.get(info), alone) for x, info in zip(wanted, infos, strict=True)]  # type: ignore[arg-type]
+    finally:
+        flags.recording = recording
+
+
+def _result(x: NDArray, g: Any, alone: bool) -> NDArray:
+    """A gradient as a new array like `x`. `alone` says that no other result is the same one."""
+    if type(g) is tuple:
+        if alone and g[2] and g[1] is x._spec and x._ag is not None and x._ag.rule is None:
+            return wrap(type(x), g[0], g[1])
+        g = wrap(NDArray, g[0], g[1])
+    # Going through the variable gives the result its class, and a history even if it is constant.
+    result = invoke(creation.full_like, (x, 0 if g is None else g), (None, None))
+    ready(result)
+    return result

@@ -106,7 +106,7 @@ class PlainPass:
 
     def step(self, rule: Derivative, g: Any, which: Sequence[int] | None, retain: bool) -> Step:
         """The step to the parents numbered `which`. None means all of them, for delivery."""
-        seeds = tuple(part and part[1] for part in (g if type(g) is list else [g]))
+        seeds = tuple([part and part[1] for part in g]) if type(g) is list else (g[1],)
         key = g[1] if which is None and type(g) is tuple and not retain else (seeds, which, retain)
         if key not in rule.backwards:
             rule.backwards[key] = _plain_step(
@@ -216,7 +216,7 @@ def walk(
                 " `retain_graph=True` to that one, or compute the values again under `record`."
             )
         if needed is not None:
-            which = tuple(k for k, parent in enumerate(info.parents) if parent in needed)
+            which = tuple([k for k, parent in enumerate(info.parents) if parent in needed])
             if not which:
                 flows = ()
                 continue

@@ -160,7 +160,7 @@ class Lowering:
             self.memory[assignment] = self.memory[target]
 
     def _place_parts(self, nodes: list[Node]) -> None:
-        """Have loops write the parts of a concatenation straight to their place in it."""
+        """Have loops and joins write the parts of a concatenation straight to their place in it."""
         #: The strides and offset of each such part, in the memory of the whole.
         self.within: dict[Node, tuple[Shape, int]] = {}
         self._not_to_reuse: set[Node] = set()
@@ -169,16 +169,19 @@ class Lowering:
         fussy = {x.source()[0] for node in nodes for x in node.inputs if x.offset is not None}
         for head in (g.head for g in self.groups if g.head is not None):
             fussy.update(() if head.op and head.op.any_strides else head.inputs)
-        heads = (g.head for g in self.groups if g.generated and g.head is not None)
-        for whole in (x for x in heads if x.op is join):
-            (axis,), strides, start = whole.attrs, whole.spec.strides, 0
+        heads = (g.head for g in reversed(self.groups) if g.generated and g.head is not None)
+        joins = [x for x in heads if x.op is join]
+        looped |= set(joins) - self._seen_by_python
+        for whole in joins:
+            (axis,) = whole.attrs
+            strides, start = self.within.get(whole, (whole.spec.strides, 0))
             for part in whole.inputs:
                 fits = part not in fussy or Spec(part.shape, part.dtype, None, strides).contiguous
                 if fits and part in looped and part not in self.memory:
                     self.memory[part] = self.memory_of(whole)
-                    self.within[part] = strides, start * strides[axis]
+                    self.within[part] = strides, start
                     self._not_to_reuse.add(whole)
-                start += part.shape[axis]
+                start += part.shape[axis] * strides[axis]
 
     def memory_of(self, node: Node) -> Memory:
         """Where `node` lives, if it is not a view."""

@@ -140,7 +140,7 @@ class Program:
         nodes = [node for node in everything if loops_over(node) or self._backend.has_kernel(node)]
         work = sum(max(x.size for x in (node, *node.inputs)) for node in nodes)
         work += sum(target.size for target, _ in graph.stores) + sum(
-            x.size for x in graph.outputs if x.offset is not None and not aliases
+            x.size for x in graph.outputs if (x.offset is not None or not x.op) and not aliases
         )
         others = set(everything) - set(nodes)
         #: Loops could compute all of it; and, for `elementwise`, one loop with no reduction.
@@ -152,6 +152,7 @@ class Program:
         mode = settings.current.kernels if backend else "reference"
         at_once = (
             hot
+            or any(op.hot for op in self.ops)
             or backend is not CPU
             or mode == "generated"
             or work >= (_HOT if exact else GENERATED_FROM)

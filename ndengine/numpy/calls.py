@@ -28,6 +28,7 @@ from ndengine.storage.spec import SCALARS
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NUMBERS = frozenset({*SCALARS, *(numpy.dtype(code).type for code in "?bhilqBHILQefdFD")})
+_INT = frozenset([int])
 
 
 def is_operand(x: Any) -> bool:
@@ -86,6 +87,9 @@ def call_numpy(name: str, *args: Any, **keywords: Any) -> Any:
 
 def plain(value: Any) -> Any:
     """A number or numbers as an attribute: arrays and sequences become tuples."""
+    kind = type(value)
+    if kind is int or value is None or (kind is tuple and _INT.issuperset(map(type, value))):
+        return value
     if conversion.is_symbol(value):
         raise TraceError("this argument decides a shape, so it takes numbers and not a symbol.")
     if isinstance(value, NDArray | numpy.ndarray | numpy.generic):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -249,11 +250,21 @@ def roll(x: Node, *, shift: Ints, axis: Ints | None = None) -> Node:
     """x moved along some axes, or flattened, with what leaves one end entering at the other."""
     if axis is None:
         return roll(flat(x), shift, 0).reshape(x.shape)
+    cuts: Counter[int] = Counter()
     for steps, k in np.broadcast(as_tuple(shift), as_tuple(axis)):
-        k = normal_axis(k, x.ndim)
-        if x.size and (cut := -int(steps) % x.shape[k]):
-            x = join(along(x, k, cut, None), along(x, k, None, cut), axis=k)
+        cuts[normal_axis(k, x.ndim)] -= int(steps)
+    moves = [(k, cut % x.shape[k]) for k, cut in cuts.items() if x.size and cut % x.shape[k]]
+    for start in range(0, len(moves), 3):  # each axis doubles the number of blocks
+        x = _swapped_blocks(x, moves[start : start + 3])
     return x
+
+
+def _swapped_blocks(x: Node, cuts: list[tuple[int, int]]) -> Node:
+    if not cuts:
+        return x
+    (k, cut), *rest = cuts
+    parts = along(x, k, cut, None), along(x, k, None, cut)
+    return join(*(_swapped_blocks(part, rest) for part in parts), axis=k)
 
 
 @composite(samples=[like(np.resize, floats(2, 2), new_shape=(3, 3))])

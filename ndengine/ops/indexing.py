@@ -46,6 +46,9 @@ def thaw(key: Key, arrays: Sequence[Any] = ()) -> Key:
     return parts if Ellipsis in key else (*parts, Ellipsis)
 
 
+_thaw_basic = functools.lru_cache(maxsize=1024)(thaw)
+
+
 def _strided(xp: Any, x: Any, *, shape: Shape, strides: Shape, offset: int) -> Any:
     start = x.reshape(-1)[offset:]
     return xp.lib.stride_tricks.as_strided(start, shape, [step * x.itemsize for step in strides])
@@ -142,7 +145,7 @@ window_update: Op = Op(
 index: View = View(
     "index",
     doc="Basic indexing: a view chosen by integers, slices, None and an ellipsis.",
-    kernel=lambda xp, x, *, key: x[thaw(key)],
+    kernel=lambda xp, x, *, key: x[_thaw_basic(key)],
     grad={"x": lambda g, x, key: registry["index_update"](zeros_like(x), g, key)},
     samples=[
         Sample(floats(3, 4), key=(1, (None, None, -2)), expect=lambda x: x[1, ::-2]),

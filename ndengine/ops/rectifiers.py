@@ -42,6 +42,7 @@ gelu = Elementwise(
             g * (0.5 * (1 + erf(x * _ROOT_HALF)) + x * _PEAK_DENSITY * exp(-0.5 * x * x))
         )
     },
+    hot=True,
     samples=uniform(-4, 4),
     known={0.0: 0.0, 1.0: 0.8413447460685429, inf: inf},
 )

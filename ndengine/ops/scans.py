@@ -104,6 +104,10 @@ def cumprod(
     return _running(scan_prod, x, axis, dtype, 1 if include_initial else None)
 
 
+def _less(later: Node, earlier: Node) -> Node:
+    return later != earlier if later.dtype == BOOL else later - earlier
+
+
 @composite(
     samples=[
         like(np.diff, floats(4, 3), n=2, axis=0),
@@ -125,7 +129,9 @@ def diff(x: Node, *ends: Node, n: int = 1, axis: int = -1, before: bool = False)
             for end in ends
         ]
         x = concatenate.body(*parts[:before], x, *parts[before:], axis=axis)
-    for _ in range(n):
-        later, earlier = along(x, axis, 1, None), along(x, axis, None, -1)
-        x = later != earlier if x.dtype == BOOL else later - earlier
+    for _ in range(n // 2):  # two orders in one pass over memory
+        first, middle, last = (along(x, axis, *span) for span in ((0, -2), (1, -1), (2, None)))
+        x = _less(_less(last, middle), _less(middle, first))
+    if n % 2:
+        x = _less(along(x, axis, 1, None), along(x, axis, None, -1))
     return x
