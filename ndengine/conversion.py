@@ -16,7 +16,7 @@ from ndengine.storage import dtypes, gpu, pool
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.sparse import CSR, KINDS
-from ndengine.storage.spec import MAX_NDIM, SCALARS, Shape, Spec
+from ndengine.storage.spec import MAX_NDIM, SCALARS, Shape, Spec, recent_spec
 
 #: `from_data` for lists that hold arrays, whose history has to be kept. The front end supplies it.
 assemble: Callable[..., Any] = NotImplemented
@@ -91,7 +91,7 @@ def from_data(
 
 
 def _constant(cls: type[Handle], buffer: Any, device: Device) -> Handle:
-    array = wrap(cls, buffer, Spec(buffer.shape, buffer.dtype, device))
+    array = wrap(cls, buffer, recent_spec(buffer.shape, buffer.dtype, device))
     if (intercept := thread.modes.intercept) is not None:
         intercept.note_constant(array)
     return array

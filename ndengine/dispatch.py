@@ -23,11 +23,11 @@ from ndengine.ndarray import (
     storage_of,
     wrap,
 )
-from ndengine.ops.registry import Attrs, Op
+from ndengine.ops.registry import Attrs, Op, remember
 from ndengine.storage import dtypes, gpu
 from ndengine.storage.device import cpu
 from ndengine.storage.sparse import Sparse, allocator
-from ndengine.storage.spec import SCALARS, Spec
+from ndengine.storage.spec import SCALARS, Spec, recent_spec
 
 _engine = engine.default
 #: A sparse operand with this many bytes of values makes a call worth a worker.
@@ -198,17 +198,22 @@ def run_dynamic(op: Op, operands: Sequence[Any], attrs: Attrs, cls: type[NDArray
         if isinstance(x, NDArray) and not x._var.readable:
             engine.wait_for_var(x._var)
     try:
-        device = op.device_of(specs, attrs)
+        key = "dynamic", attrs, *specs
+        if (found := op.plans.get(key)) is None:
+            device = op.device_of(specs, attrs)
+            kernel = op.reference([spec.dense() for spec in specs], attrs, device)
+            remember(op.plans, key, found := (kernel, device))
+        kernel, device = found
         with np.errstate(all="ignore"):
             dense = [x.toarray() if isinstance(x, Sparse) else x for x in map(buffer_of, operands)]
-            results = op.reference([spec.dense() for spec in specs], attrs, device)(*dense)
+            results = kernel(*dense)
     except Exception as error:
         raise blame(op.name, error) from error
 
     def adopt(result: Any) -> NDArray:
         values = result if gpu.owner(result) else np.asarray(result)
         data = (device or cpu()).put(values, dtypes.as_dtype(values.dtype))
-        spec = Spec(data.shape, data.dtype, device)
+        spec = recent_spec(data.shape, data.dtype, device)
         return wrap(class_for(cls, spec), data, spec)
 
     return list(map(adopt, results)) if isinstance(results, tuple | list) else adopt(results)

@@ -86,7 +86,11 @@ class Device:
 
     def put(self, values: Any, dtype: np.dtype[Any] | None = None) -> Any:
         """A C-contiguous copy here of a dense buffer from anywhere."""
-        buffer = self.allocator(values.shape, values.dtype if dtype is None else dtype)()
+        dtype = values.dtype if dtype is None else dtype
+        small = type(values) is np.ndarray and values.size * dtype.itemsize < pool.SMALLEST
+        if small and self.device_type == "cpu" and dtype == values.dtype:
+            return values.astype(dtype, "C")
+        buffer = self.allocator(values.shape, dtype)()
         gpus.transfer(values, buffer)
         return buffer
 

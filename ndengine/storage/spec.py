@@ -6,6 +6,7 @@ its operands' specs by identity.
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from typing import Any
@@ -138,3 +139,7 @@ SCALARS: dict[type, Spec] = {
     kind: Spec((), dtype, weak=True)
     for kind, dtype in ((bool, BOOL), (int, INT64), (float, FLOAT64), (complex, COMPLEX128))
 }
+
+
+#: `Spec(shape, dtype, device)` for arrays that no plan describes. It keeps the latest specs alive.
+recent_spec = functools.lru_cache(maxsize=256)(Spec)
