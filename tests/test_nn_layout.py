@@ -11,7 +11,8 @@ from ndengine.compiler import layout
 from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import Call, make_plan
 from ndengine.compiler.program import Program
-from ndengine.graph.cached_op import CachedOp, trace
+from ndengine.graph.cached_op import CachedOp
+from ndengine.graph.tracing import trace
 from ndengine.ops.convolution import correlate
 from ndengine.ops.families import graph_op
 from ndengine.ops.layout import reorder

@@ -7,7 +7,7 @@ docs/debugging.md.
 from ndengine import dispatch, engine, settings
 from ndengine.compiler import program
 from ndengine.debugging import lines, nans, stepping
-from ndengine.graph import cached_op
+from ndengine.graph import cached_op, tracing
 from ndengine.observing import NaNError, set_member, set_wrapper
 
 __all__ = ["NaNError"]
@@ -16,7 +16,7 @@ __all__ = ["NaNError"]
 def _follow_settings() -> None:
     locating, stopping = settings.current.check != "off", settings.current.check == "nan"
     set_member(engine.default.observers, lines.locate_failure, locating)
-    set_wrapper(cached_op.Recorder, "apply", stepping.apply_with_line, active=locating)
+    set_wrapper(tracing.Recorder, "apply", stepping.apply_with_line, active=locating)
     set_wrapper(cached_op, "invoke", stepping.invoke_op_by_op, active=locating)
     program.set_observer(nans.checked_program, active=stopping)
     set_wrapper(dispatch, "run_dynamic", nans.checked_dynamic_op, active=stopping)

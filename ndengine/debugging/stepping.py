@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import writes
-from ndengine.graph.cached_op import Recorder
+from ndengine.graph.tracing import Recorder
 from ndengine.ndarray import NDArray
 from ndengine.observing import Line, traced_line, user_line
 from ndengine.operands import Completed

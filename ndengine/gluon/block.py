@@ -27,8 +27,9 @@ from ndengine.gluon.legacy import LegacyBlock, ParameterDict
 from ndengine.gluon.parameter import Devices, Parameter, shape_is_known
 from ndengine.gluon.saving import SavedBlock
 from ndengine.gluon.summary import summarize
-from ndengine.graph.cached_op import CachedOp, Recorder, flatten, invalidate_all
+from ndengine.graph.cached_op import CachedOp, invalidate_all
 from ndengine.graph.surroundings import Reading, is_same, readings_of
+from ndengine.graph.tracing import Recorder, flatten
 from ndengine.modes import thread
 from ndengine.ndarray import NDArray, is_deferred
 from ndengine.ops.node import Graph

@@ -15,9 +15,9 @@ from ndengine.errors import TraceError, UnsupportedError, blame
 from ndengine.formats import checkpoints
 from ndengine.formats.atomic import FileName
 from ndengine.gluon.saving import format_for
-from ndengine.graph.cached_op import unflatten
 from ndengine.graph.own_ops import constant
 from ndengine.graph.spelling import mxnet_calls
+from ndengine.graph.tracing import unflatten
 from ndengine.graph.vertex import Entry, Vertex, rewritten
 from ndengine.ndarray import wrap
 from ndengine.symbol import NumpySymbol, Symbol, var

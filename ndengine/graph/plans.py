@@ -11,8 +11,8 @@ from ndengine.codegen.tiling import Memory
 from ndengine.compiler import layout, memory
 from ndengine.compiler.fusion import Group
 from ndengine.compiler.lowering import Lowering
-from ndengine.graph.cached_op import Recorder
 from ndengine.graph.running import Replay
+from ndengine.graph.tracing import Recorder
 from ndengine.graph.vertex import Entry, all_entries, walk
 from ndengine.ndarray import NDArray
 from ndengine.ops.node import Graph, Node

@@ -8,10 +8,11 @@ from typing import Any
 
 from ndengine.compiler.derivative import Derivative
 from ndengine.errors import ArgumentError, AutogradError, TraceError
-from ndengine.graph import cached_op
 from ndengine.graph.attribute_text import find_op
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.own_ops import constant_entry
+from ndengine.graph.tracing import flatten
+from ndengine.graph.tracing import trace as trace_call
 from ndengine.graph.vertex import Entry, Vertex
 from ndengine.history import history_of
 from ndengine.ndarray import NDArray
@@ -40,12 +41,12 @@ def symbol_of(
     and so on. Those in `parameters` that it uses become variables too, and any others constants.
     """
     arrays: list[NDArray] = []
-    cached_op.flatten(tuple(args), arrays)
+    flatten(tuple(args), arrays)
     if input_names is None:
         input_names = ["data"] if len(arrays) == 1 else [f"data{k}" for k in range(len(arrays))]
     if len(input_names) != len(arrays):
         raise ArgumentError(f"there are {len(arrays)} input arrays, and the names {input_names}.")
-    traced = cached_op.trace(function, args, {}, makes_symbol=True)
+    traced = trace_call(function, args, {}, makes_symbol=True)
     names = {id(array): name for name, array in reversed(list(parameters.items()))}
     entries = [var(name).entries[0] for name in input_names]
     for k, x in enumerate(traced.captured):
