@@ -209,3 +209,15 @@ def test_a_second_derivative_is_linear_in_both_head_gradients(form, space, entry
         (slope,) = autograd.grad(form(function)(x), x, space.array(first), create_graph=True)
     slope.backward(space.array(second))
     assert_close(x.grad, first * second * curvature(points))
+
+
+@pytest.mark.parametrize("kernels", ["reference", "generated"])
+def test_an_inverse_root_cubed_agrees_with_power_at_the_ends(kernels):
+    # Pairwise forces put an infinite distance on the diagonal.
+    values = np.array([0, 4, inf, -inf], "float32")
+    with mx.settings.override(kernels=kernels):
+        slopes = gradient(lambda x: x**-1.5, marked(mx.np, values))
+        assert slopes.tolist() == [-inf, -1.5 / 32, 0, 0]
+        assert (mx.np.array([-0.0, *values]) ** -1.5).tolist() == [inf, inf, 0.125, 0, 0]
+        assert (mx.np.array([4096], dtype="float16") ** -1.5).item() == 2.0**-18
+        assert_close(mx.np.array([-4], dtype="complex64") ** -1.5, [0.125j])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.ops.elementwise import copy, square, where
+from ndengine.ops.elementwise import absolute, copy, square, where
 from ndengine.ops.families import (
     FLOATING,
     NUMERIC,
@@ -169,6 +169,13 @@ power = Elementwise(
     known={(2.0, 3.0): 8.0, (0.0, 0.0): 1.0, (-2.0, 3.0): -8.0, (-1.0, 0.5): nan},
 )
 
+
+def _inverse_root_cubed(x: Node) -> Node:
+    # Inverting last would overflow for large x, and make the gradient NaN at 0 and at infinity.
+    r = 1 / sqrt(where(x == -inf, inf, x))
+    return r * r * (r if r.dtype.kind == "c" else absolute(r))  # the root of -0 is -0
+
+
 _SHORTCUTS = {
     1: copy,
     2: square,
@@ -177,7 +184,7 @@ _SHORTCUTS = {
     0.5: sqrt,
     -1: lambda x: 1 / x,
     -0.5: lambda x: 1 / sqrt(x),
-    -1.5: lambda x: where(x == -inf, 0, 1 / (x * sqrt(x))),
+    -1.5: _inverse_root_cubed,
     -2: lambda x: square(1 / x),
 }
 #: The exponents that `small_power` accepts.
