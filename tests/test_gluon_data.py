@@ -79,6 +79,16 @@ def test_random_transforms_of_whole_batches_equal_those_of_samples(workers):
     assert runs[0] == runs[1]
 
 
+@pytest.mark.parametrize("which", ["flip", "cast", "both"])
+def test_hooks_on_transforms_see_each_sample(which):
+    flip, cast = transforms.RandomFlipLeftRight(), transforms.Cast()
+    both, shapes = transforms.Compose([flip, cast]), []
+    hooked = {"flip": flip, "cast": cast, "both": both}[which]
+    hooked.register_forward_hook(lambda block, inputs, output: shapes.append(output.shape))
+    list(data.DataLoader(data.ArrayDataset(np.zeros((4, 5, 6, 3))).transform_first(both), 2))
+    assert shapes == [(5, 6, 3)] * 4
+
+
 def test_a_batch_of_flat_images_is_not_taken_for_one_image():
     dataset = data.ArrayDataset(np.zeros((4, 5, 5))).transform_first(transforms.ToTensor())
     with pytest.raises(ValueError, match="3 axes"):

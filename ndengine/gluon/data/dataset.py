@@ -200,16 +200,16 @@ def _through(image: Any, stage: Any) -> Any:
 
 
 def stages_of(fn: Any) -> list[Any]:
-    """The transforms that `fn` applies in turn: itself, unless it is a `Compose`."""
-    composed = "_is_composed" in vars(type(fn))
+    """The transforms that `fn` applies in turn: itself, unless it is a `Compose` without hooks."""
+    composed = "_is_composed" in vars(type(fn)) and not fn._hooked
     return [stage for part in fn for stage in stages_of(part)] if composed else [fn]
 
 
 def works_on_host(fn: Any) -> bool:
     """Whether `fn._on_host` does to a NumPy image what `fn` does to an array."""
-    return getattr(fn, "_works_on_host", False)
+    return getattr(fn, "_works_on_host", False) and not fn._hooked
 
 
 def works_on_batches(fn: Any) -> bool:
     """Whether a transform does to a batch what it does to each sample. Subclasses may not."""
-    return "_works_on_batches" in vars(type(fn))
+    return "_works_on_batches" in vars(type(fn)) and not fn._hooked
