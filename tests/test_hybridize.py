@@ -164,7 +164,7 @@ INNER_GRADIENTS = [
     twice,
     of_an_intermediate,
     lambda x, w: slope_of(mx.np.sin(x * w), x, create_graph=False) * w * x,
-    lambda x, w: slope_of(x**3, x, seed=w * x) + slope_of(w**2, x),
+    lambda x, w: slope_of(x**3, x, seed=w * x) + slope_of(w**2, w),
     lambda x, w: slope_of(mx.npx.softmax(x * w)[:, :1], x) * w,
 ]
 
@@ -188,9 +188,11 @@ def test_gradients_inside_forward(function, second):
 
 
 def test_a_gradient_inside_forward_needs_a_history():
-    net = Traced(lambda _, x: slope_of(x * x, x))
-    with autograd.record(), pytest.raises(mx.MXNetError, match="attach_grad"):
-        net(X)
+    with autograd.record():
+        with pytest.raises(mx.MXNetError, match="attach_grad"):
+            Traced(lambda _, x: slope_of(x * x, x))(X)
+        with pytest.raises(mx.MXNetError, match="no history"):
+            Traced(lambda _, x: slope_of(x.detach() ** 2, x))(leaf(DATA))
 
 
 SCALE = 2.0

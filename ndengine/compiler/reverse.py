@@ -7,7 +7,7 @@ from typing import Any
 
 from ndengine.compiler.rewrite import open_composite
 from ndengine.compiler.sums import Sum
-from ndengine.errors import AutogradError
+from ndengine.errors import AutogradError, NotTraceable
 from ndengine.ops.creation import full_like, zeros_like
 from ndengine.ops.elementwise import copy
 from ndengine.ops.node import Node, ordered, replay
@@ -133,4 +133,6 @@ def inner_gradients(
         given[x] = x if x.op is None else copy(replay([x], given, open_composite)[0])
     seeds = [full_like(y, 1) if g is None else g for y, g in zip(outputs, seeds, strict=True)]
     found = gradients(replay(outputs, given, open_composite), seeds, [given[x] for x in inputs])
-    return [full_like(x, 0 if g is None else g) for x, g in zip(inputs, found, strict=True)]
+    if any(g is None for g in found):  # only the tape knows whether that is a zero or a mistake
+        raise NotTraceable("grad: no gradient reaches one of the variables.")
+    return [full_like(x, g) for x, g in zip(inputs, found, strict=True)]

@@ -237,6 +237,8 @@ class RandomCrop(_Resizing):
         self, size: Size, pad: int | None = None, pad_value: float = 0, interpolation: int = 1
     ) -> None:
         super().__init__(size, interpolation)
+        if not isinstance(pad or 0, int | numpy.integer) or (pad or 0) < 0:
+            raise ArgumentError(f"RandomCrop: pad must be one number of pixels, not {pad!r}.")
         self._pad, self._pad_value = pad or 0, pad_value
 
     def _apply(self, image: Any) -> Any:
