@@ -172,6 +172,22 @@ class Function:
             name = f"llvm.masked.store.{mangle(value.type)}.p0"
             self.call("void", name, value, pointer, self.value(1, "i32"), mask)
 
+    def stream(self, value: Reg, address: Reg, offset: Reg) -> None:
+        """Store whole lines past the caches, so that they are not read first. `fence` must follow.
+
+        Where they are not aligned, it is a plain store.
+        """
+        ragged = (address + offset) & 63
+        with self.when(ragged.equals(0)):
+            pointer = self.pointer(address, offset)
+            self.do(f"store {value}, {pointer}, align 64, !nontemporal !{{i32 1}}")
+        with self.when(ragged.differs(0)):
+            self.store(value, address, offset)
+
+    def fence(self) -> None:
+        """Finish every earlier store."""
+        self.do("fence seq_cst")
+
     def prefetch(self, address: Reg, offset: Reg | int) -> None:
         """Ask for a line of memory in the second cache. Any address is harmless."""
         read, locality, data = (self.value(n, "i32") for n in (0, 2, 1))

@@ -32,6 +32,7 @@ class Access(enum.Enum):
     """How an operand moves from one column to the next."""
 
     UNIT = "to the next element"
+    STREAMED = "to the next element, and it is only written, and too large to stay in cache"
     PERIODIC = "to the next element, and each row is the same; see `Loop.is_flat`"
     STRIDED = "by a stride"
     PER_ROW = "not at all"
@@ -101,6 +102,8 @@ class Loop:
             writer.flat()
         else:
             (writer.down_columns if self.axis == 0 else writer.along_rows)()
+        if Access.STREAMED in self.accesses:
+            writer.f.fence()
         return [writer.f]
 
 
@@ -155,7 +158,7 @@ class _Writer:
         type_ = ir.vector(self.lanes, memory_type(dtype))
         if access in (Access.COUNTER, Access.ROW_COUNTER):
             return self.lane_addresses(k, start, col)
-        if access in (Access.UNIT, Access.PERIODIC):
+        if access in (Access.UNIT, Access.PERIODIC, Access.STREAMED):
             value = f.load(type_, start, col * dtype.itemsize, mask)
         elif access is Access.STRIDED and mask is None:  # several times quicker than a gather
             value, stride = Reg(f, type_, "poison"), self.col_strides[k]
@@ -177,7 +180,9 @@ class _Writer:
         f, access = self.f, self.loop.accesses[k]
         if dtype == BOOL:
             value = f.convert("zext", value, ir.vector(self.lanes, "i8"))
-        if access is Access.UNIT:
+        if access is Access.STREAMED and mask is None:
+            f.stream(value, start, col * dtype.itemsize)
+        elif access in (Access.UNIT, Access.STREAMED):
             f.store(value, start, col * dtype.itemsize, mask)
         elif access is Access.STRIDED and mask is None:
             stride = self.col_strides[k]

@@ -10,7 +10,7 @@ from typing import Any
 from ndengine.codegen import gemm, scalar, tiling
 from ndengine.codegen.gemm import Packing
 from ndengine.codegen.runtime import Call, Pointer, Step, do_once
-from ndengine.codegen.target import second_level_cache
+from ndengine.codegen.target import cache_bytes
 from ndengine.codegen.tiling import Body, Memory, Operand
 from ndengine.engine import thread_budget
 
@@ -52,7 +52,7 @@ def _by_terms(a: Operand, b: Operand, out: Operand) -> list[Step]:
 
 def _block_bytes() -> int:
     """How large a block of B can be and still stay in cache beside A and C."""
-    return second_level_cache() * 5 // 8
+    return cache_bytes(2) * 5 // 8
 
 
 def _even_parts(size: int, parts: int, multiple: int) -> int:
@@ -89,7 +89,7 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
 
 def _cut_into_bands(step: Step, shape: gemm.Shape, terms: int) -> bool:
     """Make large tiles so low that an epilogue finds them in cache. B must then be packed apart."""
-    item, cache = shape.dtype.itemsize, second_level_cache()
+    item, cache = shape.dtype.itemsize, cache_bytes(2)
     if terms > _BANDED_TERMS or step.tile_rows * step.tile_cols * item <= cache:
         return False
     if terms * step.cols * item <= _block_bytes():
@@ -184,7 +184,7 @@ def matmul(
     step.by_rows = (
         not batch
         and pack_a is pack_b is Packing.NONE
-        and terms * cols * item <= 2 * second_level_cache()
+        and terms * cols * item <= 2 * cache_bytes(2)
         and step.nanoseconds < tiling.CHAINED_UP_TO
     )
     if epilogue:

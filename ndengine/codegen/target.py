@@ -69,10 +69,10 @@ def host() -> Target:
 
 
 @functools.cache
-def second_level_cache() -> int:
-    """The bytes of one core's L2 cache, where Linux tells; otherwise a modest guess."""
+def cache_bytes(level: int) -> int:
+    """The size of one core's second or third cache, where Linux tells; otherwise a modest guess."""
     try:
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        text = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text()
         return int(text.strip().removesuffix("K")) << 10
     except (OSError, ValueError):
         return 512 << 10

@@ -16,7 +16,7 @@ from ndengine.codegen import gemm, loops, scalar
 from ndengine.codegen.loops import Access, Loop, Span
 from ndengine.codegen.runtime import Call, Pointer, Step
 from ndengine.codegen.scalar import Expr
-from ndengine.codegen.target import host
+from ndengine.codegen.target import cache_bytes, host
 from ndengine.engine import thread_budget
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, DType
 from ndengine.storage.spec import Shape, dense_strides
@@ -29,6 +29,8 @@ PARALLEL_FROM = 10_000
 CHAINED_UP_TO = 200_000
 #: A longer fold is cut into pieces, which are then folded in turn: this is pairwise summation.
 FOLD_COLS, FOLD_ROWS = 1 << 14, 256
+#: A result that has this many bytes, and as many as the last cache, is written past the caches.
+STREAMED_FROM = 32 << 20
 _TRANSPOSED_TILE = 64
 _SHORT_AXIS = 6
 _NANOSECONDS = {"library": 0.15, "div": 0.05, "operand": 0.02}
@@ -105,6 +107,17 @@ class Body:
                 varying[expr] = _NANOSECONDS.get(expr.kind, 0.01)
         return sum(varying.values()) + 0.03 * len(self.stores)
 
+    def _streams(self, step: Step) -> bool:
+        """Whether its results are whole cache lines that would be evicted before they are used."""
+        results = [self.operands[k] for k, _ in self.stores]
+        memories = [x.memory for x in self.operands]
+        size, lanes = math.prod(step.outer) * step.rows * step.cols, loops.lanes_for(host())
+        least = max(STREAMED_FROM, cache_bytes(3))
+        return not step.calls and all(
+            size * x.unit >= least and lanes * x.unit >= 64 and memories.count(x.memory) == 1
+            for x in results
+        )
+
     def call(self, step: Step, strides: Sequence[Shape], axis: int | None = None) -> Call:
         """The call that does this on each tile. `strides` are the operands', by the step's axes."""
         written = {k for k, _ in self.stores}
@@ -123,6 +136,11 @@ class Body:
         if axis is None and _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
             rows = zip(accesses, strides, strict=True)
             accesses = [Access.PERIODIC if a is Access.UNIT and not s[-2] else a for a, s in rows]
+        elif axis is None and self._streams(step):
+            accesses = [
+                Access.STREAMED if k in written and access is Access.UNIT else access
+                for k, access in enumerate(accesses)
+            ]
         span = Span.ANY if axis != 1 else loops.span_for(step.tile_cols, host())
         function = Loop(accesses, self.stores, axis, span).address()
         pointers = [x.pointer(strides[k], step, k in written) for k, x in enumerate(self.operands)]
@@ -180,7 +198,8 @@ def _arrange(shape: Shape, folded: Sequence[int], body: Body, *, whole_rows: boo
         axes.sort(key=lambda axis: axis.folded)
     idle = Axis(1, False, (0,) * len(body.operands))
     joined = merged(axes) or [idle]
-    if len(joined) == 1 < len(axes) and not folded and joined[0].size // axes[0].size >= 64:
+    chainable = len(joined) == 1 < len(axes) and joined[0].size < STREAMED_FROM // 8
+    if chainable and not folded and joined[0].size // axes[0].size >= 64:
         joined = [axes[0], *merged(axes[1:])]  # long rows cost nothing, and `chains` needs them
     *outer, cols = joined
     if folded and not whole_rows and cols.size <= _SHORT_AXIS and outer and outer[-1].size >= 64:
