@@ -120,6 +120,21 @@ def test_convolution_over_many_tiles(channels):
         assert_close(actual, wanted, 2e-4)
 
 
+@pytest.mark.parametrize("sizes", [(70,), (9, 11), (3, 4, 5)])
+def test_pointwise_convolution_with_a_bias(sizes):
+    rng, ones = np.random.default_rng(0), (1,) * len(sizes)
+    x, w = rng.uniform(-1, 1, (3, 21, *sizes)), rng.uniform(-1, 1, (18, 21, *ones))
+    bias, seed = rng.uniform(-1, 1, (18, *ones)), rng.uniform(-1, 1, (3, 18, *sizes))
+    found = differentiated(
+        lambda x, w, b, layout: npx.convolution(x, w, b.reshape(-1)),
+        *([x, w, bias], seed, "float32", False),
+    )
+    y, to_x, to_w = convolved(x, w, seed, 1, stride=1, dilate=1, pad=0)
+    to_bias = seed.swapaxes(0, 1).reshape(18, -1).sum(1).reshape(bias.shape)
+    for actual, wanted in zip(found, (y + bias, to_x, to_w, to_bias), strict=True):
+        assert_close(actual, wanted)
+
+
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(("size", "stride", "pad"), [(1, 1, 1), (2, 1, 1), (4, 2, 1), (5, 2, 0)])
 def test_convolution_with_few_positions_and_many_filters(size, stride, pad, last):

@@ -33,7 +33,7 @@ from ndengine.ops.layout import (
     resized,
 )
 from ndengine.ops.node import Node, freeze_key
-from ndengine.ops.products import gemm, multiplied_in
+from ndengine.ops.products import gemm, matmul, multiplied_in
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats
 from ndengine.ops.shape import stack, transpose
@@ -41,6 +41,7 @@ from ndengine.storage.spec import Shape, Spec
 
 #: With this many filters for each position, packing the weight costs more than unfolding the image.
 _FEW_POSITIONS = 4
+_LEAST_PLANE = 48
 
 
 def _by_group(x: Any, groups: int) -> Any:
@@ -209,6 +210,16 @@ def _unfolded(x: Node, weight: Node, window: Window, taps_first: bool) -> Node:
     return reorder(product, (1, 0)).reshape((*shape[:-1], weight.shape[0]))
 
 
+def _mixes_planes(x: Node, window: Window) -> bool:
+    """Whether a convolution had better be a product with each channel-first image as it lies.
+
+    That is so for a pointwise one on an input, whose layout no earlier layer has chosen.
+    """
+    pointwise = window.count == 1 and window.is_partition
+    lies_so = x.op is None and x.spec.contiguous and x.size > 0
+    return pointwise and lies_so and math.prod(window.source) >= max(_LEAST_PLANE, x.shape[1] // 8)
+
+
 def _layer(
     primitive: Op,
     operands: tuple[Node, Node, Node | None],
@@ -236,17 +247,21 @@ def _layer(
         raise ShapeError(f"a kernel of {window.kernel} leaves no output for shape {x.shape}.")
     dtype, _ = float_dtypes(*operands)
     wide = multiplied_in(dtype, x, weight)
+    if bias is not None:
+        check_shape("a bias", bias, shapes["bias"], x)
+    plain = not transposed and groups == 1 and not (x.spec.device and x.spec.device.is_gpu)
+    if plain and not last and _mixes_planes(x, window):
+        planes = x.reshape((*x.shape[:2], -1)).astype(wide)
+        result = matmul(weight.reshape(weight.shape[:2]).astype(wide), planes)
+        result = result if bias is None else result + bias.reshape((filters, 1))
+        return result.astype(dtype).reshape((x.shape[0], filters, *window.target))
     image, weight = (x if last else channels_last(x)).astype(wide), weight.astype(wide)
-    positions = x.shape[0] * math.prod(window.target)
-    packs = not (x.spec.device and x.spec.device.is_gpu)
-    if packs and not transposed and groups == 1 and 0 < positions * _FEW_POSITIONS <= filters:
+    if plain and 0 < x.shape[0] * math.prod(window.target) * _FEW_POSITIONS <= filters:
         result = _unfolded(image, weight, window, last)
     else:
         taps = _as_taps(weight, (*range(x.ndim)[spatial], channel_axis, 0))
         result = primitive(image, taps, window, groups)
-    if bias is not None:
-        check_shape("a bias", bias, shapes["bias"], x)
-        result = result + bias
+    result = result if bias is None else result + bias
     return result.astype(dtype) if last else channels_first(result.astype(dtype))
 
 
