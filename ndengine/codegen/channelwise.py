@@ -21,6 +21,7 @@ from ndengine.codegen.runtime import Call, Step
 from ndengine.codegen.target import Target, host
 from ndengine.codegen.tiling import Body, Operand
 from ndengine.codegen.windows import Table, Window, counter, laid_out, moving, scratch
+from ndengine.engine import thread_budget
 from ndengine.storage.dtypes import DType
 
 NANOSECONDS_PER_TAP = 0.02
@@ -96,7 +97,7 @@ class Vector:
 class _Form:
     """What decides a kernel's code. `taps` is 0 for more than are worth unrolling.
 
-    If the windows are a `partition` of the image, every pixel is under exactly one tap.
+    `disjoint` and `partition` are the properties of the `Window`.
     """
 
     kind: Kind
@@ -104,6 +105,7 @@ class _Form:
     lanes: Lanes
     second_dtype: DType | None
     taps: int
+    disjoint: bool
     partition: bool
 
     def each_tap(self, table: Table, row: Reg, body: Callable[[Reg, Reg], None]) -> None:
@@ -112,7 +114,7 @@ class _Form:
 
         def visit(tap: Reg) -> None:
             pixel = row[tap]
-            with nullcontext() if self.partition else f.when(pixel.differs(0)):
+            with nullcontext() if self.disjoint else f.when(pixel.differs(0)):
                 body(tap, pixel)
 
         for tap in reversed(range(self.taps)):
@@ -141,7 +143,7 @@ class _Form:
             if chosen:
                 value = f.select(chosen.get().equals(v.number(tap, dtype)), value, v.constant(0))
             if self.spreads:
-                v.store(value if self.partition else v.add(v.load(pixel), value), pixel)
+                v.store(value if self.disjoint else v.add(v.load(pixel), value), pixel)
             else:
                 result.set(v.add(result.get(), value))
 
@@ -159,8 +161,10 @@ class _Form:
         second_stride, pixel_stride, positions = (parameters[k] for k in range(3))
         table = Table(parameters + 3 * ir.WORD, memory, source, own)
         if self.spreads and not self.partition:
-            with f.loop(0, rows) as i:
-                self.lanes.sweep(cols, lambda v: v.store(v.constant(0), image + i * pixel_stride))
+            whole = (cols * self.lanes.dtype.itemsize).equals(pixel_stride)  # then it is one run
+            with f.loop(0, f.select(whole, f.value(1), rows)) as i:
+                length = f.select(whole, rows * cols, cols)
+                self.lanes.sweep(length, lambda v: v.store(v.constant(0), image + i * pixel_stride))
         with table.blocks(first, first + (positions if self.spreads else rows)) as (top, count):
             with f.loop(0, count) as i:
                 row, numbers = memory + i * table.width, second + (top + i) * second_stride
@@ -184,7 +188,7 @@ def _window_steps(
     (batch, *_, channels), lanes = own.shape, Lanes.choose(own)
     positions, pixels = math.prod(window.target), math.prod(window.source)
     visited = batch * positions * max(channels, 32) * (window.count + 2)
-    nanoseconds = visited * NANOSECONDS_PER_TAP
+    nanoseconds = visited * NANOSECONDS_PER_TAP * (2 if spreads else 1)
     if spreads:  # windows overlap, so one thread has to do all the pixels of an image
         step = Step([batch], pixels, channels, pixels, channels, False)
         tiling.share(step, nanoseconds, rows_by=0, cols_by=max(64, lanes.count))
@@ -201,7 +205,7 @@ def _window_steps(
     pointers += [scratch(windows.BLOCK * windows.row_bytes(window.count), step), first, image]
     parameters = [channels * second.unit, channels * own.unit, positions]
     taps = window.count if window.count <= _MOST_UNROLLED else 0
-    form = _Form(kind, spreads, lanes, second_dtype, taps, window.is_partition)
+    form = _Form(kind, spreads, lanes, second_dtype, taps, window.is_disjoint, window.is_partition)
     function = jit.address(f"window {form}", form.generate)
     step.calls.append(Call(function, pointers, parameters + windows.forward(source, own, window)))
     return steps + windows.finish(step, source if spreads else own, epilogue, by_image=spreads)
@@ -238,17 +242,22 @@ def spread(
 
 
 def _generate_rows(adds: bool, lanes: Lanes, name: str, target: Target) -> list[Function]:
-    """Copy rows out of a table, or add them to it. A row that does not exist is skipped."""
+    """Copy rows out of a table, or add them up in it. A row that does not exist is skipped.
+
+    A tile is some of the values; or, if it `adds`, some rows of the table.
+    """
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
-    table, values, numbers = (pointers[k] for k in range(3))
+    table, values, numbers, first = (pointers[k] for k in range(4))
     count, table_stride, value_stride = (parameters[k] for k in range(3))
-    with f.loop(0, rows) as i, f.when((numbers[i] >= 0) & (numbers[i] < count)):
-        entry, value = table + numbers[i] * table_stride, values + i * value_stride
-        if adds:
-            lanes.sweep(cols, lambda v: v.store(v.add(v.load(entry), v.load(value)), entry))
-        else:
-            lanes.sweep(cols, lambda v: v.store(v.load(entry), value))
+    with f.loop(0, count if adds else rows) as i:
+        number = numbers[i] - first
+        with f.when((number >= 0) & (number < (rows if adds else count))):
+            entry, value = table + number * table_stride, values + i * value_stride
+            if adds:
+                lanes.sweep(cols, lambda v: v.store(v.add(v.load(entry), v.load(value)), entry))
+            else:
+                lanes.sweep(cols, lambda v: v.store(v.load(entry), value))
     return [f]
 
 
@@ -257,14 +266,22 @@ def move_rows(table: Operand, values: Operand, rows: Operand, *, adds: bool) -> 
     steps = windows.zeroed(table) if adds else []
     table, values, rows = (laid_out(x, steps) for x in (table, values, rows))
     (count, width), lanes = values.shape, Lanes.choose(values)
-    step = Step([], count, width, count, width, False)
-    # Rows may repeat, so threads that add share the columns instead.
-    tiling.share(step, 4 * count * width * NANOSECONDS_PER_TAP, rows_by=int(not adds))
+    tiled = table.shape[0] if adds else count
+    step = Step([], tiled, width, max(1, tiled), width, False)
+    nanoseconds = 4 * count * width * NANOSECONDS_PER_TAP
+    if not adds:
+        tiling.share(step, nanoseconds, cols_by=0)
+    elif nanoseconds >= 2 * tiling.PARALLEL_FROM and width >= 32:
+        # Rows may repeat, so each thread looks through all of them for its own part of the table.
+        step.parallel, step.tile_rows = True, max(1, -(-tiled // thread_budget()))
+    by_table, by_value = (step.tile_rows, 0) if adds else (0, step.tile_rows)
     pointers = [
-        table.pointer([0, 1], step), values.pointer([values.strides[0], 1], step),
-        rows.pointer([1, 0], step),
-    ]  # fmt: skip
+        moving(table, by_table * table.strides[0], 0),
+        moving(values, by_value * values.strides[0], 0),
+        moving(rows, by_value, 0),
+        counter(by_table, 0),
+    ]
     function = jit.address(f"rows {adds} {lanes}", functools.partial(_generate_rows, adds, lanes))
     strides = [x.strides[0] * x.unit for x in (table, values)]
-    step.calls.append(Call(function, pointers, [table.shape[0], *strides]))
+    step.calls.append(Call(function, pointers, [count if adds else table.shape[0], *strides]))
     return [*steps, step]

@@ -65,8 +65,9 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
     col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
     nanoseconds = 2 * batch * step.rows * step.cols * terms / tiling.FLOPS_PER_NANOSECOND
     threads, step.nanoseconds = thread_budget(), nanoseconds
-    # A second core has to fetch both factors, so a product needs more work than a loop does.
-    step.parallel = threads > 1 and nanoseconds >= 2 * tiling.PARALLEL_FROM
+    # Threads that share one product all fetch one of its factors, so that needs more work to pay.
+    least = tiling.PARALLEL_FROM * (2 if batch == 1 else 0.75)
+    step.parallel = threads > 1 and nanoseconds >= least
     if step.parallel and batch < 4 * threads:
         wanted = threads // math.gcd(threads, batch)
 

@@ -47,10 +47,15 @@ class Window:
         return math.prod(self.kernel)
 
     @property
+    def is_disjoint(self) -> bool:
+        """Whether no tap is padding, and no two cover the same element."""
+        axes = zip(self.source, self.target, self.kernel, self.stride, self.dilate, strict=True)
+        return not any(self.pad) and all(n >= m * k and k == s and d == 1 for n, m, k, s, d in axes)
+
+    @property
     def is_partition(self) -> bool:
         """Whether each element of the source lies under exactly one tap, with no padding."""
-        axes = zip(self.source, self.target, self.kernel, self.stride, self.dilate, strict=True)
-        return not any(self.pad) and all(n == m * k and k == s and d == 1 for n, m, k, s, d in axes)
+        return self.is_disjoint and math.prod(self.source) == math.prod(self.target) * self.count
 
     def taps(self) -> list[Shape]:
         """Every tap, in C order."""
