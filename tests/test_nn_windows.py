@@ -179,6 +179,19 @@ def test_winograd(shape, filters, pad, patch, monkeypatch):
         assert abs(actual - wanted).max() < 1e-5 * abs(wanted).max()
 
 
+def test_winograd_keeps_the_zeros_of_a_weight_gradient():
+    rng = np.random.default_rng(0)
+    x, seed = rng.standard_normal((2, 8, 48, 14, 14))
+    x, seed = np.maximum(x - 1.5, 0), seed * (rng.random(seed.shape) < 0.02)
+    w = rng.standard_normal((48, 48, 3, 3))
+    *_, found = differentiated(
+        lambda x, w, layout: npx.convolution(x, w, pad=1), [x, w], seed, "float32", False
+    )
+    *_, wanted = convolved(x, w, seed, 1, stride=1, dilate=1, pad=1)
+    assert (wanted == 0).any() and not found[wanted == 0].any()
+    assert abs(found - wanted).max() < 1e-5 * abs(wanted).max()
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_winograd_does_not_spread_what_is_not_finite(bad):
     rng = np.random.default_rng(0)

@@ -69,13 +69,13 @@ def _combination(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
 
 
 def generate_transform(
-    matrix: Matrix, listed: tuple[bool, bool], ragged: bool, name: str, target: Target
+    matrix: Matrix, listed: tuple[bool, bool], ragged: bool, floor: float, name: str, target: Target
 ) -> list[Function]:
     """Define `name(source, row, plane, result, row, plane, rows, cols)`: `matrix @ x @ matrix.T`.
 
     Each side is planes with those strides; or, if it is `listed`, a table of `windows`. A transform
     that shrinks its patches returns 1 if some result is not finite. Unless it is `ragged`, `cols`
-    is a whole number of vectors.
+    is a whole number of vectors. A result below `floor` times the sum of all |x| becomes zero.
     """
     f = Function(name, 8)
     *_, rows, cols = f.args
@@ -94,7 +94,7 @@ def generate_transform(
                 cursors[side] = here + f.args[3 * side + 2]
                 return here
 
-            emit, halfway = Emitter(f, lanes), []
+            emit, halfway, bulk = Emitter(f, lanes), [], scalar.const(0, FLOAT32)
             for i in range(size):
                 line = [scalar.operand(0, FLOAT32) for _ in range(size)]
                 for j, x in enumerate(line):
@@ -104,10 +104,14 @@ def generate_transform(
                 halfway.append([_combination(factors, line) for factors in matrix])
                 for value in halfway[-1]:
                     emit(value)
+                if floor:
+                    emit(bulk := functools.reduce(operator.add, map(scalar.abs, line), bulk))
+            least = bulk * floor
             for i, factors in enumerate(matrix):
                 line = [_combination(factors, column) for column in zip(*halfway, strict=True)]
                 for j, value in enumerate(line):
-                    f.store(emit(value), following(1, i * len(matrix) + j), 0, mask)
+                    kept = scalar.where(scalar.abs(value) < least, 0, value) if floor else value
+                    f.store(emit(kept), following(1, i * len(matrix) + j), 0, mask)
                 if len(matrix) < size:
                     total = emit(functools.reduce(operator.add, line))
                     check.set(emit.apply(operator.add, FLOAT32, check.get(), total))
@@ -118,10 +122,15 @@ def generate_transform(
 
 
 def transform(
-    matrix: Matrix, cols: int, *, from_table: bool = False, to_table: bool = False
+    matrix: Matrix,
+    cols: int,
+    *,
+    from_table: bool = False,
+    to_table: bool = False,
+    floor: float = 0.0,
 ) -> int:
     """The function that `generate_transform` defines, for parts of so many columns."""
-    variant = matrix, (from_table, to_table), cols % 16 > 0
+    variant = matrix, (from_table, to_table), cols % 16 > 0, floor
     return jit.address(f"winograd {variant}", functools.partial(generate_transform, *variant))
 
 

@@ -24,6 +24,9 @@ _PER_ELEMENT, _PER_WEIGHT = 8, 45
 #: Weights that are transformed once have only to be read.
 _PER_FIXED_WEIGHT = 20
 _PRODUCTS_PER_NANOSECOND = 100
+#: A weight's gradient this far below its planes is rounding error. It must come out as the zero
+#: that it probably is, because Adam would take a whole step on it.
+_NOISE = 2.0**-24
 
 
 def _grid(sizes: Shape, m: int) -> Shape:
@@ -180,7 +183,7 @@ def weight_gradient(
         total, part, block, *planes, cols * ITEM, depth * cols * ITEM,
         winograd.transform(matrices.image, depth, from_table=True),
         winograd.transform(matrices.output_back, cols, from_table=True),
-        winograd.transform(matrices.weight_back, cols),
+        winograd.transform(matrices.weight_back, cols, floor=_NOISE),
         *_walks(x, y, pad, m),
     ]  # fmt: skip
     address = jit.address("winograd weight", winograd.generate_weight_tile)
