@@ -14,10 +14,11 @@ import random_graphs
 import ndengine as mx
 from ndengine import ops
 from ndengine.codegen import jit, runtime, segments, target, windows
+from ndengine.compiler import chosen_rows
 from ndengine.compiler.program import Program
 from ndengine.ops.node import Graph, placeholder
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import SCALARS, Spec
 
 
 def places_that_compile():
@@ -60,6 +61,8 @@ def plan_everything():
         segments.product(dtype, width, True)
         segments.transposed_product(dtype, width == 1)
     segments._ranking()
+    row, number = Spec((9,), FLOAT32), SCALARS[float]
+    chosen_rows._build(ops.updates.sgd_update, (None,), [row, row, *[number] * 3], True)
     jit.address("runtime", runtime.generate)
 
 

@@ -2,10 +2,12 @@
 
 import itertools
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 import scipy.sparse
+from guard_pages import guarded_pool
 from helpers import assert_close, on_workers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +15,8 @@ from op_cases import all_cases
 
 import ndengine as mx
 from ndengine import nd
-from ndengine.compiler import program
+from ndengine.codegen.target import host
+from ndengine.compiler import chosen_rows, program
 from ndengine.imperative import invoke_into
 from ndengine.ops.registry import OpReq, StorageFallbackWarning
 
@@ -227,3 +230,27 @@ def test_a_fallback_warns_once_for_each_op_and_storage(monkeypatch):
     assert len(messages) == 2
     assert all("nd.exp" in text for text in messages)
     assert "(csr)" in messages[0] and "(row_sparse)" in messages[1]
+
+
+@pytest.mark.parametrize("name", ["sgd", "nag", "adam", "adagrad", "ftrl", "rmsprop"])
+@pytest.mark.parametrize(("count", "width"), [(300, 19), (2100, 64)])
+def test_lazy_updates_of_many_rows_match_the_reference_kernels(name, count, width):
+    def trained():
+        rng = np.random.default_rng(0)
+        weight = mx.nd.array(rng.standard_normal((3000, width)))
+        optimizer = mx.optimizer.create(name, wd=0.1, clip_gradient=1.5, lazy_update=True)
+        updater = mx.optimizer.get_updater(optimizer)
+        for _ in range(2):
+            rows = np.sort(rng.permutation(2999)[:count])
+            values = rng.standard_normal((count, width)).astype("float32")
+            updater(0, mx.nd.sparse.row_sparse_array((values, rows), shape=weight.shape), weight)
+        return weight.asnumpy()
+
+    with mx.settings.override(kernels="reference"):
+        expected = trained()
+    with (
+        guarded_pool(at_end=True),
+        mock.patch.object(chosen_rows, "_build", wraps=chosen_rows._build) as build,
+    ):
+        assert_close(trained(), expected)
+    assert build.called == host().usable

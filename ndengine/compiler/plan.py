@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ndengine import settings
+from ndengine.compiler import chosen_rows
 from ndengine.compiler.program import Program
 from ndengine.engine import ExecType, thread_budget
 from ndengine.errors import ArgumentError, MXNetError, blame
@@ -206,4 +207,4 @@ def _run_on_buffers(op: Op, attrs: Attrs, buffers: Sequence[Any]) -> Sequence[An
     return program.run(*buffers)
 
 
-Compiled.run = _run_on_buffers
+Compiled.run, Compiled.run_on_rows = _run_on_buffers, chosen_rows.update

@@ -21,6 +21,8 @@ class Compiled:
     """The compiler, which lies above the ops, leaves here its way to run an op on raw buffers."""
 
     run: ClassVar[Callable[[Op, Attrs, Sequence[Any]], Sequence[Any]]]
+    #: Tries to run an update in place on the listed rows, and says whether it could.
+    run_on_rows: ClassVar[Callable[[Op, Attrs, Sequence[Any], Any], bool]]
 
 
 def _rows_in(xp: Any, array: Any, rows: Any) -> tuple[Any, Any]:
@@ -70,10 +72,16 @@ def _lazily(rule: Op, attrs: Attrs) -> Op:
         count = len(grad.indices)
         if not count:
             return
+        homes = [_rows_in(xp, x, grad.indices) for x in out]
+        if xp is np and all(places is grad.indices for _, places in homes):
+            operands = [inputs[0], grad.data, *inputs[2:]]
+            for k, (matrix, _) in zip(changed, homes, strict=True):
+                operands[k] = matrix
+            if Compiled.run_on_rows(rule, attrs, operands, grad.indices):
+                return
         # Repeating the last row rounds the count up to one of a few sizes, each planned once.
         step = 1 << max(0, count.bit_length() - 3)
         size = -(-count // step) * step
-        homes = [_rows_in(xp, x, grad.indices) for x in out]
         operands = [*inputs[:1], _padded(xp, grad.data, None, size), *inputs[2:]]
         for k, (matrix, places) in zip(changed, homes, strict=True):
             operands[k] = _padded(xp, matrix, places, size)
