@@ -49,7 +49,10 @@ class Shape:
         """The largest tile that fits the registers and is no wider than needed."""
         target = target or host()
         lanes = target.vector_bytes // dtype.itemsize
-        vectors = min(target.registers // 8, -(-cols // lanes))
+        needed = -(-cols // lanes)
+        vectors = min(target.registers // 8, needed)
+        if vectors == 4 and needed in (5, 6, 9):  # even panels beat wide ones and a thin one
+            vectors = 3
         fitting = (target.registers - vectors - 1) // vectors
         return Shape(dtype, lanes, vectors, 8 if fitting >= 8 else 6)
 

@@ -59,6 +59,10 @@ def _are_independent(operands: Sequence[NDArray], positions: Sequence[int]) -> b
 
     If one was, part of the gradient lies on the tape, where a graph cannot see it.
     """
+    infos = [x._ag for x in operands if x._alias is None and x._data is not None]
+    leaves = {info for info in infos if info is not None and info.rule is None}
+    if len(leaves) + infos.count(None) == len(operands):  # the usual case, which needs no search
+        return None not in map(infos.__getitem__, positions)
     infos = [*map(history_of, operands)]
     for k in positions:
         others = [x for n, x in enumerate(infos) if x is not None and n != k]
