@@ -25,6 +25,17 @@ def arrays(values):
     return [np.array(x, x.dtype) for x in values]
 
 
+@pytest.mark.parametrize(
+    ("rows", "terms", "cols"), [(64, 512, 784), (30, 300, 400), (50, 700, 203)]
+)
+@pytest.mark.parametrize("order", "CF")
+def test_wide_products_whose_tiles_end_within_a_panel(rows, terms, cols, order):
+    rng = np.random.default_rng(0)
+    a, b = rng.uniform(-1, 1, (rows, terms)), rng.uniform(-1, 1, (terms, cols))
+    right = mx.np.array(b, "float32") if order == "C" else mx.np.array(b.T, "float32").T
+    assert_close(mx.np.array(a, "float32") @ right, a @ b, 1e-4)
+
+
 @st.composite
 def summations(draw):
     """Subscripts and shapes, with repeated labels, ellipses, broadcasting and empty axes."""

@@ -214,9 +214,9 @@ def generate_block(name: str, target: Target) -> list[Function]:
     a, b, c, a_scratch, b_scratch = (pointers[k] for k in range(5))
     (
         terms, depth_step, item, height, panel, a_row, a_depth, b_depth, b_col, c_row,
-        pack_a, a_width, pack_b, b_stride, packed_b_depth,
-    ) = (parameters[k] for k in range(15))  # fmt: skip
-    inner_functions = parameters + 15 * ir.WORD
+        pack_a, a_width, pack_b, b_stride, packed_b_depth, usual_rest,
+    ) = (parameters[k] for k in range(16))  # fmt: skip
+    inner_functions = parameters + 16 * ir.WORD
     a_packed, b_packed = pack_a.differs(0), pack_b.differs(0)
     fetcher, by_terms = Fetcher.new(f), b_stride.equals(b_depth)
 
@@ -257,10 +257,10 @@ def generate_block(name: str, target: Target) -> list[Function]:
                     fetch_a(k, top + A_ROWS)
                 with f.when((j + panel >= cols) & (top + A_ROWS >= rows) & (k + depth < terms)):
                     fetch_b(k + depth, f.value(0))
+                narrow = f.select(width.equals(usual_rest), f.value(1), 2)
+                by_width = f.select(width < panel, narrow, 0)
                 with f.loop(0, count, height) as i:
-                    edges = 2 * (f.min(count - i, height) - 1) + f.convert(
-                        "zext", width < panel, "i64"
-                    )
+                    edges = 3 * (f.min(count - i, height) - 1) + by_width
                     f.call(
                         "i64", inner_functions[edges],
                         a_start + i * a_row, a_row, f.select(a_packed, a_width, a_depth),
@@ -315,8 +315,9 @@ def block_parameters(
     pack_a: Packing,
     pack_b: Packing,
     tile_rows: int,
+    tile_cols: int = 0,
 ) -> list[int]:
-    """The tile function's parameters, for tiles whose widths are multiples of a panel.
+    """The tile function's parameters. Without `tile_cols`, a tile has all the columns.
 
     `sizes` are the rows, columns and terms of the whole product. `strides`, in bytes, are A's by
     row and by term, B's by term and by column, and C's by row. A is packed only if its columns are
@@ -327,11 +328,13 @@ def block_parameters(
     tiles = min(rows, tile_rows), rows % tile_rows
     used = {height for n in tiles for height in (min(n, shape.rows), n % shape.rows)}
     heights = [height if height in used else 0 for height in range(1, shape.rows + 1)]
-    widths = (shape.panel if cols >= shape.panel else 0, cols % shape.panel)
+    tile_cols = min(cols, tile_cols or cols)
+    rests = tile_cols % shape.panel, cols % tile_cols % shape.panel
+    widths = shape.panel * (tile_cols >= shape.panel), *rests
     return [
         terms, _depth_step(shape, terms), item, shape.rows, shape.panel, *strides,
         pack_address(shape, pack_a), A_ROWS * item,
         pack_address(shape, pack_b), strides[3 if pack_b is Packing.TRANSPOSE else 2],
         shape.panel * item,
-        *(inner_address(shape, height, width) for height in heights for width in widths),
+        rests[0], *(inner_address(shape, height, width) for height in heights for width in widths),
     ]  # fmt: skip

@@ -59,7 +59,10 @@ def _even_parts(size: int, parts: int, multiple: int) -> int:
     return -(-size // (parts * multiple)) * multiple
 
 
-def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
+def _choose_tiles(step: Step, shape: gemm.Shape, terms: int, prepacked: bool) -> None:
+    # Cutting between any two vectors evens out the threads' shares, but packed panels are whole.
+    wide = step.cols > 2 * max(shape.panel, step.rows)
+    cut = shape.lanes if wide and not prepacked else shape.panel
     item, batch = shape.dtype.itemsize, math.prod(step.outer)
     widest = max(shape.panel, _block_bytes() // (min(terms, gemm.DEPTH) * item))
     col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
@@ -73,7 +76,7 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
 
         def slowest_thread(parts: tuple[int, int]) -> float:
             rows = min(step.rows, _even_parts(step.rows, parts[0], shape.rows))
-            cols = min(step.cols, _even_parts(step.cols, parts[1], shape.panel))
+            cols = min(step.cols, _even_parts(step.cols, parts[1], cut))
             bands, columns = batch * -(-step.rows // rows), -(-step.cols // cols)
             # Each tile fetches its own part of B and of A, which costs about this many rows' work.
             if bands % threads == 0:
@@ -85,7 +88,7 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int) -> None:
         ]
         row_parts, col_parts = min(options, key=slowest_thread)
     step.tile_rows = _even_parts(step.rows, row_parts, shape.rows)
-    step.tile_cols = _even_parts(step.cols, col_parts, shape.panel)
+    step.tile_cols = _even_parts(step.cols, col_parts, cut if step.parallel else shape.panel)
 
 
 def _cut_into_bands(step: Step, shape: gemm.Shape, terms: int) -> bool:
@@ -95,6 +98,7 @@ def _cut_into_bands(step: Step, shape: gemm.Shape, terms: int) -> bool:
         return False
     if terms * step.cols * item <= _block_bytes():
         step.tile_cols = step.cols
+    step.tile_cols = _even_parts(step.tile_cols, 1, shape.panel)
     step.tile_rows = max(1, cache // 8 // (step.tile_cols * item * shape.rows)) * shape.rows
     return True
 
@@ -139,7 +143,7 @@ def matmul(
         return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
     shape, original = gemm.Shape.choose(a.dtype, cols), b
     step = Step(batch, rows, cols, rows, cols, False)
-    _choose_tiles(step, shape, terms)
+    _choose_tiles(step, shape, terms, b in shared)
     if epilogue and not batch and _cut_into_bands(step, shape, terms):
         shared = shared if b in shared else {b: None}
     before = []
@@ -179,7 +183,12 @@ def matmul(
         )
     )
     step.calls.append(
-        Call(gemm.block_address(), pointers, parameters(step.tile_rows), parameters_for=parameters)
+        Call(
+            gemm.block_address(),
+            pointers,
+            parameters(step.tile_rows, step.tile_cols),
+            parameters_for=parameters,
+        )
     )
     # Each thread would read all of B, which is fine if it stays near the core and needs no packing.
     step.by_rows = (
