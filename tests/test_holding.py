@@ -6,13 +6,14 @@ import threading
 import numpy as np
 import pytest
 from helpers import assert_close, holding_everything, leaf
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ndengine as mx
 from ndengine import autograd, holding
 from ndengine.codegen import jit
 from ndengine.compiler.plan import HELD_FROM
+from ndengine.errors import AutogradError
 from ndengine.storage import pool
 
 SHAPE = (9, 8)
@@ -70,12 +71,13 @@ def run(program, recording):
 
 
 @settings(max_examples=60)
+@example([("new", 0, 0, 1), ("write a row", 0, 1, 0)], True)
 @given(programs, st.booleans())
 def test_random_programs_give_the_same_results(program, recording):
     with mx.settings.override(kernels="reference"):
         try:
             expected = run(program, recording)
-        except mx.errors.AutogradError:  # it overwrites something that the tape saved
+        except AutogradError:  # it overwrites something that the tape saved
             return
     with holding_everything():
         for got, want in zip(run(program, recording), expected, strict=True):

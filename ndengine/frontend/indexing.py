@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion
+from ndengine import conversion, holding
 from ndengine.errors import IndexingError, blame
 from ndengine.history import is_watched
 from ndengine.imperative import in_place_operator, invoke, invoke_into
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray, ready, share, wrap
+from ndengine.ndarray import NDArray, ready, share, storage_of, wrap
 from ndengine.ops import choosing, elementwise, indexing, shape
 from ndengine.ops.indexing import ARRAY, Key, thaw
 from ndengine.ops.registry import remember
@@ -204,6 +204,8 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
         invoke_into(choosing.fill_where, (x, key, value), (), x)
         return
     key, arrays, x = parse(x, key)
+    if holding.waiting and modes.intercept is None:
+        holding.flush([storage_of(x)])  # a held op may be about to save x
     if arrays:
         invoke_into(indexing.gather_update, (x, value, *arrays), (key,), x)
     elif x._var.saved and not x._var.shared and is_watched((x, value)):
