@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 import ndengine as mx
 from ndengine import np
+from ndengine.codegen import tiling
+from ndengine.graph.cached_op import CachedOp
 from ndengine.ops import contractions
 from ndengine.ops.node import ordered, placeholder
 from ndengine.storage.spec import Spec
@@ -174,3 +176,25 @@ def test_zero_times_nan_is_nan_in_a_small_product(shape):
     for left, right in ((0, float("nan")), (float("nan"), 0)):
         product = mx.np.full((rows, terms), float(left)) @ mx.np.full((terms, cols), float(right))
         assert mx.np.isnan(product).all()
+
+
+def test_an_epilogue_with_several_operands_for_each_column():
+    rng = np.random.default_rng(0)
+    values = [rng.uniform(-1, 1, shape) for shape in ((70, 20), (20, 48), 48, 48, (70, 1))]
+
+    def layer(x, w, scale, shift, each):
+        return (x @ w) * scale + shift - each
+
+    arrays = [mx.np.array(x, "float32") for x in values]
+    assert_close(CachedOp(layer)(*arrays), layer(*values))
+
+
+def test_results_that_are_written_past_the_caches():
+    values = np.arange(3 * 1001, dtype="float32").reshape(3, 1001)
+    with (
+        mock.patch.multiple(tiling, STREAMED_FROM=1, cache_bytes=lambda level: 1),
+        mx.settings.override(kernels="generated"),
+    ):
+        x = mx.np.array(values)
+        assert_close(x + x, 2 * values)
+        assert_close(x - x[0], values - values[0])

@@ -34,6 +34,7 @@ class Access(enum.Enum):
     UNIT = "to the next element"
     STREAMED = "to the next element, and it is only written, and too large to stay in cache"
     PERIODIC = "to the next element, and each row is the same; see `Loop.is_flat`"
+    PER_COLUMN = "to the next element, and each row is the same; see `_Writer.by_columns`"
     STRIDED = "by a stride"
     PER_ROW = "not at all"
     FIXED = "not at all, nor between rows"
@@ -100,6 +101,8 @@ class Loop:
         writer = _Writer(self, Function(name, 4), lanes_for(target))
         if self.is_flat:
             writer.flat()
+        elif Access.PER_COLUMN in self.accesses:
+            writer.by_columns()
         else:
             (writer.down_columns if self.axis == 0 else writer.along_rows)()
         if Access.STREAMED in self.accesses:
@@ -158,7 +161,7 @@ class _Writer:
         type_ = ir.vector(self.lanes, memory_type(dtype))
         if access in (Access.COUNTER, Access.ROW_COUNTER):
             return self.lane_addresses(k, start, col)
-        if access in (Access.UNIT, Access.PERIODIC, Access.STREAMED):
+        if access in (Access.UNIT, Access.PERIODIC, Access.STREAMED, Access.PER_COLUMN):
             value = f.load(type_, start, col * dtype.itemsize, mask)
         elif access is Access.STRIDED and mask is None:  # several times quicker than a gather
             value, stride = Reg(f, type_, "poison"), self.col_strides[k]
@@ -318,6 +321,24 @@ class _Writer:
                 self.store(k, expr.dtype, value, self.starts[k], col, mask)
             moved = phase.get() + advance
             phase.set(f.select(moved < period, moved, moved - period))
+
+        self.sweep(body)
+
+    def by_columns(self) -> None:
+        """Take a vector of columns through all the rows, with its own operands in registers."""
+        f, loop = self.f, self.loop
+        operands = (e for e in self.exprs if e.kind == "operand")
+        held = [e for e in operands if loop.accesses[e.detail] is Access.PER_COLUMN]
+
+        def body(col: Reg, mask: Reg | None) -> None:
+            column = self.emitter(self.starts, col, mask, self.invariant.known)
+            for expr in held:
+                column(expr)
+            with f.loop(0, self.rows) as row:
+                here = self.row_starts(row)
+                values = list(map(self.emitter(here, col, mask, column.known), loop.roots))
+                for (k, expr), value in zip(loop.stores, values, strict=True):
+                    self.store(k, expr.dtype, value, here[k], col, mask)
 
         self.sweep(body)
 

@@ -133,9 +133,13 @@ class Body:
                 access = Access.PER_ROW if row or k in written else Access.FIXED
             accesses.append(access)
             parameters += [row * operand.unit, col * operand.unit]
-        if axis is None and _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
-            rows = zip(accesses, strides, strict=True)
-            accesses = [Access.PERIODIC if a is Access.UNIT and not s[-2] else a for a, s in rows]
+        same = [a is Access.UNIT and not s[-2] for a, s in zip(accesses, strides, strict=True)]
+        # An epilogue's small tile is in cache, so it may be walked in any order.
+        hot = step.calls and step.rows >= 16 and step.tile_cols * step.tile_rows <= 1 << 14
+        if axis is None and hot and sum(same) >= 2 and step.tile_cols % 16 == 0:
+            accesses = [Access.PER_COLUMN if s else a for a, s in zip(accesses, same, strict=True)]
+        elif axis is None and _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
+            accesses = [Access.PERIODIC if s else a for a, s in zip(accesses, same, strict=True)]
         elif axis is None and self._streams(step):
             accesses = [
                 Access.STREAMED if k in written and access is Access.UNIT else access
