@@ -1,5 +1,7 @@
 """`einsum` and its relatives, against NumPy."""
 
+from unittest import mock
+
 import numpy as onp
 import pytest
 from helpers import assert_close, check_gradient
