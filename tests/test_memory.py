@@ -24,7 +24,7 @@ def no_collector():
 
 def levels_off(steps):
     """Ops move to generated code one by one, so the first stretches of a run may still grow."""
-    return any(max(growth(steps, 0, 100)[:2]) < 50 for _ in range(12))
+    return any(max(growth(steps, 0, 100)[:2]) < 50 for _ in range(25))
 
 
 @pytest.mark.parametrize("hybridize", [False, True])

@@ -67,15 +67,36 @@ def test_a_change_to_the_weights_is_seen(how):
         numpy.testing.assert_allclose(after, twin(x).asnumpy(), atol=1e-3 * abs(after).max())
 
 
-def test_prepared_weights_are_kept_for_a_few_shapes():
+def test_shapes_share_prepared_weights():
     net = nn.Dense(300, in_units=200)
     net.initialize()
     net.hybridize()
 
     def kept(batch):
         net(np.ones((batch, 200))).wait_to_read()
-        return [memo._data[()] for _, memo in net._cached_op._memos._kept.values()]
+        ((_, memo, _),) = net._cached_op._memos._kept.values()
+        return list(memo._data[()].values())
 
     (packed,) = kept(8)
-    assert packed.nbytes >= net.weight.data().nbytes and kept(8)[0] is packed
-    assert [len(kept(batch)) for batch in range(9, 15)] == [2, 3, 4, 4, 4, 4]
+    assert packed.nbytes >= net.weight.data().nbytes
+    assert all(kept(batch)[0] is packed for batch in range(8, 15)) and len(kept(15)) == 1
+
+
+def test_shapes_that_prepare_different_weights_alike_do_not_share_them():
+    class Either(nn.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Dense(70, in_units=60), nn.Dense(70, in_units=60)
+
+        def forward(self, x):
+            first, second = (self.a, self.b) if len(x) % 2 else (self.b, self.a)
+            return first(x) + second.weight.data().sum() * x[:, :1]
+
+    net = Either()
+    net.initialize()
+    inputs = [np.random.normal(size=(batch, 60)) for batch in (8, 9, 10, 11)]
+    expected = [net(x).asnumpy() for x in inputs]
+    net.hybridize()
+    for _ in range(20):
+        for x, wanted in zip(inputs, expected, strict=True):
+            numpy.testing.assert_allclose(net(x).asnumpy(), wanted, atol=1e-4)

@@ -66,7 +66,8 @@ def summing(
     """
     positions, channels = math.prod(out.shape[:-1]), out.shape[-1]
     step = Step([1], positions, channels, min(positions, windows.BLOCK), channels, False)
-    tiling.share(step, math.prod(out.shape) * (len(shifts) + 2) * NANOSECONDS_PER_TAP, cols_by=0)
+    visited = positions * (channels + 24) * (len(shifts) + 2)  # each tap also has its address
+    tiling.share(step, visited * NANOSECONDS_PER_TAP, cols_by=0)
     pointers = [moving(x, 0, 0, 0) for x in (source, out, weights or out)]
     pointers += [
         scratch(windows.BLOCK * windows.row_bytes(len(shifts)), step),

@@ -123,7 +123,8 @@ def do_once(steps: list[Step], once: bool = True) -> list[Step]:
     return steps
 
 
-def _encode(step: Step, locate: Callable[[Any], tuple[int, int]]) -> list[int]:
+def encode(step: Step, locate: Callable[[Any], tuple[int, int]]) -> list[int]:
+    """A step as the words that the runtime reads."""
     grid = step.grid
     tiles = math.prod(grid)
     shared = step.parallel and tiles > 1 and thread_budget() > 1
@@ -143,7 +144,7 @@ def _encode(step: Step, locate: Callable[[Any], tuple[int, int]]) -> list[int]:
 
 
 def _run_tiles(name: str) -> Function:
-    """Read what `_encode` wrote."""
+    """Read what `encode` wrote."""
     f = Function(f"{name}_tiles", 5)
     step, slots, first, stop, thread = f.args
     axes, grid = step[3], step + 9 * ir.WORD
@@ -250,7 +251,7 @@ def bind(
     lets other Python threads run meanwhile.
     """
     make = _function_maker()
-    encoded = [_encode(step, locate) for step in steps]
+    encoded = [encode(step, locate) for step in steps]
     the_team = _team() if any(words[2] for words in encoded) else 0
     table = [len(steps), the_team, stack_bytes, long_running, id(float), id(None)]
     for words in encoded:

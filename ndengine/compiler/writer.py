@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Iterable
@@ -32,6 +33,8 @@ from ndengine.storage.spec import Shape, Spec
 
 #: A temporary this large is a block of the pool, where programs with the same arrays can share it.
 _APART_FROM = 2 << 20
+#: What is made of weights can be a few times their size, so a memo keeps only a few versions.
+_MOST_RECIPES = 4
 
 # Kernels overflow and divide by zero without a warning. Entering a copy of a context in which
 # NumPy was told so costs a tenth of `np.errstate`.
@@ -56,6 +59,12 @@ def _adopt(xp: Any, result: Any, spec: Spec, shape: Shape, destination: Any, *ot
         if x is array or (type(x) is type(array) and xp.may_share_memory(array, x)):
             return array.reshape(shape).copy()
     return array if shape == spec.shape else array.reshape(shape)
+
+
+def _keep(memo: dict[bytes, Any], recipe: bytes, kept: Any) -> None:
+    for oldest in list(memo)[: 1 - _MOST_RECIPES]:
+        memo.pop(oldest, None)
+    memo[recipe] = kept
 
 
 class Writer:
@@ -110,7 +119,7 @@ class Writer:
         return [memory for step in action.steps for memory in step.memories]
 
     def _write_preparation(self, memo: str) -> None:
-        """Take out the steps marked `once`. They run only if the last input is an empty memo."""
+        """Take out the steps marked `once`. They run only if the memo lacks their results."""
         actions = self.lowering.actions
         once = [
             Action([step], nanoseconds=math.inf) for a in actions for step in a.steps if step.once
@@ -126,11 +135,33 @@ class Writer:
             return
         places, total = arenas.pack([kept], {memory: memory.nbytes for memory in kept})
         self._kept = {memory: offset for memory, (_, offset) in places.items()}
-        self.code.add(f"if (kept := {memo}[()]) is None:")
+        recipe = self.code.refer(self._recipe([action.steps[0] for action in once], [*touched]))
+        self.code.add(f"if (kept := {memo}[()].get({recipe})) is None:")
         with self.code.indented():
             self.code.add(f"kept = {self._allocation(Spec((total,), UINT8))}")
             self._write_native(once, touched, set(touched))
-            self.code.add(f"{memo}[()] = kept")
+            self.code.add(f"{self.code.refer(_keep)}({memo}[()], {recipe}, kept)")
+
+    def _recipe(self, steps: list[runtime.Step], memories: list[Memory]) -> bytes:
+        """What is the same for programs whose preparations give the same bytes."""
+        weights = [
+            x for x in self.lowering.inputs if self.lowering.memory[x] in self.lowering.fixed
+        ]
+        described: list[Any] = []
+        for memory in memories:
+            node = self._owner.get(memory)
+            given = [k for k, x in enumerate(weights) if x is node]
+            value = (
+                (node.attrs[0].value, node.dtype)
+                if node is not None and node.op is literal
+                else None
+            )
+            described.append(
+                (given, value, memory is COUNTER, memory.nbytes, self._kept.get(memory))
+            )
+        numbers = {memory: (k, 0) for k, memory in enumerate(memories)}
+        described += [runtime.encode(step, numbers.__getitem__) for step in steps]
+        return hashlib.sha256(repr(described).encode()).digest()
 
     def _write_actions(self) -> None:
         blocks: list[list[Action]] = []

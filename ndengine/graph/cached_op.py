@@ -106,8 +106,8 @@ class CachedOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs) if kwargs else self.repeat(self, args)
 
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The general path of a call."""
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any], tried: Any = None) -> Any:
+        """The general path of a call. The repeat for the signature `tried` has declined it."""
         state = thread.modes
         if state.intercept is not None:  # this call is part of a larger graph
             return self.function(*args, **kwargs)
@@ -126,6 +126,9 @@ class CachedOp:
             except NotTraceable:
                 return self.function(*args, **kwargs)
         key = tuple(signature)
+        if callable(found := self._repeats.get(key, 0)) and key != tried:
+            self.repeat = found
+            return found(self, args)
         if self._frozen and not all(map(holds, self._frozen)):
             self._generation = -1
         entry = self._traces.get(key) if self._generation == _generation else None
@@ -139,13 +142,14 @@ class CachedOp:
             return self.function(*args, **kwargs)
         extras = [functools.partial(draw_key, device) for device in traced.key_devices]
         if op.fixed:
-            extras.append(functools.partial(self._memos.get, op, traced.fixed))
+            extras.append(
+                functools.partial(self._memos.get, (*map(id, traced.fixed),), traced.fixed)
+            )
         if extras:
             operands += tuple(make() for make in extras)
         if arrays is args and not (traced.changed or traced.differentiated):
-            found = self._repeats.get(key, 0)
-            if type(found) is not int:
-                self.repeat = found
+            if type(found := self._repeats.get(key, 0)) is not int:
+                pass  # it declined, because a frozen value is equal but not the same object
             elif found < _CALLS_BEFORE_REPEAT or settings.current.check != "off":
                 self._repeats[key] = found + 1
             else:
@@ -153,7 +157,7 @@ class CachedOp:
                 usual = cls is type(args[0]) and args[0].stype == "default"
                 finish = None if usual else functools.partial(_shaped, traced.layout)
                 self._repeats[key] = repeats.build(
-                    op, operands, len(args), extras, readings, finish
+                    key, op, operands, len(args), extras, readings, finish
                 )
         result = invoke(op, operands)
         return result if type(result) is cls else _shaped(traced.layout, result)

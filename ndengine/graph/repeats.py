@@ -26,6 +26,7 @@ def in_general(cached: Any, args: Sequence[Any]) -> Any:
 
 
 def build(
+    signature: Any,
     op: Op,
     operands: Sequence[NDArray],
     count: int,
@@ -56,7 +57,7 @@ def build(
         "modes = thread.modes",
         f"try: {listed(names)} = args; usual = {' and '.join(checks)}",
         "except (LookupError, ValueError): usual = False",
-        "if not usual: return cached.call(args, {})",
+        f"if not usual: return cached.call(args, {{}}, {code.refer(signature)})",
         f"operands, shortcut = {given}, op.shortcuts.get({hint})",
         f"return {code.refer(finish)}({call})" if finish else f"return {call}",
     )

@@ -165,7 +165,7 @@ class Op:
         any_strides: `native` needs no particular strides, even those in its inputs' specs.
         reuses: Inputs that `native` can prepare once, in `shared`, when several calls use them.
         fixed: Inputs that stay the same for as long as the last input, a memo, is the same one. A
-            memo is a 0-d array of None, in which a plan keeps what it has made of those inputs.
+            memo is a 0-d array of a dict, in which plans keep what they have made of those inputs.
         simplify: Gives a cheaper node with the same value, or None.
         cost: Estimates nanoseconds on one core. By default, it follows the bytes moved.
         exact: The generated code gives the same bits as the reference kernel.
