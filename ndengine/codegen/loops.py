@@ -33,7 +33,7 @@ class Access(enum.Enum):
 
     UNIT = "to the next element"
     STREAMED = "to the next element, and it is only written, and too large to stay in cache"
-    PERIODIC = "to the next element, and each row is the same; see `Loop.is_flat`"
+    PERIODIC = "to the next element, and each row is the same; see `Loop.flat`"
     PER_COLUMN = "to the next element, and each row is the same; see `_Writer.by_columns`"
     STRIDED = "by a stride"
     PER_ROW = "not at all"
@@ -66,12 +66,17 @@ def span_for(cols: int, target: Target) -> Span:
 
 @dataclass
 class Loop:
-    """A tile function's description. `stores` pairs an operand's number with its new value."""
+    """A tile function's description. `stores` pairs an operand's number with its new value.
+
+    If `flat`, the rows lie end to end and are walked as one. Short rows would leave lanes idle, and
+    a masked store stalls the next row's load.
+    """
 
     accesses: list[Access]
     stores: list[tuple[int, Expr]]
     axis: int | None = None
     span: Span = Span.ANY
+    flat: bool = False
 
     def address(self) -> int:
         """Compile it, or find it already compiled."""
@@ -80,6 +85,7 @@ class Loop:
             [k for k, _ in self.stores],
             self.axis,
             self.span.name,
+            self.flat,
         )
         return jit.address(f"loop {head}\n{scalar.describe(self.roots)}", self.generate)
 
@@ -88,18 +94,10 @@ class Loop:
         """The stored expressions."""
         return [expr for _, expr in self.stores]
 
-    @property
-    def is_flat(self) -> bool:
-        """Whether the rows, which lie end to end, are walked as one.
-
-        Short rows would leave lanes idle, and a masked store stalls the next row's load.
-        """
-        return Access.PERIODIC in self.accesses
-
     def generate(self, name: str, target: Target) -> list[Function]:
         """Write the function."""
         writer = _Writer(self, Function(name, 4), lanes_for(target))
-        if self.is_flat:
+        if self.flat:
             writer.flat()
         elif Access.PER_COLUMN in self.accesses:
             writer.by_columns()

@@ -136,17 +136,20 @@ class Body:
         same = [a is Access.UNIT and not s[-2] for a, s in zip(accesses, strides, strict=True)]
         # An epilogue's small tile is in cache, so it may be walked in any order.
         hot = step.calls and step.rows >= 16 and step.tile_cols * step.tile_rows <= 1 << 14
-        if axis is None and hot and sum(same) >= 2 and step.tile_cols % 16 == 0:
+        whole_vectors = min(step.cols, step.tile_cols) % loops.lanes_for(host()) == 0
+        flat = False
+        if axis is None and hot and sum(same) >= 2 and whole_vectors:
             accesses = [Access.PER_COLUMN if s else a for a, s in zip(accesses, same, strict=True)]
         elif axis is None and _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
             accesses = [Access.PERIODIC if s else a for a, s in zip(accesses, same, strict=True)]
+            flat = True
         elif axis is None and self._streams(step):
             accesses = [
                 Access.STREAMED if k in written and access is Access.UNIT else access
                 for k, access in enumerate(accesses)
             ]
         span = Span.ANY if axis != 1 else loops.span_for(step.tile_cols, host())
-        function = Loop(accesses, self.stores, axis, span).address()
+        function = Loop(accesses, self.stores, axis, span, flat).address()
         pointers = [x.pointer(strides[k], step, k in written) for k, x in enumerate(self.operands)]
         return Call(function, pointers, parameters)
 
