@@ -40,7 +40,7 @@ programs = st.lists(st.tuples(st.sampled_from(ACTIONS), number, number, number),
 def run(program, recording):
     """The values that a program leaves, and the gradients of its inputs and of one intermediate."""
     mx.random.seed(0)
-    inputs = [leaf(mx.np.random.normal(size=SHAPE), "float64") for _ in range(2)]
+    inputs = [leaf(mx.np.random.normal(size=SHAPE, dtype=float), "float64") for _ in range(2)]
     with autograd.record() if recording else autograd.pause(train_mode=True):
         arrays = [x * 1.5 for x in inputs]
         for action, i, j, k in program:

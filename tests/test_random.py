@@ -63,6 +63,33 @@ def test_continuous_distribution(name, parameters, law):
     assert stats.kstest(sample.asnumpy(), law.cdf).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_normal_noise_has_right_tails_and_no_pattern(dtype):
+    with mx.settings.override(kernels="auto"):
+        first, second = (np.random.normal(size=2_000_000, dtype=dtype).asnumpy() for _ in range(2))
+    edges = [-onp.inf, *onp.arange(-4, 4.1, 0.25), onp.inf]
+    expected = onp.diff(stats.norm.cdf(edges)) * first.size
+    assert stats.chisquare(onp.histogram(first, edges)[0], expected).pvalue > 1e-3
+    for a, b in ((first[1:], first[:-1]), (first, second), (first**2, second**2)):
+        assert abs(onp.corrcoef(a, b)[0, 1]) < 3e-3
+    mx.random.seed(7)
+    assert_close(np.random.normal(size=1000, dtype=dtype), first[:1000])
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: np.random.normal(0, np.array([1, -1])),
+        lambda: mx.nd.random.normal(0, -1, 3),
+        lambda: mx.sym.random.normal(0, -1, 3).eval()[0],
+    ],
+)
+def test_a_negative_scale_is_refused(draw, kernels):
+    with mx.settings.override(kernels=kernels), pytest.raises(ValueError, match="negative"):
+        draw().asnumpy()
+
+
 @pytest.mark.parametrize(("name", "parameters", "law"), DISCRETE)
 def test_discrete_distribution(name, parameters, law):
     sample = invoke(getattr(distributions, name), parameters, ((N,), None, None), np.ndarray)

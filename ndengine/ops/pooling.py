@@ -181,6 +181,7 @@ def _root(total: Node, p: int) -> Node:
 
 
 @composite(
+    hot=True,
     samples=[
         Sample(
             floats(2, 3, 4, 6),
@@ -205,7 +206,7 @@ def _root(total: Node, p: int) -> Node:
             expect=lambda x: np.linalg.norm(x, axis=1, keepdims=True),
         ),
         Sample(floats(2, 3, 4), kernel=5, raises=ValueError),
-    ]
+    ],
 )
 def pooling(
     x: Node,

@@ -18,9 +18,10 @@ from ndengine.ops.elementwise import where
 from ndengine.ops.families import Elementwise, broadcast_shapes, composite, normal_axes
 from ndengine.ops.indexing import check_fits
 from ndengine.ops.node import Node
-from ndengine.ops.registry import Op, OpContext
+from ndengine.ops.registry import Op, constant, literal
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.samples import uniform as between
+from ndengine.ops.transcendental import cos, log, sqrt
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
@@ -88,23 +89,35 @@ def uniform(
     return (low.astype(wide) + (high - low).astype(wide) * unit).astype(spec.dtype)
 
 
-def _standard_normal(
-    xp: Any, seed: Any, scale: Any, *, shape: Shape, dtype: DType, ctx: OpContext, out: Any
-) -> None:
+def _check_scale(xp: Any, key: Any, scale: Any) -> Any:
     if np.count_nonzero(scale < 0):
         raise ArgumentError(f"the scale cannot be negative, got {np.min(scale)}.")
-    ctx.rng.standard_normal(dtype=dtype, out=out)
+    return key
 
 
-standard_normal = Op(
-    "standard_normal",
-    doc="The noise under `random_normal`. It checks the scale, but does not apply it.",
-    kernel=_standard_normal,
-    infer=lambda shape, dtype: Spec(shape, dtype),
+checked_key = Op(
+    "key_for_scale",
+    doc="The same key; it fails if a scale is negative, which generated code could not do.",
+    kernel=_check_scale,
+    infer=lambda key: Spec((), key.dtype),
     grad={"scale": None},
-    cost=lambda shape: 5 * math.prod(shape),
-    samples=[Sample(1.0, shape=(3, 4), dtype=FLOAT32)],
+    hot=True,  # the noise that follows would take thirty calls of NumPy
+    samples=[Sample(integers(1, 9, dtype="uint64"), 2.0, expect=lambda key, _: key)],
 )
+
+
+@composite(samples=[Sample(1.0, shape=(3, 4), dtype=FLOAT32)])
+def standard_normal(seed: Node, scale: Node, *, shape: Shape, dtype: DType) -> Node:
+    """The noise under `random_normal`, by Box and Muller's method. It only checks the scale."""
+    key = seed if scale.op is literal and scale.attrs[0].value >= 0 else checked_key(seed, scale)
+
+    def unit(key: Node, bits: int) -> Node:
+        return (_whole_numbers(key, shape, bits).astype(dtype) + 0.5) * 2.0**-bits
+
+    # The radius has all the bits that convert quickly, since they decide how long the tails are.
+    radius = sqrt(-2 * log(unit(key, 31 if dtype == FLOAT32 else 63)))
+    angle = unit(random_bits(key, constant(1 << 63, UINT64), 64), dtypes.finfo(dtype).nmant)
+    return radius * cos(math.pi * angle)
 
 
 @composite("random_normal", samples=[Sample(floats(3), between(1, 2, 2, 1), dtype=FLOAT64)])
@@ -150,12 +163,13 @@ permutation = Op(
 
 
 @composite(
+    hot=True,
     samples=[
         Sample(floats(4, 9), p=0.3, train=True),
         Sample(floats(4, 9), axes=(1,), train=True),
         Sample(floats(4), train=False, expect=lambda x: x),
         Sample(floats(4), p=1.5, train=True, raises=ValueError),
-    ]
+    ],
 )
 def dropout(
     seed: Node, x: Node, *, p: float = 0.5, axes: Sequence[int] = (), train: bool | None = None
