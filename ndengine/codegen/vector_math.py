@@ -174,7 +174,8 @@ _DOUBLE = _Table(
 _TABLES = {FLOAT32: _SINGLE, FLOAT64: _DOUBLE}
 
 
-def _polynomial(x: Expr, coefficients: _Floats) -> Expr:
+def polynomial(x: Expr, coefficients: _Floats) -> Expr:
+    """Its value at `x`, given the coefficients from the lowest power up."""
     total = s.const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
@@ -222,7 +223,7 @@ def exp(x: Expr) -> Expr:
     n, biased = _nearest_multiple(x, math.log(4), t.bias)
     r = _subtract_multiple(x, n, tuple(2 * part for part in t.ln2))
     scale = _power_of_two(biased, x.dtype)
-    return fma(r, _polynomial(r, t.exp), 1) * scale * scale
+    return fma(r, polynomial(r, t.exp), 1) * scale * scale
 
 
 def _scaled_expm1(x: Expr, ln2: _Floats, exponent: int = 0) -> Expr:
@@ -231,7 +232,7 @@ def _scaled_expm1(x: Expr, ln2: _Floats, exponent: int = 0) -> Expr:
     n, biased = _nearest_multiple(x, math.log(2), t.bias + exponent)
     r = _subtract_multiple(x, n, ln2)
     scale = _power_of_two(biased, x.dtype)
-    return fma(fma(r * r, _polynomial(r, t.expm1), r), scale, scale - 2.0**exponent)
+    return fma(fma(r * r, polynomial(r, t.expm1), r), scale, scale - 2.0**exponent)
 
 
 def expm1(x: Expr) -> Expr:
@@ -255,7 +256,7 @@ def erf(x: Expr) -> Expr:
     """The error function, as -expm1(ln erfc(x)): one formula that suits both ends of the range."""
     t = _TABLES[x.dtype]
     a = _at_most(s.abs(x), t.erf_limit)
-    log_erfc = -fma(a, _polynomial(a, t.erf), a)
+    log_erfc = -fma(a, polynomial(a, t.erf), a)
     return s.copysign(_scaled_expm1(log_erfc, t.ln2[:1]), x)
 
 
@@ -291,7 +292,7 @@ def _log_of_parts(n: Expr, f: Expr) -> Expr:
     r = f / (f + 2)
     z = r * r
     # Since 2r = f - rf, the leading term can be f, which carries no error from the division.
-    return fma(n, t.ln2[0], fma(r, fma(z, _polynomial(z, t.log), -f), f))
+    return fma(n, t.ln2[0], fma(r, fma(z, polynomial(z, t.log), -f), f))
 
 
 def _with_log_limits(x: Expr, result: Expr) -> Expr:
@@ -325,7 +326,7 @@ def _reduced_angle(x: Expr, quarter_turns: int) -> tuple[Expr, Expr, Expr]:
     n, quadrant = _nearest_multiple(x, math.pi / 2, quarter_turns)
     r = _subtract_multiple(x, n, t.half_pi)
     z = r * r
-    return quadrant, fma(r * z, _polynomial(z, t.sin), r), fma(z, _polynomial(z, t.cos), 1)
+    return quadrant, fma(r * z, polynomial(z, t.sin), r), fma(z, polynomial(z, t.cos), 1)
 
 
 def _shifted_sin(x: Expr, quarter_turns: int) -> Expr:
@@ -364,7 +365,7 @@ def atan2(y: Expr, x: Expr) -> Expr:
     # The quotient is NaN at the origin, and where both are infinite.
     r = where(small == large, s.cast(small > 0, x.dtype), small / large)
     z = r * r
-    angle = fma(r * z, _polynomial(z, t.atan), r)
+    angle = fma(r * z, polynomial(z, t.atan), r)
     angle = where(steep, t.half_pi[0] - (angle - t.half_pi[1]), angle)
     mirrored = 2 * t.half_pi[0] - (angle - 2 * t.half_pi[1])
     return s.copysign(where(s.copysign(1, x) < 0, mirrored, angle), y)
@@ -423,7 +424,7 @@ def _long_log(x: Expr) -> tuple[Expr, Expr]:
     high, first_lost = _exact_sum(whole, linear)
     high, second_lost = _exact_sum(high, cubic)
     low = fma(n, t.ln2[1], whole_low) + (linear_low + cubic_low) + (first_lost + second_lost)
-    rest = fma(z, _polynomial(z, t.long_log), t.two_thirds[1])
+    rest = fma(z, polynomial(z, t.long_log), t.two_thirds[1])
     return _exact_sum(high, fma(cube, rest, low))
 
 
@@ -435,7 +436,7 @@ def _long_exp(high: Expr, low: Expr) -> Expr:
     n, biased = _nearest_multiple(high, math.log(2), 2 * t.bias)
     r, r_low = _exact_sum(fma(n, -t.ln2[0], high), fma(n, -t.ln2[1], low))
     head, lost = _exact_sum(s.const(1, dtype), r)
-    value = head + fma(r * r, _polynomial(r, t.expm1), fma(r_low, head, lost))
+    value = head + fma(r * r, polynomial(r, t.expm1), fma(r_low, head, lost))
     half = biased >> 1
     return value * _power_of_two(half, dtype) * _power_of_two(biased - half, dtype)
 

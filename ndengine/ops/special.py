@@ -7,12 +7,14 @@ import math
 from math import inf, nan, pi
 from typing import Any
 
+from ndengine.codegen import special_math
 from ndengine.ops.families import REAL_FLOATING, Elementwise
 from ndengine.ops.like_numpy import scipy_module
 from ndengine.ops.registry import Function
 from ndengine.ops.samples import Sample, uniform
 from ndengine.ops.transcendental import exp
 from ndengine.storage import dtypes
+from ndengine.storage.spec import Spec
 
 _EULER = 0.5772156649015329
 
@@ -34,12 +36,19 @@ def _polygamma(xp: Any, x: Any, *, order: int) -> Any:
     return scipy_module(xp, "special").polygamma(xp.asarray(order), wide)
 
 
+def _is_narrow(x: Spec) -> bool:
+    return x.dtype.itemsize <= 4
+
+
 def _special(name: str, doc: str, grad: Function, **declaration: Any) -> Elementwise:
     return Elementwise(
         name,
         doc=doc,
         dtypes=REAL_FLOATING,
         kernel=lambda xp, x: _scipy(name, x),
+        scalar=lambda s, x: getattr(special_math, name)(x),
+        scalar_if=_is_narrow,
+        hot=True,  # compiling is quicker than importing SciPy
         grad={"x": grad},
         cost=lambda x: 20 * x.size,
         **declaration,
@@ -83,6 +92,9 @@ polygamma: Elementwise = Elementwise(
     doc="A derivative of digamma.",
     dtypes=REAL_FLOATING,
     kernel=_polygamma,
+    scalar=lambda s, x, *, order: special_math.trigamma(x),
+    scalar_if=lambda x, order: order == 1 and _is_narrow(x),
+    hot=True,
     grad={"x": lambda g, x, order: g * polygamma(x, order + 1)},
     samples=[Sample(uniform(1, 1, 2), order=1, expect=lambda x: x * pi**2 / 6)],
 )
