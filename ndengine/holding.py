@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import dispatch, engine, modes, settings
+from ndengine import borrowing, dispatch, engine, modes, settings
 from ndengine.compiler.plan import Plan
 from ndengine.errors import MXNetError
 from ndengine.history import history_of
@@ -270,6 +270,8 @@ def _run(root: Held, array: NDArray | None) -> Any:
             op, operands = _compose(steps, [root, *(step for step, _ in stored)])
             flags.recording, flags.intercept = root.recorded, None
             result = invoke(op, operands)
+            if root.recorded and len(steps) > 1 and result._ag is not None:
+                borrowing.borrow(result._ag)
         else:
             result, stored = _run_alone(root), []
     except MXNetError as error:
@@ -304,5 +306,5 @@ def composed_with_operands(plan: Plan, operands: Sequence[Any]) -> tuple[Op, lis
         return _compose(_plan_run(root, may_store=False)[0], [root])
 
 
-before_change.append(flush)
+before_change.insert(0, flush)  # first, as a run that it computes may borrow what is written
 engine.default.before_wait_for_all.append(flush)

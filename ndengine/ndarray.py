@@ -39,6 +39,8 @@ class Storage(Var):
     shared = False
     #: The tape has saved it, so giving the handle a new buffer is better than overwriting this one.
     saved = False
+    #: What fused runs have saved of it, to be copied before a write; see `borrowing`.
+    borrowers: Any = None
     #: Another library can read or write it at any time, so no op on it may be left pending.
     exposed = False
     #: How many elements it has, if it is shared by views.

@@ -44,6 +44,7 @@ def _checks(
             checks.append(live if k in wanted else f"a{k}._ag is None")
     checks += ["not waiting"] * bool(plan.written)
     checks += [f"v{k} is not FREE and not v{k}.readers" for k in plan.written]
+    checks += [f"v{k}.borrowers is None" for k in plan.written]
     checks += [f"(v{k} is FREE or v{k} not in {written})" for k in plan.only_read if plan.written]
     return checks
 

@@ -84,6 +84,40 @@ def test_random_programs_give_the_same_results(program, recording):
             assert_close(got, want, 1e-9)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("change", ["in place", "often", "through NumPy"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: mx.np.sin(x[:, :1] - x[0]),
+        lambda x: mx.np.sin(x[::-1].astype("float64")),
+        lambda x: (x + 1) * (x + 2),
+    ],
+)
+def test_an_input_that_only_the_fused_run_saves_may_change(function, change, create_graph):
+    def gradients():
+        w = leaf(np.linspace(0, 1, 72).reshape(SHAPE))
+        with autograd.record():
+            x = w * 2
+            row = x[0]
+            loss = function(x).sum()
+            mx.npx.waitall()
+            with autograd.pause():
+                if change == "through NumPy":
+                    np.asarray(x, copy=False)[:] = 0
+                else:
+                    row += 1
+            (slope,) = autograd.grad(loss, [w], create_graph=create_graph)
+        return [slope, *(autograd.grad(slope, [w]) if create_graph else [])]
+
+    with mx.settings.override(kernels="reference"):
+        expected = gradients()
+    with holding_everything():
+        for _ in range(40 if change == "often" else 1):  # until the write has a shortcut
+            for got, want in zip(gradients(), expected, strict=True):
+                assert_close(got, want)
+
+
 @pytest.fixture
 def large():
     x = mx.np.arange(HELD_FROM) / HELD_FROM
