@@ -60,7 +60,10 @@ class _Gradient:
 class Replicas:
     """Keeps the copies of one model, one on each rank, the same."""
 
+    _made = 0
+
     def __init__(self, channel: Channel) -> None:
+        Replicas._made += 1
         self._channel = channel
         self._gradients: dict[str, _Gradient] = {}
         self._buckets: list[buckets.Bucket] = []
@@ -124,7 +127,11 @@ class Replicas:
         if settings.current.engine == "sync":  # sending would wait for the other ranks
             return
         for bucket in self._buckets[self._started :]:
-            if any(g.passes < g.expected for g in self._members(bucket)):
+            members = self._members(bucket)
+            # NCCL can hang if ranks order the sums of two communicators differently. Steps come in
+            # the same order everywhere, but early sums do not.
+            unsafe = Replicas._made > 1 and any(g.mark.grad.device.is_gpu for g in members)
+            if unsafe or any(g.passes < g.expected for g in members):
                 break
             self._send(bucket)
             self._started += 1

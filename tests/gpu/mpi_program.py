@@ -29,8 +29,8 @@ def train(device, ranks, kvstore, edit=False):
         with autograd.record():
             loss = (net(x) - x) ** 2
         loss.backward()
-        if step and kvstore:
-            assert trainer._replicas._started or (edit and step == 3), "nothing left in backward"
+        if step and kvstore:  # only the first trainer, whose gradient is edited, may overlap
+            assert bool(trainer._replicas._started) == edit or step == 3
         if edit and step == 2:  # after it has left, so it has to go again
             net[1].bias.grad()[:] *= 0.5
         trainer.step(8)
@@ -69,7 +69,7 @@ def main():
         if simulated:
             stand_ins.install_nccl(channel.library().COMM_WORLD.Dup())
         device = mx.gpu(store.rank)
-        for edit in False, True:
+        for edit in True, False:
             expected = train(mx.cpu(), [0, 1], None, edit)
             weights = train(device, [store.rank], store, edit)
             numpy.testing.assert_allclose(weights, expected, atol=1e-5)
