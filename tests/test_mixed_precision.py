@@ -131,6 +131,24 @@ def test_an_overflow_on_one_device_skips_the_step_and_lowers_the_scale():
     ]  # fmt: skip
 
 
+def test_saved_states_hold_the_scale(tmp_path):
+    def train(steps, load=False):
+        weight = gluon.Parameter(shape=(1,))
+        weight.initialize()
+        trainer = gluon.Trainer([weight], "sgd")
+        amp.init_trainer(trainer, amp.LossScaler(8, growth_interval=2))
+        if load:
+            trainer.load_states(tmp_path / "states")
+        for _ in range(steps):
+            with autograd.record(), amp.scale_loss(weight.data() * 2, trainer) as scaled:
+                scaled.backward()
+            trainer.step(1)
+        trainer.save_states(tmp_path / "states")
+        return trainer.loss_scaler.loss_scale
+
+    assert [train(3), train(1, load=True)] == [16, 32]
+
+
 @pytest.mark.parametrize(("factor", "skipped"), [(1.0, False), (numpy.inf, True)])
 def test_sparse_gradients(factor, skipped):
     table = nn.Embedding(4, 2, sparse_grad=True)

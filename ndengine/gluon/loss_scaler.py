@@ -28,7 +28,7 @@ _check = CachedOp(_all_finite, "all_finite")
 class LossScaler:
     """The factor for the loss. An overflow halves it, and `growth_interval` good steps double it.
 
-    `loss_scale` may be set, as when training is resumed.
+    `loss_scale` may be set at any time.
     """
 
     def __init__(self, init_scale: float = 2.0**16, growth_interval: int = 2000) -> None:

@@ -137,12 +137,12 @@ class Trainer:
             self._update(batch_size, ignore_stale_grad, reduce=False)
 
     def save_states(self, fname: File) -> None:
-        """Write the optimizer's states, its counts and its settings, and those of its scheduler."""
-        saving.save(self._updater, fname)
+        """Write the optimizer's states, counts and settings, and those of scheduler and scaler."""
+        saving.save(self._updater, fname, self.loss_scaler)
 
     def load_states(self, fname: File) -> None:
         """Carry on from `save_states`, given the same kind of optimizer and the same parameters."""
-        saving.load(self._updater, fname)
+        saving.load(self._updater, fname, self.loss_scaler)
         self._revision = -1
 
     def _update(self, batch_size: float, ignore_stale_grad: bool, reduce: bool) -> None:

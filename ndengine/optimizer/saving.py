@@ -36,7 +36,7 @@ def _is_setting(value: Any) -> bool:
 
 
 def _described(owner: Any) -> dict[str, Any] | None:
-    """The class of an optimizer or a scheduler, and those of its attributes that are plain."""
+    """The class of an optimizer or its helper, and those of its attributes that are plain."""
     if owner is None:
         return None
     own = getattr(owner, "__dict__", {})
@@ -74,8 +74,12 @@ def _decoded(state: Any, found: dict[str, Any], parameter: Any) -> Any:
     return new_array(parameter.array_class or np.ndarray, x, None, parameter.list_device()[0], None)
 
 
-def save(updater: Updater, file: File) -> None:
-    """Write the states, the counts of updates, and the settings of optimizer and scheduler."""
+def _owners(optimizer: Any, scaler: Any) -> dict[str, Any]:
+    return {"optimizer": optimizer, "scheduler": optimizer.lr_scheduler, "loss_scaler": scaler}
+
+
+def save(updater: Updater, file: File, scaler: Any = None) -> None:
+    """Write the states, the counts of updates, and the settings of optimizer and helpers."""
     optimizer, found = updater.optimizer, dict[str, Any]()
     weights = []
     for index in dict.fromkeys([*updater.states, *optimizer._index_update_count]):
@@ -87,8 +91,7 @@ def save(updater: Updater, file: File) -> None:
         weights.append(entry)
     description = {
         "version": VERSION,
-        "optimizer": _described(optimizer),
-        "scheduler": _described(optimizer.lr_scheduler),
+        **{role: _described(owner) for role, owner in _owners(optimizer, scaler).items()},
         "weights": weights,
     }
     text = json.dumps(description, default=lambda number: number.item())
@@ -113,7 +116,7 @@ def _differences(optimizer: Any, description: dict[str, Any]) -> list[str]:
     return lines
 
 
-def load(updater: Updater, file: File) -> None:
+def load(updater: Updater, file: File, scaler: Any = None) -> None:
     """Undo `save`. If the file is for another optimizer or other weights, nothing changes."""
     source, optimizer = arrays.label("load_states", file), updater.optimizer
     found = arrays.load_named("load_states", file, np.ndarray)
@@ -134,8 +137,8 @@ def load(updater: Updater, file: File) -> None:
             }
         changes = [
             (owner, key, value)
-            for role, owner in (("optimizer", optimizer), ("scheduler", optimizer.lr_scheduler))
-            if description[role] and (now := _described(owner))
+            for role, owner in _owners(optimizer, scaler).items()
+            if description.get(role) and (now := _described(owner))
             for key, value in description[role]["settings"].items()
             if key in now["settings"] and _is_setting(value)
         ]
