@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from ndengine.codegen import gemm, ir, jit
 from ndengine.codegen.emit import memory_type
+from ndengine.codegen.finishing import Finish
 from ndengine.codegen.ir import Cell, Function, Reg
 from ndengine.codegen.target import Target
 from ndengine.codegen.windows import Table
@@ -51,16 +52,24 @@ class _Sums:
                 old = self.f.load(self.shape.type, row, *column)
                 cell.set(self.f.op(old.type, f"fadd {old}, {cell.get().name}"))
 
+    def finish(self, finish: Finish, pointers: Reg) -> None:
+        for j, (_, mask) in enumerate(self.columns):
+            finished = finish.at(pointers, self.shape.lanes, j * self.shape.lanes, mask)
+            for cells in self.cells:
+                cells[j].set(finished(cells[j].get()))
+
     def store(self, rows: Sequence[Reg]) -> None:
         for row, cells in zip(rows, self.cells, strict=True):
             for column, cell in zip(self.columns, cells, strict=True):
                 self.f.store(cell.get(), row, *column)
 
 
-def generate_pixels(shape: gemm.Shape, ragged: bool, name: str, target: Target) -> list[Function]:
+def generate_pixels(
+    shape: gemm.Shape, ragged: bool, finish: Finish | None, name: str, target: Target
+) -> list[Function]:
     """Define the sum for a few positions, over the channels from byte `start` to byte `stop`."""
-    f = Function(name, 9)
-    table, width, taps, weights, tap_offsets, channel_stride, start, stop, cols = f.args
+    f = Function(name, 10)
+    table, width, taps, weights, tap_offsets, channel_stride, start, stop, cols, extras = f.args
     sums = _Sums(f, shape, ragged, cols)
     rows = [table + width * i for i in range(shape.rows)]
     with f.loop(0, taps, ir.WORD) as tap:
@@ -72,6 +81,8 @@ def generate_pixels(shape: gemm.Shape, ragged: bool, name: str, target: Target) 
     results = [f.load("i64", row, taps) for row in rows]
     with f.when(start.differs(0)):
         sums.add_memory(results)
+    if finish:
+        sums.finish(finish, extras)
     sums.store(results)
     return [f]
 
@@ -109,7 +120,7 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
             f.call(
                 "i64", _choose(f, functions, rows - i < height, cols < panel),
                 memory + i * table.width, table.width, table.taps,
-                block.get(), tap_offsets, channel_stride, start, stop, cols,
+                block.get(), tap_offsets, channel_stride, start, stop, cols, pointers + 6 * ir.WORD,
             )  # fmt: skip
         block.set(block.get() + chunk_stride)
     return [f]
@@ -176,13 +187,14 @@ def _variants(
     ]
 
 
-def pixel_functions(shape: gemm.Shape, positions: int, cols: int) -> list[int]:
+def pixel_functions(
+    shape: gemm.Shape, positions: int, cols: int, finish: Finish | None
+) -> list[int]:
     """What the image's tile function calls."""
 
     def address(tile: gemm.Shape, ragged: bool) -> int:
-        return jit.address(
-            f"pixels {tile} {ragged}", functools.partial(generate_pixels, tile, ragged)
-        )
+        variant = tile, ragged, finish
+        return jit.address(f"pixels {variant}", functools.partial(generate_pixels, *variant))
 
     return _variants(shape, positions, cols, address)
 

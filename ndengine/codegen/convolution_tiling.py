@@ -16,6 +16,7 @@ from ndengine.codegen import (
     windows,
     winograd_tiling,
 )
+from ndengine.codegen.finishing import Finish
 from ndengine.codegen.runtime import Call, Step, do_once
 from ndengine.codegen.target import host
 from ndengine.codegen.tiling import Body, Memory, Operand
@@ -29,6 +30,8 @@ _TILE_POSITIONS, _TILE_CHANNELS = 192, 96
 #: Threads may each sum a weight's gradient of this size over their own positions.
 _PRIVATE_BYTES = 512 << 10
 _SHORT_PIXEL, _TALLEST = 64, 15
+#: With more terms, an epilogue's own pass costs little. So few always make a single chunk.
+_FINISHED_TERMS = 256
 
 
 def _by_group(w: Operand, groups: int, steps: list[Step]) -> Operand:
@@ -65,6 +68,7 @@ def _image_step(
     shape: gemm.Shape,
     stride: Shape,
     shifts: dict[int, Shape],
+    finish: Finish | None = None,
 ) -> Step:
     """Each pixel of `out` sums the taps in `shifts`, which are keyed by their number."""
     groups, _, depth, _, panel = weights.shape
@@ -74,7 +78,7 @@ def _image_step(
     step = Step([groups], positions, cols, tile_rows, panel, False)
     flops = 2 * positions * groups * max(cols, shape.lanes) * (depth * len(shifts) + 8)
     tiling.share(step, flops / tiling.FLOPS_PER_NANOSECOND, rows_by=shape.rows, cols_by=0)
-    step.calls.append(_image_call(step, source, weights, out, shape, stride, shifts))
+    step.calls.append(_image_call(step, source, weights, out, shape, stride, shifts, finish))
     return step
 
 
@@ -86,6 +90,7 @@ def _image_call(
     shape: gemm.Shape,
     stride: Shape,
     shifts: dict[int, Shape],
+    finish: Finish | None = None,
 ) -> Call:
     (*_, depth, _, panel), cols, item = weights.shape, step.cols, out.unit
     chunks = -(-depth * max(1, len(shifts)) * panel * item // _CHUNK_BYTES)
@@ -97,11 +102,12 @@ def _image_call(
         scratch(step.tile_rows * windows.row_bytes(len(shifts)), step),
         scratch(depth * item, step),
         counter(0, step.tile_rows, 0),
+        *(moving(x, cols, 0, panel) for x in (finish.operands.values() if finish else ())),
     ]
     channel_stride = weights.strides[2] * item
     parameters = [
         depth * item, chunk * item, chunk * channel_stride, channel_stride, shape.rows, panel,
-        len(shifts), *convolution.pixel_functions(shape, step.rows, cols),
+        len(shifts), *convolution.pixel_functions(shape, step.rows, cols, finish),
         *(tap * panel * item for tap in shifts),
         *windows.describe(source, out, stride, list(shifts.values())),
     ]  # fmt: skip
@@ -129,9 +135,9 @@ def _image_steps(
     stride = (1,) * len(window.stride) if backward else window.stride
     patch = winograd_tiling.patch_size(out, depth, window, groups, once)
     if not patch:
-        return windows.finish(
-            _image_step(source, weights, out, shape, stride, shifts), out, epilogue
-        )
+        finish = Finish.of(epilogue, out) if depth * len(shifts) <= _FINISHED_TERMS else None
+        step = _image_step(source, weights, out, shape, stride, shifts, finish)
+        return [step] if finish else windows.finish(step, out, epilogue)
 
     def directly(step: Step) -> list[Call]:
         # This is rare, so one pixel at a time will do; that suits a tile of any height.
@@ -208,8 +214,9 @@ def output(
     if _is_depthwise(w, groups):
         w = laid_out(w, steps, dense=True)
         x = laid_out(x, do_once(steps, once))
-        step = depthwise.summing(x, w, out, window.stride, _shifts(window))
-        return steps + windows.finish(step, out, epilogue)
+        finish = Finish.of(epilogue, out)
+        step = depthwise.summing(x, w, out, window.stride, _shifts(window), finish=finish)
+        return steps + ([step] if finish else windows.finish(step, out, epilogue))
     if joins := _joins_taps(x.shape[-1], window, groups, x.unit):
         w = _joined(laid_out(w, steps, dense=True))
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from ndengine.codegen import convolution, ir, jit, tiling, windows
 from ndengine.codegen.channelwise import NANOSECONDS_PER_TAP, Lanes, Vector
+from ndengine.codegen.finishing import Finish
 from ndengine.codegen.ir import Cell, Function, Reg
 from ndengine.codegen.runtime import Call, Step
 from ndengine.codegen.target import Target, host
@@ -28,7 +29,7 @@ def _lanes_for(x: Operand, taps: int) -> Lanes:
 
 
 def _generate_sum(
-    taps: int, weighted: bool, lanes: Lanes, name: str, target: Target
+    taps: int, weighted: bool, lanes: Lanes, finish: Finish | None, name: str, target: Target
 ) -> list[Function]:
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
@@ -42,11 +43,12 @@ def _generate_sum(
             return v.load(weights + parameters[tap]) if weighted else None
 
         held = list(map(factor, range(taps))) if taps + _SPARE <= target.registers else None
+        finished = finish and finish.at(pointers + 6 * ir.WORD, v.lanes, v.col, v.mask)
         with f.loop(memory, memory + rows * table.width, table.width) as row:
             total = v.constant(0)
             for tap in range(taps):
                 total = v.add(total, v.load(row[tap]), held[tap] if held else factor(tap))
-            v.store(total, row[taps])
+            v.store(finished(total) if finished else total, row[taps])
 
     lanes.sweep(cols, each_vector)
     return [f]
@@ -59,6 +61,7 @@ def summing(
     stride: Shape,
     shifts: dict[int, Shape],
     tap_step: int = 0,
+    finish: Finish | None = None,
 ) -> Step:
     """Each pixel of `out` sums the taps in `shifts`, which are keyed by their row of the weights.
 
@@ -68,16 +71,19 @@ def summing(
     step = Step([1], positions, channels, min(positions, windows.BLOCK), channels, False)
     visited = positions * (channels + 24) * (len(shifts) + 2)  # each tap also has its address
     tiling.share(step, visited * NANOSECONDS_PER_TAP, cols_by=0)
+    extras = list(finish.operands.values()) if finish else []
     pointers = [moving(x, 0, 0, 0) for x in (source, out, weights or out)]
     pointers += [
         scratch(windows.BLOCK * windows.row_bytes(len(shifts)), step),
         scratch(channels * out.unit, step),
         counter(0, step.tile_rows, 0),
+        *(moving(x, 0, 0, 0) for x in extras),
     ]
     starts = [tap * tap_step for tap in shifts]
     parameters = [tap * channels * out.unit for tap in shifts]
     parameters += windows.describe(source, out, stride, list(shifts.values()), starts)
-    variant = len(shifts), weights is not None, _lanes_for(out, len(shifts) * (weights is not None))
+    lanes = _lanes_for(out, len(shifts) * (weights is not None) + len(extras))
+    variant = len(shifts), weights is not None, lanes, finish
     function = jit.address(f"depthwise {variant}", functools.partial(_generate_sum, *variant))
     step.calls.append(Call(function, pointers, parameters))
     return step
