@@ -455,13 +455,22 @@ def log10(x: Expr) -> Expr:
 
 
 def cbrt(x: Expr) -> Expr:
-    """The real cube root: an estimate through the logarithm, then a step of Newton's method."""
-    a = s.abs(x)
-    root = exp(_log_of_parts(*_split(a)) * (1 / 3))
-    square, square_low = _exact_product(root, root)
-    quotient = a / square
-    excess = (root - quotient) + (fma(quotient, square, -a) + quotient * square_low) / square
-    return where((a > 0) & (a < math.inf), s.copysign(fma(excess, -1 / 3, root), x), x)
+    """The real cube root, by Newton's method on its inverse, which needs no division."""
+    t, size = _TABLES[x.dtype], s.abs(x)
+    subnormal, shift = size < 2.0 ** (1 - t.bias), t.fraction_bits // 3 + 1
+    a = where(subnormal, size * 8.0**shift, size)
+    # The bits of a float are nearly linear in its logarithm, so this estimate is within 4%.
+    third = s.bitcast(a, t.integer) >> 2
+    for places in (2, 4, 8, 16):
+        third += third >> places
+    inverse = s.bitcast(int((t.bias - 0.05) * 4 / 3 * 2**t.fraction_bits) - third, x.dtype)
+    for _ in range(2 if x.dtype == FLOAT32 else 3):
+        inverse *= fma(a * inverse * (inverse * inverse), -1 / 3, 4 / 3)
+    square = inverse * inverse
+    root = a * square
+    root = fma(fma(root * root, root, -a), square * (-1 / 3), root)
+    root = where(subnormal, root * 0.5**shift, root)
+    return where((size > 0) & (size < math.inf), s.copysign(root, x), x)
 
 
 def power(x: Expr, y: Expr) -> Expr:
