@@ -21,11 +21,16 @@ def arguments(largest):
     return np.concatenate([positive, -positive])
 
 
+def gamma(x):
+    """SciPy 1.14 gives infinity at the poles below 0, where C99 has NaN."""
+    return np.where((x < 0) & (x == np.floor(x)), np.nan, special.gamma(x))
+
+
 @pytest.mark.parametrize(
     ("name", "attrs", "expected", "largest"),
     [
         ("gammaln", (), special.gammaln, 3e38),
-        ("gamma", (), special.gamma, 3e38),
+        ("gamma", (), gamma, 3e38),
         ("digamma", (), special.digamma, 3e38),
         ("erfinv", (), special.erfinv, 1),
         # SciPy takes one step for each whole number below 0.
