@@ -22,8 +22,8 @@ def arguments(largest):
 
 
 def gamma(x):
-    """SciPy 1.14 gives infinity at the poles below 0, where C99 has NaN."""
-    return np.where((x < 0) & (x == np.floor(x)), np.nan, special.gamma(x))
+    """With C99's values at the poles, where SciPy 1.14 always gives infinity."""
+    return np.select([x == 0, (x < 0) & (x == np.floor(x))], [1 / x, np.nan], special.gamma(x))
 
 
 @pytest.mark.parametrize(
