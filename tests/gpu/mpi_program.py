@@ -30,7 +30,7 @@ def train(device, ranks, kvstore, edit=False):
             loss = (net(x) - x) ** 2
         loss.backward()
         if step and kvstore:  # only the first trainer, whose gradient is edited, may overlap
-            assert bool(trainer._replicas._started) == edit or step == 3
+            assert bool(trainer._replicas._started) == (edit and step < 3)
         if edit and step == 2:  # after it has left, so it has to go again
             net[1].bias.grad()[:] *= 0.5
         trainer.step(8)
