@@ -106,9 +106,16 @@ checked_key = Op(
 )
 
 
-@composite(samples=[Sample(1.0, shape=(3, 4), dtype=FLOAT32)])
+@composite(
+    samples=[
+        Sample(1.0, shape=(3, 4), dtype=FLOAT32),
+        Sample(1.0, shape=(3,), dtype=dtypes.FLOAT16, raises=TypeError),
+    ]
+)
 def standard_normal(seed: Node, scale: Node, *, shape: Shape, dtype: DType) -> Node:
     """The noise under `random_normal`, by Box and Muller's method. It only checks the scale."""
+    if dtype not in (FLOAT32, FLOAT64):
+        raise DTypeError(f"it draws float32 or float64, not {dtype}.")
     key = seed if scale.op is literal and scale.attrs[0].value >= 0 else checked_key(seed, scale)
 
     def unit(key: Node, bits: int) -> Node:
