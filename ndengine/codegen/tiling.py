@@ -118,6 +118,27 @@ class Body:
             for x in results
         )
 
+    def _walk(
+        self, step: Step, strides: Sequence[Shape], accesses: list[Access]
+    ) -> tuple[list[Access], bool]:
+        """The quickest accesses for a loop with no fold, and whether that loop is flat."""
+        units = {k for k, access in enumerate(accesses) if access is Access.UNIT}
+        same_rows = {k for k in units if not strides[k][-2]}
+
+        def changed(which: set[int], new: Access) -> list[Access]:
+            return [new if k in which else access for k, access in enumerate(accesses)]
+
+        # An epilogue's small tile is in cache, so it may be walked in any order.
+        hot = step.calls and step.rows >= 16 and step.tile_cols * step.tile_rows <= 1 << 14
+        whole_vectors = min(step.cols, step.tile_cols) % loops.lanes_for(host()) == 0
+        if hot and len(same_rows) >= 2 and whole_vectors:
+            return changed(same_rows, Access.PER_COLUMN), False
+        if _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
+            return changed(same_rows, Access.PERIODIC), True
+        if self._streams(step):
+            return changed(units & {k for k, _ in self.stores}, Access.STREAMED), False
+        return accesses, False
+
     def call(self, step: Step, strides: Sequence[Shape], axis: int | None = None) -> Call:
         """The call that does this on each tile. `strides` are the operands', by the step's axes."""
         written = {k for k, _ in self.stores}
@@ -133,21 +154,7 @@ class Body:
                 access = Access.PER_ROW if row or k in written else Access.FIXED
             accesses.append(access)
             parameters += [row * operand.unit, col * operand.unit]
-        same = [a is Access.UNIT and not s[-2] for a, s in zip(accesses, strides, strict=True)]
-        # An epilogue's small tile is in cache, so it may be walked in any order.
-        hot = step.calls and step.rows >= 16 and step.tile_cols * step.tile_rows <= 1 << 14
-        whole_vectors = min(step.cols, step.tile_cols) % loops.lanes_for(host()) == 0
-        flat = False
-        if axis is None and hot and sum(same) >= 2 and whole_vectors:
-            accesses = [Access.PER_COLUMN if s else a for a, s in zip(accesses, same, strict=True)]
-        elif axis is None and _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
-            accesses = [Access.PERIODIC if s else a for a, s in zip(accesses, same, strict=True)]
-            flat = True
-        elif axis is None and self._streams(step):
-            accesses = [
-                Access.STREAMED if k in written and access is Access.UNIT else access
-                for k, access in enumerate(accesses)
-            ]
+        accesses, flat = self._walk(step, strides, accesses) if axis is None else (accesses, False)
         span = Span.ANY if axis != 1 else loops.span_for(step.tile_cols, host())
         function = Loop(accesses, self.stores, axis, span, flat).address()
         pointers = [x.pointer(strides[k], step, k in written) for k, x in enumerate(self.operands)]

@@ -144,21 +144,18 @@ class Writer:
 
     def _recipe(self, steps: list[runtime.Step], memories: list[Memory]) -> bytes:
         """What is the same for programs whose preparations give the same bytes."""
-        weights = [
-            x for x in self.lowering.inputs if self.lowering.memory[x] in self.lowering.fixed
-        ]
+        inputs = map(self.lowering.memory.__getitem__, self.lowering.inputs)
+        weights = {m: k for k, m in enumerate(m for m in inputs if m in self.lowering.fixed)}
         described: list[Any] = []
         for memory in memories:
             node = self._owner.get(memory)
-            given = [k for k, x in enumerate(weights) if x is node]
             value = (
                 (node.attrs[0].value, node.dtype)
                 if node is not None and node.op is literal
                 else None
             )
-            described.append(
-                (given, value, memory is COUNTER, memory.nbytes, self._kept.get(memory))
-            )
+            source = weights.get(memory), value, memory is COUNTER
+            described.append((*source, memory.nbytes, self._kept.get(memory)))
         numbers = {memory: (k, 0) for k, memory in enumerate(memories)}
         described += [runtime.encode(step, numbers.__getitem__) for step in steps]
         return hashlib.sha256(repr(described).encode()).digest()

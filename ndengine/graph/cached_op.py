@@ -12,6 +12,7 @@ import functools
 import operator
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,8 +98,9 @@ class CachedOp:
         self._locks: dict[int, threading.RLock] = {}
         #: `repeat(self, args)` is a call with no keywords. It is quickest for the last signature.
         self.repeat: repeats.Repeat = repeats.in_general
-        #: For each signature, its repeat; or, until it has one, how often it has come.
-        self._repeats: dict[Any, Any] = {}
+        self._repeats: dict[Any, repeats.Repeat] = {}
+        #: How often each signature has come without having a repeat.
+        self._calls: Counter[Any] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedOp, (self.function, self.name, self.rewrite)
@@ -126,7 +128,7 @@ class CachedOp:
             except NotTraceable:
                 return self.function(*args, **kwargs)
         key = tuple(signature)
-        if callable(found := self._repeats.get(key, 0)) and key != tried:
+        if (found := self._repeats.get(key)) and key != tried:
             self.repeat = found
             return found(self, args)
         if self._frozen and not all(map(holds, self._frozen)):
@@ -147,12 +149,10 @@ class CachedOp:
             )
         if extras:
             operands += tuple(make() for make in extras)
-        if arrays is args and not (traced.changed or traced.differentiated):
-            if type(found := self._repeats.get(key, 0)) is not int:
-                pass  # it declined, because a frozen value is equal but not the same object
-            elif found < _CALLS_BEFORE_REPEAT or settings.current.check != "off":
-                self._repeats[key] = found + 1
-            else:
+        # If it has a repeat, that declined: a frozen value is equal, but not the same object.
+        if arrays is args and not (traced.changed or traced.differentiated or key in self._repeats):
+            self._calls[key] += 1
+            if self._calls[key] > _CALLS_BEFORE_REPEAT and settings.current.check == "off":
                 readings: list[Reading] = [(_read_generation, self._generation), *self._frozen]
                 usual = cls is type(args[0]) and args[0].stype == "default"
                 finish = None if usual else functools.partial(_shaped, traced.layout)
@@ -170,7 +170,7 @@ class CachedOp:
         self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Op, Trace, Any] | None:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            self.repeat, self._repeats = repeats.in_general, {}
+            self.repeat, self._repeats, self._calls = repeats.in_general, {}, Counter()
             if self._generation != _generation:
                 dismantle(self)
                 self._frozen, self._memos = [], Memos()

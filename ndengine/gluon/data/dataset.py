@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -182,7 +181,7 @@ class _FirstTransformed(_Transformed):
             if images.ndim != 4 or is_on_gpu(images):
                 return Stack()([self._fn(image) for image in images])
             if each:
-                results = [functools.reduce(_through, each, image) for image in images.asnumpy()]
+                results = [on_host(each, image) for image in images.asnumpy()]
                 images = recast(Stack()(results), type(images))
             for stage in stages[len(each) :]:
                 images = stage(images)
@@ -195,8 +194,11 @@ class _FirstTransformed(_Transformed):
         return transformed
 
 
-def _through(image: Any, stage: Any) -> Any:
-    return stage._on_host(image)
+def on_host(stages: Iterable[Any], image: Any) -> Any:
+    """Take a NumPy image through some transforms that `works_on_host` accepts."""
+    for stage in stages:
+        image = stage._on_host(image)
+    return image
 
 
 def stages_of(fn: Any) -> list[Any]:

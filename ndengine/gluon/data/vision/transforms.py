@@ -18,7 +18,7 @@ from ndengine import conversion
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, NotTraceable, ShapeError
 from ndengine.gluon.block import Block, HybridBlock
-from ndengine.gluon.data.dataset import stages_of, works_on_host
+from ndengine.gluon.data.dataset import on_host, stages_of, works_on_host
 from ndengine.gluon.data.sampler import happens, host_generator, uniform
 from ndengine.gluon.nn import HybridSequential, Sequential
 from ndengine.modes import thread
@@ -126,9 +126,7 @@ class RandomApply(Block):
         return plain and all(map(works_on_host, stages_of(self.transforms)))
 
     def _on_host(self, image: Any) -> Any:
-        for stage in stages_of(self.transforms) if happens(self.p) else ():
-            image = stage._on_host(image)
-        return image
+        return on_host(stages_of(self.transforms), image) if happens(self.p) else image
 
 
 class _OnHost(HybridBlock):
