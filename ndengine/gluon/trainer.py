@@ -153,10 +153,10 @@ class Trainer:
             self._sum_over_ranks(self._replicas, ignore_stale_grad)  # this says which are due
         due, complete = self._due(ignore_stale_grad)
         replicated = [p for p in due.values() if len(p._arrays) > 1]
-        if reduce and replicated and self._replicas is None:
-            self._sum_over_devices()
+        summing = reduce and replicated and self._replicas is None
+        wide_sums = self._sum_over_devices() if summing else {}
         indices, weights = list(due), [p._first() for p in due.values()]
-        grads = [weight.grad for weight in weights]
+        grads = [wide_sums.get(index, p._first().grad) for index, p in due.items()]
         optimizer.rescale_grad = self._scale / batch_size / self._loss_scale
         marks = [mark for parameter in due.values() for mark in _marks_of(parameter)]
         scaler, self._loss_scale = self.loss_scaler, 1.0
@@ -192,11 +192,16 @@ class Trainer:
         """A name for a parameter that is unique, and the same on every rank."""
         return f"parameter {index}, {self._names[self._params[index]]!r}"
 
-    def _sum_over_devices(self) -> None:
-        for parameter in self._params:
+    def _sum_over_devices(self) -> dict[int, Any]:
+        """Returns the float32 sums of 16-bit gradients, which may not fit until rescaled."""
+        wide_sums = {}
+        for index, parameter in enumerate(self._params):
             marks = _marks_of(parameter)
             if len(marks) > 1 and (fresh := [mark.grad for mark in marks if mark.fresh]):
-                self._kvstore.sum_into(fresh, parameter.list_grad())
+                total = self._kvstore.sum_into(fresh, parameter.list_grad())
+                if total.dtype != parameter.dtype:
+                    wide_sums[index] = total.to_device(parameter._first().device)
+        return wide_sums
 
     def _sum_over_ranks(self, replicas: Replicas, ignore_stale_grad: bool) -> None:
         """Gather this rank's terms on its first device, sum over ranks, and spread the result."""

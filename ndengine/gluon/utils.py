@@ -29,6 +29,9 @@ __all__ = [
     "split_and_load", "split_data", "split_rnn_params",
 ]  # fmt: skip
 
+#: Below this, squares that matter to a norm may have underflowed in float32.
+_LEAST_EXACT_NORM = 1e-15
+
 
 def split_data(
     data: Any, num_slice: int, batch_axis: int = 0, even_split: bool = True
@@ -66,6 +69,13 @@ def _joint_norm(arrays: Sequence[Any], least: dtypes.DType) -> Any:
     return np.sqrt(np.sum(np.stack(squares)))
 
 
+def _rescale(x: Any, factor: Any) -> None:
+    if dtypes.is_half(x.dtype):  # the factor may be too small for it
+        (x.astype(dtypes.FLOAT32) * factor).copyto(x)
+    else:
+        x *= factor
+
+
 def clip_global_norm(arrays: Sequence[Any], max_norm: float, check_isfinite: bool = True) -> Any:
     """Scale arrays in place, so that their joint Euclidean norm is at most `max_norm`.
 
@@ -78,18 +88,19 @@ def clip_global_norm(arrays: Sequence[Any], max_norm: float, check_isfinite: boo
         # Gradients that explode are the ones to clip, and their squares overflow float32.
         if check_isfinite:
             value = float(_joint_norm(arrays, dtypes.FLOAT32))
-            value = float(_joint_norm(arrays, dtypes.FLOAT64)) if math.isinf(value) else value
+            if math.isinf(value) or value < _LEAST_EXACT_NORM:
+                value = float(_joint_norm(arrays, dtypes.FLOAT64))
             if not math.isfinite(value):
                 warnings.warn(f"clip_global_norm: the norm is {value}.", stacklevel=2)
             elif value > max_norm:
                 for x in arrays:
-                    x *= max_norm / value
+                    _rescale(x, max_norm / value)
             return value
         usual = functools.reduce(dtypes.promote, (x.dtype for x in arrays), dtypes.FLOAT32)
         norm = _joint_norm(arrays, dtypes.FLOAT64).astype(usual)
         scale = np.where(np.greater(norm, max_norm), max_norm / norm, 1)
         for x in arrays:
-            x *= scale.to_device(x.device)
+            _rescale(x, scale.to_device(x.device))
         return norm
 
 

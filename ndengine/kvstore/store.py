@@ -14,6 +14,7 @@ from ndengine.frontend.array import Array
 from ndengine.imperative import invoke
 from ndengine.ops.sparse.storage import retain
 from ndengine.optimizer import Optimizer, Updater, saving
+from ndengine.storage.dtypes import FLOAT32, is_half, widened
 
 if TYPE_CHECKING:
     from ndengine.kvstore.replicas import Replicas
@@ -39,8 +40,10 @@ def _by_key(name: str, key: Any, value: Any) -> list[tuple[Key, Any]]:
 
 
 def _total(arrays: Sequence[Any]) -> Any:
-    """The sum, on the device of the first. A lone array is not copied."""
+    """The sum, in 32 bits or more, on the device of the first. A lone array is not copied."""
     total = arrays[0]
+    if len(arrays) > 1 and is_half(total.dtype):
+        total = total.astype(FLOAT32)
     for x in arrays[1:]:
         total = total + x.to_device(total.device)
     return total
@@ -96,13 +99,18 @@ class KVStore:
         groups: dict[Key, list[Any]] = {}
         for one, x in self._checked("push", key, value):
             groups.setdefault(one, []).append(x)
+        is_optimizing = isinstance(self._updater, Updater)
         with modes.changed(recording=False):
             for one, arrays in groups.items():
-                stored, total = self._values[one], self._over_ranks(one, _total(arrays))
+                stored, total = self._values[one], _total(arrays)
+                # An optimizer rescales the sum, which need not fit in 16 bits until then.
+                dtype = widened(arrays[0].dtype) if is_optimizing else arrays[0].dtype
+                total = self._over_ranks(one, total.astype(widened(dtype), copy=False))
                 if self._updater is None:
                     total.copyto(stored)
                 else:  # an updater may change its gradient, so it gets a copy
-                    self._updater(one, total.copyto(stored.device), stored)
+                    gradient = total.astype(dtype, copy=False).copyto(stored.device)
+                    self._updater(one, gradient, stored)
 
     def pull(
         self, key: Keys, out: Any = None, priority: int = 0, ignore_sparse: bool = False
@@ -176,10 +184,11 @@ class KVStore:
                 if target is not value:
                     value.copyto(target)
 
-    def sum_into(self, values: Sequence[Any], out: Sequence[Any]) -> None:
-        """Put the sum of `values` in each of `out`, within this process."""
+    def sum_into(self, values: Sequence[Any], out: Sequence[Any]) -> Any:
+        """Put the sum of `values` in each of `out`, within this process. Returns it unrounded."""
         with modes.changed(recording=False):
-            self.spread(_total(values), out)
+            self.spread(total := _total(values), out)
+        return total
 
     def replicas(self) -> Replicas | None:
         """A new link between the copies of one model on all ranks, if the store has ranks."""

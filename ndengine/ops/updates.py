@@ -6,18 +6,20 @@ The hyperparameters that a schedule may change are inputs, so changing them comp
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ndengine import settings
+from ndengine.errors import DTypeError
 from ndengine.ops.elementwise import absolute, clip, maximum, minimum, sign, where
 from ndengine.ops.families import Composite, composite
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import sum_
 from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.samples import Sample, floats, uniform
+from ndengine.ops.sparse.storage import with_storage
 from ndengine.ops.sparse.updates import apply_rule
 from ndengine.ops.transcendental import sqrt
 from ndengine.storage import dtypes
@@ -321,6 +323,55 @@ def ftml_update(
 # fmt: on
 
 
+def _followed(master: Node, weight: Node) -> Node:
+    stype = master.spec.stype
+    master, weight = (with_storage(x, "default") for x in (master, weight))
+    agrees = master.astype(weight.dtype) == weight
+    return with_storage(where(agrees, master, weight.astype(master.dtype)), stype)
+
+
+#: The master copy of a weight, which yields wherever it no longer rounds to that weight. So every
+#: kind of write to a weight is noticed, and the writers need not know that there is a copy.
+followed = Composite("followed", body=_followed, registered=False)
+
+
+@functools.cache
+def _in_float32(rule: Op, master: bool) -> Op:
+    """`rule` for 16-bit arrays. With `master`, a float32 copy of the weight precedes the state."""
+    count = 2 + master + len(rule.mutated)
+
+    def body(*inputs: Node, attrs: Attrs) -> list[Node]:
+        weight, grad, *states = (x.astype(dtypes.widened(x.dtype)) for x in inputs[:count])
+        if master:
+            weight = _followed(states.pop(0), inputs[0])
+        result = rule.apply((weight, grad, *states, *inputs[count:]), attrs)
+        new = [result] if isinstance(result, Node) else result
+        pairs = zip((*new[:master], *new), (inputs[0], *inputs[2:count]), strict=True)
+        return [value.astype(old.dtype) for value, old in pairs]
+
+    return Composite(rule.name, body=body, mutates=range(2, count), registered=False)
+
+
+def updated(
+    rule: Op, operands: Sequence[Any], attrs: Attrs, lazy: bool = False, master: bool = False
+) -> list[Node]:
+    """The new weight, its `master` copy if it has one, and its state, computed in 32 bits or more.
+
+    For `lazy`, see `apply_rule`.
+    """
+    arrays = operands[: 2 + master + len(rule.mutated)]
+    if not any(dtypes.is_half(x.dtype) for x in arrays):
+        return apply_rule(rule, operands, attrs, lazy)
+    for name, state in zip(rule.mutates, arrays[2 + master :], strict=True):
+        # Any state but a plain momentum comes with squares, which underflow or stop growing.
+        if name != "mom" and dtypes.is_half(state.dtype):
+            raise DTypeError(
+                f"its state {name!r} is {state.dtype}, which cannot hold sums of squared gradients."
+                " Make the state float32; the weight and the gradient can stay as they are."
+            )
+    return apply_rule(_in_float32(rule, master), operands, (attrs,), lazy)
+
+
 @functools.lru_cache(maxsize=256)
 def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False, lazy: bool = False) -> Op:
     """One op that applies `rule` in place to `count` weights, computing in float32 or wider.
@@ -332,14 +383,11 @@ def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False, lazy: b
     end = count * width
 
     def body(*inputs: Node) -> list[Node]:
-        updated: list[Node] = []
+        results: list[Node] = []
         for start in range(0, end, width):
-            arrays = [x.astype(dtypes.widened(x.dtype)) for x in inputs[start : start + width]]
-            if master:
-                arrays[0] = arrays.pop(2)
-            results = apply_rule(rule, (*arrays, *inputs[end:]), attrs, lazy)
-            updated += [*results[:master], *results]
-        return updated
+            operands = *inputs[start : start + width], *inputs[end:]
+            results += updated(rule, operands, attrs, lazy, master)
+        return results
 
     mutates = [k for k in range(end) if k % width != 1]
     return Composite(rule.name, body=body, mutates=mutates, hot=True, registered=False)

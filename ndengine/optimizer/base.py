@@ -11,7 +11,7 @@ import functools
 import inspect
 import io
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from ndengine import modes
 from ndengine.catalog import Catalog
@@ -21,9 +21,9 @@ from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.ops import creation
 from ndengine.ops.registry import Op
-from ndengine.ops.updates import update_all
+from ndengine.ops.updates import followed, update_all
 from ndengine.optimizer import saving
-from ndengine.storage.dtypes import FLOAT32, widened
+from ndengine.storage.dtypes import FLOAT32, is_half, widened
 from ndengine.storage.spec import Spec
 
 _catalog = Catalog("optimizer")
@@ -50,7 +50,9 @@ class Optimizer:
     """The base of the optimizers.
 
     A gradient is multiplied by `rescale_grad`, clipped to ±`clip_gradient`, and then gets `wd`
-    times the weight added. With `multi_precision`, 16-bit weights have a float32 master copy.
+    times the weight added. For a 16-bit weight, the state and the arithmetic are float32. With
+    `multi_precision` it also has a float32 master copy, in which steps add up that it would round
+    away; wherever something else has changed the weight, the copy takes the weight's value.
     With `lazy_update`, a row-sparse gradient changes only its own rows of the weight and the state.
     `aggregate_num` makes no difference.
     """
@@ -70,7 +72,7 @@ class Optimizer:
         lr_scheduler: Any = None,
         sym: Any = None,
         begin_num_update: int = 0,
-        multi_precision: bool = False,
+        multi_precision: bool = True,
         param_dict: dict[Any, Any] | None = None,
         aggregate_num: int | None = None,
         use_fused_step: bool | None = None,
@@ -144,23 +146,39 @@ class Optimizer:
     # State
 
     def create_state(self, index: Any, weight: Any) -> Any:
-        """What the rule keeps for one weight: None, an array like it, or a tuple of them."""
+        """What the rule keeps for one weight: None, an array of its shape, or a tuple of them."""
         rule = self.rule()
         states = [
-            invoke(creation.full_like, (weight, 0), (None, None)).detach()
+            invoke(creation.full_like, (weight, 0), (widened(weight.dtype), None)).detach()
             for _ in (rule[0].mutated if rule else ())
         ]
         return tuple(states) if len(states) > 1 else next(iter(states), None)
 
     def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
         """`create_state`; or, for a weight that gets a master copy, that copy and its state."""
-        if not self._has_master(weight):
+        if not is_half(weight.dtype):
             return self.create_state(index, weight)
-        master = weight.detach().astype(FLOAT32)
-        return master, self.create_state(index, master)
+        wide = weight.detach().astype(FLOAT32)
+        state = self.create_state(index, wide)
+        return (wide, state) if self.multi_precision else state
 
-    def _has_master(self, weight: Any) -> bool:
-        return bool(self.multi_precision) and widened(weight.dtype) != weight.dtype
+    def _has_master(self, weight: Any, state: Any) -> bool:
+        """Whether a state starts with a master copy. One that `create_state` made does not."""
+        if not (self.multi_precision and is_half(weight.dtype)):
+            return False
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            return False
+        rule = self.rule()
+        return not (rule and len(rule[0].mutated) == 2 and isinstance(state[1], NDArray))
+
+    def _widened_state(self, state: Any) -> Any:
+        """A state from a file of an earlier release, which kept it in the weight's dtype."""
+        if isinstance(state, dict):
+            return {key: self._widened_state(x) for key, x in state.items()}
+        if isinstance(state, tuple | list):
+            return type(state)(map(self._widened_state, state))
+        narrow = isinstance(state, NDArray) and is_half(state.dtype)
+        return cast(Any, state).astype(FLOAT32) if narrow else state
 
     # Updating
 
@@ -186,11 +204,16 @@ class Optimizer:
             for index, weight, grad, state in zip(
                 *_as_lists(indices, weights, grads, states), strict=True
             ):
-                if self._has_master(weight):
-                    _call(self.update, [index], [state[0]], [grad.astype(FLOAT32)], [state[1]])
-                    weight[...] = state[0]
-                else:
+                if not is_half(weight.dtype):
                     _call(self.update, [index], [weight], [grad], [state])
+                    continue
+                if self._has_master(weight, state):
+                    wide, own = state
+                    invoke(followed, (wide, weight)).copyto(wide)
+                else:
+                    wide, own = weight.astype(FLOAT32), state
+                _call(self.update, [index], [wide], [grad.astype(FLOAT32)], [own])
+                wide.copyto(weight)
 
     # The built-in optimizers
 
@@ -223,9 +246,8 @@ class Optimizer:
                 self._multiplier("lr_mult", index),
                 self._multiplier("wd_mult", index),
                 counts.setdefault(index, self.begin_num_update),
-                self._has_master(weight),
             )
-            for index, weight in zip(indices, weights, strict=True)
+            for index in indices
         ]
         return self._grouped(keys, indices, weights, grads, states)
 
@@ -253,7 +275,7 @@ class Optimizer:
     ) -> None:
         self._update_count(list(indices))
         counts = self._index_update_count
-        keys = [(self._get_lr(k), self._get_wd(k), counts[k], False) for k in indices]
+        keys = [(self._get_lr(k), self._get_wd(k), counts[k]) for k in indices]
         for op, members, operands, lr, wd in self._grouped(keys, indices, weights, grads, states):
             with modes.changed(recording=False):
                 invoke(op, (*operands, *self.hyperparameters(lr, wd, counts[members[0]])))
@@ -261,7 +283,7 @@ class Optimizer:
     def _grouped(
         self, keys: Several, indices: Several, weights: Several, grads: Several, states: Several
     ) -> list[Group]:
-        """Gather the weights by device and by their keys: (lr, wd, count, has a master copy)."""
+        """Gather the weights by their keys (lr, wd, count), device, and use of a master copy."""
         name, chosen = type(self).__name__, self.rule()
         if chosen is None:
             raise UnsupportedError(f"{name}: an optimizer must define `step` or `update`.")
@@ -270,13 +292,14 @@ class Optimizer:
         for key, index, weight, grad, state in zip(
             keys, indices, weights, grads, states, strict=True
         ):
-            arrays, wanted = leaves(state), len(rule.mutated) + key[3]
+            master = self._has_master(weight, state)
+            arrays, wanted = leaves(state), len(rule.mutated) + master
             if len(arrays) != wanted:
                 raise ArgumentError(
                     f"{name}: its settings call for {wanted} state arrays, but weight {index!r} has"
                     f" {len(arrays)}. Make a new optimizer to turn momentum on or off."
                 )
-            members, operands = gathered.setdefault((*key, weight.device), ([], []))
+            members, operands = gathered.setdefault((*key, master, weight.device), ([], []))
             members.append(index)
             operands += weight, grad, *arrays
         return [
@@ -321,6 +344,9 @@ def _call(method: Any, *lists: Several) -> None:
 class Updater:
     """Applies an optimizer, and keeps its `states` by index."""
 
+    #: The states, loaded from an older file, that have their weight's dtype and no master copy.
+    _outdated: frozenset[Any] = frozenset()
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.states: dict[Any, Any] = {}
@@ -335,6 +361,13 @@ class Updater:
         if index not in self.states:
             with modes.changed(recording=False):
                 self.states[index] = self.optimizer.create_state_multi_precision(index, weight)
+        elif index in self._outdated and is_half(weight.dtype):
+            with modes.changed(recording=False):
+                state = self.optimizer._widened_state(self.states[index])
+                master = self.optimizer.multi_precision
+                self.states[index] = (weight.detach().astype(FLOAT32), state) if master else state
+        if index in self._outdated:
+            self._outdated -= {index}
         return self.states[index]
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:

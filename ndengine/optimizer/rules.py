@@ -13,6 +13,7 @@ from ndengine.numpy.random import normal
 from ndengine.ops import updates
 from ndengine.ops.registry import Op
 from ndengine.optimizer.base import Optimizer, Several, register
+from ndengine.storage.dtypes import FLOAT16
 
 Rule = tuple[Op, dict[str, Any]]
 Scalars = tuple[float, ...]
@@ -105,6 +106,15 @@ class Adam(Optimizer):
 
     def rule(self) -> Rule:
         return updates.adam_update, {}
+
+    def _widened_state(self, state: Any) -> Any:
+        wide = super()._widened_state(state)
+        pair = isinstance(state, tuple) and len(state) == 2
+        if pair and getattr(state[1], "dtype", "bool") == FLOAT16:
+            # Where float16 lost the second moment, the first would be divided by epsilon alone.
+            mean, var = wide
+            mean *= var != 0
+        return wide
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         lr *= math.sqrt(1 - self.beta2**count) / (1 - self.beta1**count)

@@ -93,6 +93,7 @@ def save(updater: Updater, file: File, scaler: Any = None) -> None:
         "version": VERSION,
         **{role: _described(owner) for role, owner in _owners(optimizer, scaler).items()},
         "weights": weights,
+        "outdated": [index for index in updater.states if index in updater._outdated],
     }
     text = json.dumps(description, default=lambda number: number.item())
     found[_DESCRIPTION] = numpy.frombuffer(text.encode(), numpy.uint8)
@@ -135,6 +136,12 @@ def load(updater: Updater, file: File, scaler: Any = None) -> None:
                 for x in weights
                 if "state" in x
             }
+        settings = description["optimizer"]["settings"] if not differences else {}
+        outdated = frozenset(description.get("outdated", ()))
+        if "outdated" not in description and not settings.get("multi_precision"):
+            # It was written when that was the default, and meant state in the weight's dtype.
+            outdated = frozenset(states)
+            settings.pop("multi_precision", None)
         changes = [
             (owner, key, value)
             for role, owner in _owners(optimizer, scaler).items()
@@ -150,3 +157,4 @@ def load(updater: Updater, file: File, scaler: Any = None) -> None:
     for owner, key, value in changes:
         vars(owner)[key] = value
     updater.states, updater._made_for, optimizer._index_update_count = states, {}, counts
+    updater._outdated = outdated

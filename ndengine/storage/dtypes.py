@@ -114,6 +114,11 @@ def to_float(dtype: DType) -> DType:
     return dtype if rank(dtype) >= 2 else _default_float
 
 
+def is_half(dtype: DType) -> bool:
+    """Whether this is float16 or bfloat16."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def widened(dtype: DType) -> DType:
     """The dtype in which to do a long calculation: 16-bit floats are too narrow."""
-    return FLOAT32 if dtype.itemsize == 2 and is_float(dtype) else dtype
+    return FLOAT32 if is_half(dtype) else dtype

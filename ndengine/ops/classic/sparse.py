@@ -6,7 +6,6 @@ from ndengine.ops import reduction, updates
 from ndengine.ops.classic.table import at_least_1d, classic
 from ndengine.ops.node import Node
 from ndengine.ops.sparse import storage
-from ndengine.ops.sparse.updates import apply_rule
 from ndengine.storage.spec import Shape
 
 
@@ -47,4 +46,4 @@ def adagrad_update(
 ) -> list[Node]:
     """AdaGrad. With a row-sparse gradient, only its rows are updated."""
     inputs = weight, grad, history, lr, wd, rescale_grad, epsilon
-    return apply_rule(updates.adagrad_update, inputs, (clip_gradient,), True)
+    return updates.updated(updates.adagrad_update, inputs, (clip_gradient,), True)

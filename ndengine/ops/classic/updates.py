@@ -11,7 +11,6 @@ from ndengine.ops.families import Composite
 from ndengine.ops.logic import isfinite
 from ndengine.ops.node import Node
 from ndengine.ops.registry import REQUIRED
-from ndengine.ops.sparse.updates import apply_rule
 from ndengine.storage.dtypes import FLOAT32
 
 _LIMIT = -1.0  # none
@@ -30,7 +29,7 @@ def _update(
 
     def body(*inputs: Node, **given: Any) -> Any:
         lazy, operands = given.pop("lazy_update"), (*inputs, *map(given.pop, numbers))
-        results = apply_rule(rule, operands, rule.pack(**given), lazy)
+        results = updates.updated(rule, operands, rule.pack(**given), lazy)
         return results if rule.mutates else results[0]
 
     def with_master(weight: Node, grad: Node, *states: Node, **given: Any) -> list[Node]:
@@ -78,8 +77,7 @@ def adamw_update(
 ) -> list[Node]:  # fmt: skip
     """Adam with decoupled weight decay. Nothing changes if rescale_grad is 0, infinite or NaN."""
     scale = rescale_grad.reshape(())
-    new = updates.adamw_update(
-        weight, grad, mean, var, lr, wd, scale, beta1, beta2, epsilon, eta, clip_gradient
-    )
+    operands = weight, grad, mean, var, lr, wd, scale, beta1, beta2, epsilon, eta
+    new = updates.updated(updates.adamw_update, operands, (clip_gradient,))
     usable = isfinite(scale) & (scale != 0)
     return [where(usable, *pair) for pair in zip(new, (weight, mean, var), strict=True)]
