@@ -24,9 +24,11 @@ from ndengine.codegen import ir, jit, team
 from ndengine.codegen.ir import Cell, Function, Reg
 from ndengine.codegen.target import Target, llvm
 from ndengine.engine import thread_budget
+from ndengine.storage import faults
 
 #: Slot 0 is the address 0, so an operand there counts elements. Slot 1 is scratch on the stack.
-ZERO_SLOT, STACK_SLOT, FIRST_ARGUMENT_SLOT = 0, 1, 2
+#: Slot 2 is a record of `faults`: once a step has filled it in, no other step runs.
+ZERO_SLOT, STACK_SLOT, FAULT_SLOT, FIRST_ARGUMENT_SLOT = 0, 1, 2, 3
 MAX_STACK_BYTES = 96 << 10
 MAX_POINTERS = 64
 
@@ -184,6 +186,9 @@ def _entry(name: str) -> Function:
     steps, the_team, stack_bytes, long_running, float_type, none = (table[k] for k in range(6))
     slots = f.stack((count + FIRST_ARGUMENT_SLOT) * ir.WORD)
     slots[ZERO_SLOT], slots[STACK_SLOT] = 0, f.stack(stack_bytes)
+    slots[FAULT_SLOT] = fault = f.stack(faults.FIELDS * ir.WORD)
+    for field_number in range(faults.FIELDS):
+        fault[field_number] = 0
     with f.loop(0, count) as k:
         payload = objects[k] + _PAYLOAD
         is_float = f.load("i64", objects[k], _TYPE).equals(float_type)
@@ -193,7 +198,7 @@ def _entry(name: str) -> Function:
         saved.set(f.call("i64", "PyEval_SaveThread"))
     run_tiles = f.convert("ptrtoint", Reg(f, "ptr", f"@{name}_tiles"), "i64")
     cursor = Cell(table + 6 * ir.WORD)
-    with f.loop(0, steps):
+    with f.loop(0, steps), f.when(fault[0].equals(0)):
         step = cursor.get()
         tiles, grain = step[1], step[2]
         with f.when(grain.equals(0)):
@@ -203,8 +208,12 @@ def _entry(name: str) -> Function:
         cursor.set(step + step[0] * ir.WORD)
     with f.when(long_running.differs(0)):
         f.call("void", "PyEval_RestoreThread", saved.get())
-    f.call("void", "Py_IncRef", none)
-    f.give(none)
+    result = Cell(none)
+    with f.when(fault[0].equals(0)):
+        f.call("void", "Py_IncRef", none)
+    with f.when(fault[0].differs(0)):
+        result.set(f.call("i64", "PyBytes_FromStringAndSize", fault, faults.FIELDS * ir.WORD))
+    f.give(result.get())
     return f
 
 
@@ -221,7 +230,7 @@ def _team() -> int:
 @functools.cache
 def _function_maker() -> Callable[[Any], Callable[..., None]]:
     for name in (
-        "Py_IncRef", "PyEval_SaveThread", "PyEval_RestoreThread",
+        "Py_IncRef", "PyEval_SaveThread", "PyEval_RestoreThread", "PyBytes_FromStringAndSize",
         "PyThread_acquire_lock", "PyThread_release_lock",
     ):  # fmt: skip
         address = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
@@ -248,7 +257,7 @@ def bind(
     """A function that runs `steps`. It checks nothing: its arguments must match their layouts.
 
     `locate` gives the slot and the byte offset of each `Pointer.memory`. A `long_running` function
-    lets other Python threads run meanwhile.
+    lets other Python threads run meanwhile. It returns None, or the record of a failed check.
     """
     make = _function_maker()
     encoded = [encode(step, locate) for step in steps]

@@ -50,6 +50,8 @@ class Memory:
 
 #: Not memory at all: each element of an operand here is its own offset.
 COUNTER = Memory(0)
+#: Where a check records its failure; see `ndengine.storage.faults`.
+FAULT = Memory(0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -56,6 +56,10 @@ class Backend:
         """A run of steps in its final form."""
         return list(chains.chained(steps))
 
+    def fault_record(self) -> tuple[int, int]:
+        """The slot and the byte offset of `tiling.FAULT`."""
+        return runtime.FAULT_SLOT, 0
+
     def bind(
         self, steps: list[Any], locate: Locate, stack_bytes: int, nanoseconds: float
     ) -> Callable[..., None]:
@@ -84,6 +88,9 @@ class Cuda(Backend):
 
     def arranged(self, steps: list[Any]) -> list[Any]:
         return steps
+
+    def fault_record(self) -> tuple[int, int]:
+        return runtime.ZERO_SLOT, self.device.gpu.fault_record()
 
     def bind(
         self, steps: list[Any], locate: Locate, stack_bytes: int, nanoseconds: float

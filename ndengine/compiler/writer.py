@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.codegen import runtime
-from ndengine.codegen.tiling import COUNTER, Memory
+from ndengine.codegen.tiling import COUNTER, FAULT, Memory
 from ndengine.compiler import memory as arenas
 from ndengine.compiler.lowering import Action, Lowering
 from ndengine.compiler.pycode import PyCode, listed
@@ -25,7 +25,7 @@ from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
 from ndengine.ops.node import Node
 from ndengine.ops.registry import literal
-from ndengine.storage import pool, sparse
+from ndengine.storage import faults, pool, sparse
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import UINT8
 from ndengine.storage.gpu import address_of, transfer
@@ -129,7 +129,7 @@ class Writer:
         later = {memory for action in actions for memory in self._touched(action)}
         touched = dict.fromkeys(memory for action in once for memory in self._touched(action))
         literals = {memory for memory, node in self._owner.items() if node.op is literal}
-        later -= {COUNTER, *literals, *self._names}
+        later -= {COUNTER, FAULT, *literals, *self._names}
         kept = [memory for memory in touched if memory in later]
         if not kept:
             return
@@ -284,7 +284,9 @@ class Writer:
             owner = self._owner.get(memory)
             if memory is COUNTER:
                 continue
-            if owner is not None and owner.op is literal:
+            if memory is FAULT:
+                places[memory] = self.backend.fault_record()
+            elif owner is not None and owner.op is literal:
                 self.code.refer(array := self._constant(owner))
                 places[memory] = runtime.ZERO_SLOT, address_of(array)
             elif memory in self._kept:
@@ -322,4 +324,6 @@ class Writer:
         nanoseconds = sum(action.nanoseconds for action in actions)
         on_stack = total if slot == runtime.STACK_SLOT else 0
         function = self.backend.bind(steps, places.__getitem__, on_stack, nanoseconds)
-        self.code.add(f"{self.code.refer(function)}({', '.join(args)})")
+        call = f"{self.code.refer(function)}({', '.join(args)})"
+        report = self.code.refer(faults.report) if FAULT in places else None
+        self.code.add(f"if fault := {call}: {report}(fault)" if report else call)

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import DeviceError
+from ndengine.storage import faults
 
 #: Uploads wait for the device once this much is staged and not yet delivered.
 _MOST_IN_FLIGHT = 256 << 20
@@ -92,6 +93,7 @@ class Gpu:
         self.lock = threading.RLock()
         self._in_flight: collections.deque[tuple[Any, Any, Any]] = collections.deque()
         self._bytes_in_flight = 0
+        self._fault: Any = None
 
     def __enter__(self) -> Gpu:
         self._device.__enter__()
@@ -115,6 +117,21 @@ class Gpu:
         """Wait for everything that has been launched."""
         with self:
             self.compute.synchronize()
+            self.report_fault()
+
+    def fault_record(self) -> int:
+        """The address at which kernels record a failed check; see `faults`."""
+        with self, self.lock:
+            if self._fault is None:
+                self._fault = cupy().zeros(faults.FIELDS, np.float64)
+        return address_of(self._fault)
+
+    def report_fault(self) -> None:
+        """Raise, once, what a kernel has recorded. Call it within the GPU, after a wait."""
+        if self._fault is not None and (record := self._fault.get(self.downloads))[0]:
+            self._fault[...] = 0
+            self.compute.synchronize()
+            faults.fail(*record.tolist())
 
     def memory_info(self) -> tuple[int, int]:
         """The free and the total bytes."""
@@ -166,6 +183,7 @@ class Gpu:
             dense = buffer if buffer.flags.c_contiguous else buffer.copy()
             self.downloads.wait_event(self.compute.record())
             dense.get(self.downloads, out=staged)
+            self.report_fault()
         if staged is not out:
             out[...] = staged
 
@@ -302,5 +320,7 @@ def to_host(buffer: Any) -> np.ndarray[Any, Any]:
     """The values of a dense buffer as a NumPy array; the buffer itself, if it is one."""
     if isinstance(buffer, np.ndarray):
         return buffer
-    with get(buffer.device.id):
-        return buffer.get()
+    with get(buffer.device.id) as gpu:
+        values = buffer.get()
+        gpu.report_fault()
+    return values
