@@ -252,16 +252,12 @@ _RULES: dict[str, Function] = {
     "join": _concatenate,
     "pick": _pick,
     "prelu": lambda mx, x, gamma: mx("LeakyReLU", x, gamma, act_type="prelu"),
-    "logistic_loss": lambda mx, x, label: mx(
-        "_npi_subtract", mx("Activation", x, act_type="softrelu"), mx("_npi_multiply", x, label)),
     "ravel": lambda mx, x, order: mx("_np_reshape", x, newshape=-1, order=_only(order, "C")),
     "reshape": lambda mx, x, shape: mx("_np_reshape", x, newshape=shape),
     "rnn": _rnn,
     "small_power": lambda mx, x, exponent, floating: mx(
         "_npi_power_scalar", x, scalar=exponent, is_int=not floating),
     "softplus": lambda mx, x: mx("Activation", x, act_type="softrelu"),
-    "sparse_cross_entropy": lambda mx, x, label, axis: mx(
-        "_npi_negative", _pick(mx, mx("log_softmax", x, axis=axis), label, axis, False, "clip")),
     "swapaxes": lambda mx, x, axis1, axis2: mx("SwapAxis", x, dim1=axis1, dim2=axis2),
     "split": _split,
     "std": _spread("_npi_std"),

@@ -10,7 +10,7 @@ from ndengine.modes import thread
 from ndengine.nd.calls import operator_function
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import activation as activations
-from ndengine.ops import indexing, products, random, shape
+from ndengine.ops import indexing, losses, products, random, shape
 from ndengine.ops.registry import Function
 
 
@@ -157,4 +157,4 @@ def fully_connected(
 
 def sparse_cross_entropy(data: Any, label: Any, axis: int = -1) -> ndarray:
     """The negative log-probability of each label, under the softmax of data along an axis."""
-    return invoke(activations.sparse_cross_entropy, (data, label), (axis,), ndarray)
+    return invoke(losses.sparse_cross_entropy, (data, label), (axis,), ndarray)

@@ -11,12 +11,10 @@ import numpy as np
 from ndengine.errors import ArgumentError
 from ndengine.ops.elementwise import absolute, where
 from ndengine.ops.families import REAL, REAL_FLOATING, Elementwise, composite, normal_axis
-from ndengine.ops.indexing import pick, picked_places
 from ndengine.ops.node import Node
 from ndengine.ops.products import fully_connected
 from ndengine.ops.reduction import fold_max, fold_sum
-from ndengine.ops.samples import Sample, floats, integers, uniform
-from ndengine.ops.shape import expand_dims, squeeze
+from ndengine.ops.samples import Sample, floats, uniform
 from ndengine.ops.transcendental import exp, expm1, log, tanh
 from ndengine.storage import dtypes
 
@@ -58,22 +56,6 @@ softplus = Elementwise(
     known={-inf: 0.0, 0.0: math.log(2), 1000.0: 1000.0, inf: inf},
 )
 
-
-def _logistic_loss(s: Any, x: Any, label: Any) -> Any:
-    return s.maximum(x, 0) - x * label + s.log1p(s.exp(-s.abs(x)))
-
-
-logistic_loss = Elementwise(
-    "logistic_loss",
-    doc="The cross-entropy of sigmoid(x) against a label between 0 and 1.",
-    dtypes=REAL_FLOATING,
-    kernel=_logistic_loss,
-    scalar=_logistic_loss,
-    grad={"x": lambda g, x, label: g * (sigmoid(x) - label), "label": lambda g, x: g * -x},
-    hot=True,
-    samples=(uniform(-4, 4), uniform(0, 1)),
-    known={(0.0, 1.0): math.log(2), (1000.0, 0.0): 1000.0, (-1000.0, 0.0): 0.0, (nan, 1.0): nan},
-)
 
 _ACTIVATIONS: dict[str, Any] = {
     "relu": relu,
@@ -169,28 +151,3 @@ def dense(
     """`fully_connected`, then `activation`. As one op, it takes one kernel and one tape entry."""
     result = fully_connected.body(x, weight, bias, flatten=flatten)
     return activation(result.source()[0], act_type).reshape(result.shape)
-
-
-def _cross_entropy_grad(g: Node, x: Node, label: Node, axis: int) -> Node:
-    """Working out the softmax again is as quick as saving it, and takes no memory."""
-    chances = softmax(_wide(x), axis)
-    errors = where(picked_places(x, label, axis), chances - 1, chances)
-    return errors * expand_dims(g, normal_axis(axis, x.ndim))
-
-
-@composite(
-    grad={"x": _cross_entropy_grad, "label": None},
-    hot=True,
-    samples=[
-        Sample(
-            floats(5, 3),
-            integers(0, 3, 5),
-            expect=lambda x, y: -np.log(_normalised(x))[range(5), y],
-        ),
-    ],
-)
-def sparse_cross_entropy(x: Node, label: Node, *, axis: int = -1) -> Node:
-    """The negative log-probability of each label, under the softmax of x along an axis."""
-    shifted = _shifted(x, axis)
-    loss = log(fold_sum(exp(shifted), _line(x, axis))) - pick(shifted, label, axis, True)
-    return squeeze(loss.astype(dtypes.to_float(x.dtype)), axis)

@@ -11,7 +11,9 @@ from ndengine.ops.activation import log_softmax
 from ndengine.ops.creation import filled, positions
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import composite
-from ndengine.ops.layout import check_shape, float_dtypes
+from ndengine.ops.labels import counted_labels
+from ndengine.ops.layout import check_shape
+from ndengine.ops.losses import wide
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import fold_min
 from ndengine.ops.registry import Op
@@ -113,6 +115,7 @@ def ctc_loss(
 
     x is `(time, batch, alphabet)`, before softmax. The blank is the "first" letter and labels are
     padded with 0, or it is the "last" and they are padded with -1. Labels that cannot fit give inf.
+    Either way, a row also ends at a negative label, or at 255 where that is no letter.
     """
     if blank_label not in ("first", "last"):
         raise ArgumentError(f"blank_label is 'first' or 'last', not {blank_label!r}.")
@@ -125,13 +128,23 @@ def ctc_loss(
         raise ArgumentError(
             f"it got {len(lengths)} arrays of lengths, which its flags do not match."
         )
-    (steps, batch, letters), (dtype, wide) = x.shape, float_dtypes(x)
+    (steps, batch, letters), width = x.shape, label.shape[1]
     for given in lengths:
         check_shape("lengths", given, (batch,), x)
-    blank, padding = (0, 0) if blank_label == "first" else (letters - 1, -1)
-    label, width = label.astype(INT64), label.shape[1]
-    ends = where(label == padding, positions(width), width)
-    unpadded = fold_min(concatenate(ends, filled(width, (batch, 1), INT64), axis=1), (1,))
     frames = lengths[0].astype(INT64) if use_data_lengths else filled(steps, (batch,), INT64)
-    counts = lengths[-1].astype(INT64) if use_label_lengths else unpadded.reshape((batch,))
-    return ctc_alignment(log_softmax(x.astype(wide)), label, frames, counts, blank)[0].astype(dtype)
+    blank, classes = (0, letters) if blank_label == "first" else (letters - 1, letters - 1)
+    if use_label_lengths:
+        counts = lengths[-1].astype(INT64)
+        beyond = positions(width) >= counts.reshape((batch, 1))
+        label = where(beyond, filled(0, (), label.dtype), label)
+        ended = ~counted_labels(label, classes)
+    else:
+        counts = filled(width, (batch,), INT64)
+        ended = ~counted_labels(label, classes) | (label == blank)
+    # A row with no padding keeps its count, so that the kernel refuses one that is too large.
+    ends = where(ended, positions(width), counts.reshape((batch, 1)))
+    counts = fold_min(concatenate(ends, counts.reshape((batch, 1)), axis=1), (1,)).reshape((batch,))
+    x = wide(x)
+    if use_data_lengths:  # what follows a sequence may be -inf or NaN
+        x = where(positions(steps).reshape((steps, 1, 1)) < frames.reshape((batch, 1)), x, 0)
+    return ctc_alignment(log_softmax(x), label.astype(INT64), frames, counts, blank)[0]

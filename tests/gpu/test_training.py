@@ -100,3 +100,25 @@ def test_mixed_precision(gpu, expected, dtype, request):
         model.trainer.step(len(X))
     assert (model.trainer.loss_scaler.loss_scale < 2**16) == (dtype == "float16")
     assert 0 < abs(model.train(0).asnumpy() - expected).max() < 0.01
+
+
+@pytest.mark.parametrize("hybridize", [False, True])
+def test_labels_are_checked_without_a_wait(gpu, no_waits, hybridize):
+    block, x = gluon.loss.SoftmaxCELoss(), np.array(X, device=gpu)
+    block.hybridize(hybridize)
+    x.attach_grad()
+
+    def step(last):
+        label = np.array([0, 1, 2, 3, 4, -1, 255, last], device=gpu)
+        with no_waits():
+            with autograd.record():
+                loss = block(x, label)
+            loss.backward()
+        return loss.asnumpy()
+
+    expected = gluon.loss.SoftmaxCELoss()(np.array(X), np.array([0, 1, 2, 3, 4, -1, -1, 0]))
+    for _ in range(3):
+        assert_close(step(0), expected.asnumpy())
+    with pytest.raises(IndexError, match="label 5 is not one of the 5 classes"):
+        step(5)
+    assert_close(step(0), expected.asnumpy())

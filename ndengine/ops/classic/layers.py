@@ -13,7 +13,6 @@ from ndengine.ops.elementwise import where
 from ndengine.ops.families import normal_axis
 from ndengine.ops.indexing import check_fits
 from ndengine.ops.node import Node
-from ndengine.ops.reduction import sum_
 from ndengine.ops.registry import Function, call_by_name
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import INT64, DType
@@ -152,9 +151,3 @@ def softmax_activation(data: Node, *, mode: str = "instance") -> Node:
     one_of("mode", mode, ("instance", "channel"))
     need_rank(data, 2, or_more=True)
     return activation.softmax(data, 1 if mode == "channel" else -1)
-
-
-@classic()
-def softmax_cross_entropy(data: Node, label: Node) -> Node:
-    """The total negative log-probability of the labels, under the softmax of each row."""
-    return sum_(activation.sparse_cross_entropy(data, label)).reshape((1,))

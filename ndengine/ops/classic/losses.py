@@ -1,4 +1,7 @@
-"""Outputs that are losses too. Their gradient is that of the loss, whatever comes from above."""
+"""Outputs that are losses too. Their gradient is that of the loss, whatever comes from above.
+
+Gradients are worked out in at least float32. `ndengine.ops.labels` says which labels are padding.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,8 @@ from ndengine.ops.activation import sigmoid, softmax
 from ndengine.ops.classic.table import classic, one_of
 from ndengine.ops.creation import filled, positions_along
 from ndengine.ops.elementwise import maximum, sign, where
+from ndengine.ops.labels import VOID, counted_labels, excused_labels, regroups
+from ndengine.ops.losses import sparse_cross_entropy, wide
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import sum_
 from ndengine.ops.registry import Function
@@ -34,6 +39,19 @@ def _label_shape(data: Spec, multi_output: bool, preserve_shape: bool) -> dict[s
     return {"label": data.shape[:-1] if preserve_shape else data.shape[:1]}
 
 
+def _fitted(name: str, label: Node, shape: Shape) -> Node:
+    if not regroups(label.shape, shape):
+        needed = tuple(n for n in shape if n != 1) or (1,)
+        raise ShapeError(f"{name}: it needs labels of shape {needed}, not {label.shape}.")
+    return label.reshape(shape)
+
+
+@classic()
+def softmax_cross_entropy(data: Node, label: Node) -> Node:
+    """The total negative log-probability of the labels, under the softmax of each row."""
+    return sum_(sparse_cross_entropy(data, label)).reshape((1,))
+
+
 def _softmax_output_grad(
     g: Node,
     out: Node,
@@ -47,23 +65,22 @@ def _softmax_output_grad(
     out_grad: bool,
     smooth_alpha: float,
 ) -> Node:
+    out = wide(out)
     if label.shape == out.shape:  # the label is a distribution
         return (out - label) * grad_scale * (g if out_grad else 1)
     examples, classes, places = shape = _as_classes(out, multi_output, preserve_shape)
-    if label.size != examples * places:
-        raise ShapeError(
-            f"SoftmaxOutput: data of shape {out.shape} needs {examples * places} labels,"
-            f" not shape {label.shape}."
-        )
-    label = label.reshape((examples, 1, places)).astype(INT64)
-    chosen = (positions_along(shape, 1) == label).astype(out.dtype)
+    label = _fitted("SoftmaxOutput", label, (examples, 1, places))
+    if use_ignore:
+        heeded = wide(label) != int(ignore_label)
+        counted = heeded & counted_labels(excused_labels(label, heeded, classes), classes)
+    else:
+        counted = counted_labels(label, classes)
+    chosen = (positions_along(shape, 1) == label.astype(INT64)).astype(out.dtype)
     if smooth_alpha:
         chosen = chosen * (1 - smooth_alpha) + (1 - chosen) * (smooth_alpha / (classes - 1))
-    error, counted = out.reshape(shape) - chosen, label != int(ignore_label)
-    if use_ignore:
-        error = where(counted, error, 0)
+    error = where(counted, out.reshape(shape) - chosen, 0)
     if normalization == "valid":
-        error = error / (maximum(sum_(counted), 1) if use_ignore else label.size)
+        error = error / maximum(sum_(counted), 1)
     else:
         error = error / (places * (examples if normalization == "batch" else 1))
     return (error * grad_scale).reshape(out.shape) * (g if out_grad else 1)
@@ -98,16 +115,18 @@ def softmax_output(
     return softmax(data.reshape(shape[:2] if shape[2] == 1 else shape), 1).reshape(data.shape)
 
 
-def _regression(name: str, doc: str, forward: Function, slope: Function) -> None:
+def _regression(
+    name: str, doc: str, forward: Function, slope: Function, *, binary: bool = False
+) -> None:
     def body(data: Node, label: Node, *, grad_scale: float = 1.0) -> Node:
         return forward(data)
 
     def grad(out: Node, label: Node, grad_scale: float) -> Node:
-        if label.size != out.size:
-            raise ShapeError(f"{name}: a label of shape {label.shape} does not fit {out.shape}.")
-        return slope(out - label.reshape(out.shape)) * (
-            grad_scale / max(1, math.prod(out.shape[1:]))
-        )
+        label = _fitted(name, label, out.shape)
+        error = slope(wide(out) - label)
+        if binary:  # it regresses on any other label, as MXNet's programs may expect
+            error = where((label <= -1) | (label == VOID), 0, error)
+        return error * (grad_scale / max(1, math.prod(out.shape[1:])))
 
     def fill(data: Spec) -> dict[str, Shape]:
         return {"label": data.shape[:1] if data.shape[1:] == (1,) else data.shape}
@@ -130,18 +149,20 @@ _regression(
     "The sigmoid, with the gradient of its cross entropy.",
     sigmoid,
     _same,
+    binary=True,
 )
 
 
 def _hinge_grad(
     out: Node, label: Node, margin: float, regularization_coefficient: float, use_linear: bool
 ) -> Node:
-    rows = out.reshape(_as_classes(out, False, False)[:2])
-    chosen = positions_along(rows.shape, 1) == label.reshape((rows.shape[0], 1)).astype(INT64)
-    side = where(chosen, 1, -1).astype(out.dtype)
+    rows = wide(out).reshape(_as_classes(out, False, False)[:2])
+    label = _fitted("SVMOutput", label, (rows.shape[0], 1))
+    side = where(positions_along(rows.shape, 1) == label.astype(INT64), 1, -1).astype(rows.dtype)
     shortfall = maximum(margin - side * rows, 0)
     slope = sign(shortfall) if use_linear else 2 * shortfall
-    return (-regularization_coefficient * side * slope).reshape(out.shape)
+    error = where(counted_labels(label, rows.shape[1]), side * slope, 0)
+    return (-regularization_coefficient * error).reshape(out.shape)
 
 
 @classic(
@@ -162,7 +183,7 @@ def svm_output(
 
 
 def _loss_grad(data: Node, grad_scale: float, valid_thresh: float, normalization: str) -> Node:
-    scale = filled(grad_scale, data.shape, data.dtype)
+    scale = filled(grad_scale, data.shape, wide(data).dtype)
     if normalization == "valid":
         return scale / maximum(sum_(data > valid_thresh), 1)
     return scale / data.shape[0] if normalization == "batch" else scale
