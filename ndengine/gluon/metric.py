@@ -1,4 +1,8 @@
-"""Metrics, which sum up the predictions of many batches. They are computed by NumPy."""
+"""Metrics, which sum up the predictions of many batches. They are computed by NumPy, in float64.
+
+A label that should be a class is left out if it is padding: negative, or 255 where that is no
+class. Any other label that is no class is an error.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,8 @@ import numpy
 
 from ndengine.catalog import Catalog
 from ndengine.errors import ArgumentError, ShapeError
+from ndengine.ops.labels import VOID, regroups
+from ndengine.storage import dtypes
 
 _catalog = Catalog("metric")
 register, alias = _catalog.register, _catalog.alias
@@ -21,8 +27,14 @@ def _as_list(arrays: Any) -> list[Any]:
     return list(arrays) if isinstance(arrays, list | tuple) else [arrays]
 
 
+def _values(array: Any) -> Any:
+    """A NumPy array with no 16-bit floats. A metric may be updated while gradients are recorded."""
+    values = array.asnumpy() if hasattr(array, "asnumpy") else numpy.asarray(array)
+    return values.astype(dtypes.widened(values.dtype), copy=False)
+
+
 def _on_host(array: Any) -> Any:
-    return numpy.asarray(array, numpy.float64)
+    return numpy.asarray(_values(array), numpy.float64)
 
 
 def check_label_shapes(labels: Any, preds: Any, wrap: bool = False, shape: bool = False) -> Any:
@@ -109,21 +121,70 @@ class EvalMetric:
         return self.sum_metric / self.num_inst
 
     def _fitted(self, label: Any, shape: tuple[int, ...]) -> Any:
-        if label.size != math.prod(shape):
+        if not regroups(label.shape, shape):
             raise ShapeError(
                 f"{type(self).__name__}: labels of shape {label.shape} do not fit predictions of"
                 f" shape {shape}."
             )
         return label.reshape(shape)
 
-    def _classes(self, label: Any, count: int | None = None) -> Any:
-        """Labels as indices."""
-        if label.size and (label.min() < 0 or (count is not None and label.max() >= count)):
+    def _counted(self, label: Any, count: float) -> Any:
+        """True where a label is one of `count` classes, and false for padding."""
+        counted = (label >= 0) & (label < count) & (label == numpy.floor(label))
+        if (wrong := ~(counted | (label < 0) | (label == VOID))).any():
+            classes = "a class" if count == math.inf else f"one of the {count} classes"
             raise ArgumentError(
-                f"{type(self).__name__}: the labels run from {label.min():g} to {label.max():g},"
-                f" but there are {count or 'no negative'} classes."
+                f"{type(self).__name__}: label {label[wrong][0]:.10g} is not {classes}."
             )
-        return label.astype(numpy.int64)
+        return counted
+
+    def _exceeds(self, pred: Any, threshold: Any) -> Any:
+        threshold = _on_host(threshold)
+        if threshold.size > 1 and threshold.shape[-1:] != pred.shape[-1:]:
+            raise ShapeError(
+                f"{type(self).__name__}: a threshold of shape {threshold.shape} does not fit"
+                f" predictions of shape {pred.shape}."
+            )
+        return pred > (threshold.item() if threshold.size == 1 else threshold)
+
+
+class _ClassMetric(EvalMetric):
+    """A metric whose predictions are classes, scores for them, or probabilities of class 1."""
+
+    #: The range of the classes seen so far, in predictions and in labels that are no padding.
+    _lowest = _highest = 0.0
+
+    def reset(self) -> None:
+        super().reset()
+        self._lowest = self._highest = 0.0
+
+    def _guesses(self, label: Any, pred: Any, axis: int) -> tuple[Any, Any]:
+        """The true and the predicted classes, without padding."""
+        if pred.size != label.size:
+            guess = pred.argmax(axis)
+            label = self._fitted(label, guess.shape)
+            counted = self._counted(label, pred.shape[axis])
+        elif (pred == numpy.floor(pred)).all():
+            guess, label = pred, self._fitted(label, pred.shape)
+            counted = self._counted_among_seen(label, guess)
+        elif (pred.ndim < 2 or pred.shape[axis] == 1) and ((pred >= 0) & (pred <= 1)).all():
+            guess, label = pred > 0.5, self._fitted(label, pred.shape)
+            counted = self._counted(label, 2)
+        else:
+            raise ArgumentError(
+                f"{type(self).__name__}: predictions of shape {pred.shape} are as many as the"
+                " labels, but are neither classes nor one probability for each sample. Pass the"
+                " `argmax` of one-hot labels, or use BinaryAccuracy with a threshold."
+            )
+        return label[counted].astype(numpy.int64), guess[counted].astype(numpy.int64)
+
+    def _counted_among_seen(self, label: Any, guess: Any) -> Any:
+        """Without scores, only the classes seen so far can tell whether -1 or 255 is one."""
+        whole = self._counted(label, math.inf)
+        highest = max(guess.max(initial=0), label[label != VOID].max(initial=0))
+        self._highest = max(self._highest, highest)
+        self._lowest = min(self._lowest, guess.min(initial=0))
+        return numpy.where(whole, (label != VOID) | (self._highest >= VOID), label >= self._lowest)
 
 
 @alias("composite")
@@ -167,8 +228,11 @@ class CompositeEvalMetric(EvalMetric):
 
 
 @alias("acc")
-class Accuracy(EvalMetric):
-    """The share of right classes. Predictions are classes, or scores for them along `axis`."""
+class Accuracy(_ClassMetric):
+    """The share of right classes.
+
+    Predictions are classes, or scores for them along `axis`, or each the probability of class 1.
+    """
 
     _default_name = "accuracy"
     axis: int
@@ -178,8 +242,7 @@ class Accuracy(EvalMetric):
         self._configure(axis=axis)
 
     def _scores(self, label: Any, pred: Any) -> Any:
-        pred = pred if pred.size == label.size else pred.argmax(self.axis)
-        return self._fitted(label, pred.shape).astype(int) == pred.astype(int)
+        return numpy.equal(*self._guesses(label, pred, self.axis))
 
 
 @alias("top_k_accuracy", "top_k_acc")
@@ -196,7 +259,8 @@ class TopKAccuracy(EvalMetric):
 
     def _scores(self, label: Any, pred: Any) -> Any:
         best = numpy.argsort(-pred, axis=-1, kind="stable")[..., : self.top_k]
-        return (best == self._fitted(label, (*pred.shape[:-1], 1))).any(axis=-1)
+        label = self._fitted(label, pred.shape[:-1])
+        return (best == label[..., None]).any(axis=-1)[self._counted(label, pred.shape[-1])]
 
 
 @alias("binary_accuracy")
@@ -217,7 +281,8 @@ class BinaryAccuracy(EvalMetric):
         self._configure(threshold=threshold)
 
     def _scores(self, label: Any, pred: Any) -> Any:
-        return self._fitted(label, pred.shape) == (pred > _on_host(self.threshold))
+        label = self._fitted(label, pred.shape)
+        return (label == self._exceeds(pred, self.threshold))[self._counted(label, 2)]
 
 
 def _ratio(part: Any, whole: Any) -> Any:
@@ -261,17 +326,20 @@ class Fbeta(EvalMetric):
     def _add(self, label: Any, pred: Any) -> None:
         if self.class_type == "multiclass":
             classes = numpy.arange(pred.shape[-1])
-            label = self._classes(self._fitted(label, pred.shape[:-1]), len(classes))
+            label = self._fitted(label, pred.shape[:-1])
             truth, guess = (x.reshape(-1, 1) == classes for x in (label, pred.argmax(-1)))
+            counted = self._counted(label, len(classes)).reshape(-1, 1)
         else:
-            if self.class_type == "binary":
-                paired = pred.size == 2 * label.size and pred.shape[-1] == 2
-                pred = (pred[..., 1] if paired else pred).reshape(-1, 1)
-            truth = self._classes(self._fitted(label, pred.shape), 2) == 1
-            guess = pred > _on_host(self.threshold)
+            binary = self.class_type == "binary"
+            if binary and pred.size == 2 * label.size and pred.shape[-1] == 2:
+                pred = pred[..., 1]
+            shape = (-1, 1 if binary else pred.shape[-1])
+            label, pred = self._fitted(label, pred.shape).reshape(shape), pred.reshape(shape)
+            truth, guess = label == 1, self._exceeds(pred, self.threshold)
+            counted = self._counted(label, 2)
         cases = [truth & guess, guess & ~truth, truth & ~guess, ~truth & ~guess]
-        self.sum_metric = self.sum_metric + numpy.sum(cases, axis=1)
-        self.num_inst += len(truth)
+        self.sum_metric = self.sum_metric + numpy.sum(cases, axis=1, where=counted)
+        self.num_inst += int(counted.any(axis=1).sum())
 
     def _value(self) -> Any:
         counts = (
@@ -302,7 +370,7 @@ class F1(Fbeta):
 
 
 @register
-class PCC(EvalMetric):
+class PCC(_ClassMetric):
     """Matthews's correlation, for any number of classes. Predictions are classes or scores."""
 
     _default_name = "pcc"
@@ -311,12 +379,10 @@ class PCC(EvalMetric):
         super().reset()
         self._confusion: Any = numpy.zeros((0, 0))
 
-    def _guess(self, pred: Any) -> Any:
-        return self._classes(pred)
-
     def _add(self, label: Any, pred: Any) -> None:
-        guess = self._guess(pred) if pred.size == label.size else pred.argmax(1)
-        truth = self._classes(self._fitted(label, guess.shape))
+        truth, guess = self._guesses(label, pred, 1)
+        if guess.min(initial=0) < 0:
+            raise ArgumentError(f"{type(self).__name__}: classes start at 0, not {guess.min()}.")
         missing = max(guess.max(initial=0), truth.max(initial=0)) + 1 - len(self._confusion)
         self._confusion = numpy.pad(self._confusion, (0, max(missing, 0)))
         numpy.add.at(self._confusion, (truth, guess), 1)
@@ -334,8 +400,11 @@ class MCC(PCC):
 
     _default_name = "mcc"
 
-    def _guess(self, pred: Any) -> Any:
-        return (pred > 0.5).astype(int)
+    def _add(self, label: Any, pred: Any) -> None:
+        if pred.size == label.size:
+            self._counted(label, 2)
+            pred = (pred > 0.5).astype(numpy.float64)
+        super()._add(label, pred)
 
 
 @register
@@ -428,8 +497,8 @@ class CrossEntropy(EvalMetric):
     def _scores(self, label: Any, pred: Any) -> Any:
         pred = numpy.moveaxis(pred, self.axis, -1)
         label = self._fitted(label, pred.shape[:-1])
-        kept = label != self.ignore_label
-        label, pred = self._classes(label[kept], pred.shape[-1]), pred[kept]
+        kept = self._counted(numpy.where(label == self.ignore_label, -1, label), pred.shape[-1])
+        label, pred = label[kept].astype(numpy.int64), pred[kept]
         if self.from_logits:
             pred = numpy.exp(pred - numpy.logaddexp.reduce(pred, axis=1, keepdims=True))
         return -numpy.log(pred[numpy.arange(len(label)), label] + self.eps)
@@ -508,9 +577,9 @@ class CustomMetric(EvalMetric):
         labels, preds = _as_list(labels), _as_list(preds)
         check_label_shapes(labels, preds[: len(labels)] if self.allow_extra_outputs else preds)
         for label, pred in zip(labels, preds, strict=False):
-            result = self.feval(numpy.asarray(label), numpy.asarray(pred))
+            result = self.feval(_values(label), _values(pred))
             total, count = result if isinstance(result, tuple) else (result, 1)
-            self.sum_metric += total
+            self.sum_metric += _on_host(total)
             self.num_inst += count
 
 
