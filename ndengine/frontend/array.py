@@ -17,12 +17,9 @@ from ndengine.ops import creation, elementwise, logic, products, shape, transcen
 from ndengine.ops import indexing as indexing_ops
 from ndengine.ops.registry import Op, OpReq
 from ndengine.ops.sparse.storage import cast_storage, sparse_zeros
-from ndengine.storage import dtypes
+from ndengine.storage import dlpack, dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.gpu import DLPACK_CUDA
-
-#: DLPack's code for the CPU, of which it knows only one.
-_DLPACK_CPU = 1, 0
 
 
 def _three_ways(op: Op) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
@@ -147,27 +144,35 @@ class Array(NDArray):
         dl_device: Any = None,
         copy: bool | None = None,
     ) -> Any:
+        """A capsule for this array's memory; for a reversed view, a copy unless `copy` is False."""
+        ready(self)
+        # PyTorch aborts the process when it is given a negative stride.
+        if self.size and min(self._spec.strides, default=0) < 0:
+            if copy is False:
+                raise BufferError(
+                    f"__dlpack__: a reversed view (strides {self._spec.strides}) cannot be shared."
+                    " Share a copy, or the array that it is a view of."
+                )
+            copy = True
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
-        if self.device.is_gpu:
-            return self._export_from_gpu(options, copy)
-        if copy:
-            return self.asnumpy().__dlpack__(**options)
-        expose(self)
-        return self._data.__dlpack__(copy=copy, **options)
-
-    def _export_from_gpu(self, options: dict[str, Any], copy: bool | None) -> Any:
-        if options["dl_device"] == _DLPACK_CPU:
+        if self.device.is_gpu and dl_device == dlpack.CPU:
             if copy is False:
                 raise BufferError(f"__dlpack__: the CPU cannot share memory with {self.device}.")
-            return self.asnumpy().__dlpack__(max_version=options["max_version"])
+            return dlpack.capsule_of(self.asnumpy(), max_version=max_version)
         if not copy:
             expose(self)
-        buffer = self.device.put(ready(self)) if copy else self._data
+        buffer = self._data
+        if not copy and min(buffer.strides, default=0) < 0:  # on an axis that has no second element
+            strides = tuple(map(abs, buffer.strides))
+            buffer = self.device.xp.lib.stride_tricks.as_strided(buffer, self.shape, strides)
+        if not self.device.is_gpu:
+            return dlpack.capsule_of(buffer, copy=copy, **options)
+        buffer = self.device.put(buffer) if copy else buffer
         with self.device.gpu:  # CuPy has the consumer's stream wait for the current one
             return buffer.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (DLPACK_CUDA, self.device.device_id) if self.device.is_gpu else _DLPACK_CPU
+        return (DLPACK_CUDA, self.device.device_id) if self.device.is_gpu else dlpack.CPU
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -177,11 +182,13 @@ class Array(NDArray):
         with self.device.gpu:  # it names the current stream as the one to wait for
             return self._data.__cuda_array_interface__
 
-    def to_dlpack_for_write(self) -> Any:
-        """A DLPack capsule for this array's memory, once all work on it is done."""
+    def to_dlpack_for_read(self) -> Any:
+        """A DLPack capsule for this array's values, once all work on it is done."""
         return self.__dlpack__()
 
-    to_dlpack_for_read = to_dlpack_for_write
+    def to_dlpack_for_write(self) -> Any:
+        """A DLPack capsule for this array's very memory, once all work on it is done."""
+        return self.__dlpack__(copy=False)
 
     # Dtypes and devices
 

@@ -14,6 +14,7 @@ from ndengine.nd import op
 from ndengine.nd.calls import operator_function
 from ndengine.nd.ndarray import NDArray
 from ndengine.numpy import forwarded, interop
+from ndengine.numpy.dlpack import from_dlpack as _from_dlpack
 from ndengine.ops import arrangement, creation, elementwise
 from ndengine.ops.classic import TABLE
 from ndengine.ops.registry import Function, Op
@@ -126,10 +127,10 @@ def from_numpy(ndarray: Any, zero_copy: bool = True) -> NDArray:
 
 def from_dlpack(dlpack: Any) -> NDArray:
     """An array that shares the memory of a DLPack capsule, or of another library's array."""
-    return interop.from_dlpack(dlpack).as_nd_ndarray()
+    return _from_dlpack(dlpack).as_nd_ndarray()
 
 
-to_dlpack_for_read = to_dlpack_for_write = NDArray.to_dlpack_for_write
+to_dlpack_for_read, to_dlpack_for_write = NDArray.to_dlpack_for_read, NDArray.to_dlpack_for_write
 
 
 def _operator(name: str, core: Op) -> Function:

@@ -30,8 +30,9 @@ from ndengine.npx.functions import (
 )
 from ndengine.npx.functions import classic_function as _classic
 from ndengine.npx.nn import *  # noqa: F403
+from ndengine.numpy.dlpack import from_dlpack
 from ndengine.numpy.files import load
-from ndengine.numpy.interop import from_dlpack, from_numpy
+from ndengine.numpy.interop import from_numpy
 from ndengine.numpy.multiarray import ndarray as _ndarray
 from ndengine.storage.random import seed
 from ndengine.util import (
@@ -47,7 +48,7 @@ from ndengine.util import (
 )
 
 current_context = current_device
-to_dlpack_for_read = to_dlpack_for_write = _ndarray.to_dlpack_for_write
+to_dlpack_for_read, to_dlpack_for_write = _ndarray.to_dlpack_for_read, _ndarray.to_dlpack_for_write
 
 add_n = _classic("add_n")
 arange_like = _classic("arange_like")

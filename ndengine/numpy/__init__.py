@@ -11,6 +11,7 @@ from ndengine.numpy import (
     calculus,
     creation,
     datatypes,
+    dlpack,
     elementwise,
     fft,
     files,
@@ -28,6 +29,7 @@ from ndengine.numpy import (
 from ndengine.numpy.calculus import *
 from ndengine.numpy.creation import *
 from ndengine.numpy.datatypes import *
+from ndengine.numpy.dlpack import *
 from ndengine.numpy.elementwise import *
 from ndengine.numpy.files import *
 from ndengine.numpy.forwarded import *
@@ -43,6 +45,7 @@ __all__ = ["fft", "linalg", "ndarray", "random"]
 __all__ += calculus.__all__
 __all__ += creation.__all__
 __all__ += datatypes.__all__
+__all__ += dlpack.__all__
 __all__ += elementwise.__all__
 __all__ += files.__all__
 __all__ += forwarded.__all__

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -21,14 +20,11 @@ from numpy import (
     seterr,
 )
 
-from ndengine import conversion
-from ndengine.errors import DeviceError, UnsupportedError, blame
-from ndengine.frontend.array import Array
+from ndengine.errors import DeviceError, UnsupportedError
 from ndengine.ndarray import NDArray, overlaps, settle
 from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
 from ndengine.storage import gpu
-from ndengine.storage.device import Device, choose_device
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -37,48 +33,6 @@ if TYPE_CHECKING:
 def from_numpy(ndarray: Any, zero_copy: bool = True) -> ndarray:
     """An array with the values and the dtype of a NumPy array, and by default its very memory."""
     return asarray(ndarray, copy=not zero_copy)
-
-
-class _Capsule:
-    """A bare DLPack capsule, as the older protocol passes around, in the form of the newer one."""
-
-    def __init__(self, capsule: Any) -> None:
-        self.capsule = capsule
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return self.capsule
-
-
-def _from_capsule(capsule: Any) -> Any:
-    try:
-        values = numpy.from_dlpack(_Capsule(capsule))
-    except (RuntimeError, BufferError):  # a bare capsule does not tell its device
-        if not gpu.count():
-            raise
-        return gpu.adopt(capsule)
-    if "versioned" in repr(capsule):
-        return values
-    # The older format cannot say whether memory is writable, and NumPy then assumes that it is not.
-    interface = values.__array_interface__ | {"data": (values.ctypes.data, False)}
-    return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=values))
-
-
-def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> ndarray:
-    """An array that shares the memory of another library's. Read-only memory is copied."""
-    if isinstance(x, NDArray):
-        return asarray(x, device=device, copy=copy)
-    try:
-        if type(x).__name__ == "PyCapsule":
-            values = _from_capsule(x)
-        else:
-            values = x if gpu.is_foreign(x) else numpy.from_dlpack(x)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise blame("from_dlpack", error) from error
-    if not isinstance(values, numpy.ndarray):
-        return asarray(conversion.borrow_from_gpu(Array.modern, values), device=device, copy=copy)
-    if copy is None:
-        copy = not values.flags.writeable or choose_device(device).is_gpu
-    return asarray(values, device=device, copy=copy)
 
 
 def _share(test: Callable[..., bool], a: Any, b: Any, max_work: Any) -> bool:
@@ -202,7 +156,7 @@ def array_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) ->
 
 
 __all__ = [
-    "errstate", "from_dlpack", "from_numpy", "frombuffer", "fromiter", "genfromtxt",
+    "errstate", "from_numpy", "frombuffer", "fromiter", "genfromtxt",
     "get_printoptions", "isscalar", "iterable", "loadtxt", "may_share_memory", "ndindex",
     "printoptions", "s_", "savetxt", "set_printoptions", "seterr", "shares_memory",
 ]  # fmt: skip
