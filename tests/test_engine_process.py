@@ -8,7 +8,6 @@ from helpers import run_program
 
 import ndengine as mx
 from ndengine import engine
-from ndengine.engine.threads import cgroup_quota
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -181,24 +180,31 @@ def test_the_budget_limits_kernels_and_blas_and_an_idle_process_sleeps():
     )
 
 
-@pytest.mark.parametrize(
-    "files, member, quota",
-    [
-        ({}, "/", float("inf")),
-        ({"cpu.max": "max 100000\n"}, "/", float("inf")),
-        ({"cpu.max": "150000 100000\n"}, "/not/mounted", 1.5),
-        ({"a/cpu.max": "200000 100000\n", "a/b/cpu.max": "800000 100000\n"}, "/a/b", 2),
-        ({"a/cpu.max": "100000 100000\n"}, "/b", float("inf")),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, "/", 0.5),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, "/", float("inf")),
-        ({"cpu.max": ""}, "/", float("inf")),
-    ],
-)
-def test_cgroup_quota(tmp_path, files, member, quota):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cgroup_quota(tmp_path, member) == quota
+@needs_linux
+@pytest.mark.parametrize("before", ["", "threadpool_limits(3)"])
+def test_the_user_keeps_control_of_blas(before):
+    run_program(
+        f"""
+        from threadpoolctl import ThreadpoolController, threadpool_limits
+
+        blas = ThreadpoolController().select(user_api="blas")
+        {before}
+
+        def after_use():
+            mx.engine.push(mx.engine.limit_blas)
+            mx.engine.wait_for_all()
+            return blas.lib_controllers[0].num_threads
+
+        assert after_use() == 1
+        threadpool_limits(3)
+        assert after_use() == 3
+        with threadpool_limits(2):
+            import scipy.linalg  # which has the libraries looked at again
+            assert after_use() == 2
+        assert after_use() == 3
+        """,
+        env=os.environ | {"NDENGINE_THREADS": "1", "OPENBLAS_NUM_THREADS": "2"},
+    )
 
 
 @needs_linux
@@ -216,5 +222,5 @@ def test_thread_budget(monkeypatch, setting, openmp, affinity, quota, budget):
     monkeypatch.setattr(mx.settings.current, "threads", setting)
     monkeypatch.setenv("OMP_NUM_THREADS", openmp)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(affinity))
-    monkeypatch.setattr("ndengine.engine.threads.cgroup_quota", lambda member: quota)
+    monkeypatch.setattr("ndengine.engine.cgroups.cpu_quota", lambda: quota)
     assert engine.thread_budget.__wrapped__() == budget

@@ -41,7 +41,7 @@ def test_it_trains_and_saves_without_what_only_unix_has(tmp_path):
         sys.platform = "other"
         multiprocessing.context._concrete_contexts.pop("fork", None)
         multiprocessing.get_all_start_methods = lambda: ["spawn"]
-        not_of_linux = r"ndengine\\.(?!codegen.target|engine.threads)"  # those two read /sys
+        not_of_linux = r"ndengine\\.(?!codegen.target)"  # that one reads /sys
         warnings.filterwarnings("error", category=EncodingWarning, module=not_of_linux)
 
         import ndengine as mx

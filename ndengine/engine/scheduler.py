@@ -27,6 +27,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 
 from ndengine import settings
+from ndengine.engine.cgroups import usable_memory
 from ndengine.engine.dependencies import (
     ExecType,
     Failure,
@@ -43,7 +44,7 @@ from ndengine.errors import ArgumentError, DTypeError, MXNetError
 from ndengine.observing import NaNError
 
 #: A push waits while unfinished tasks hold more than this.
-QUEUE_BYTES = 64 << 20
+QUEUE_BYTES = int(min(64 << 20, usable_memory() / 16))
 #: A fork stops waiting for pending work when no task has finished for this many seconds.
 FORK_PATIENCE = 10.0
 _TASK_BYTES = 1 << 10

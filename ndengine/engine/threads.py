@@ -6,38 +6,18 @@ import functools
 import math
 import os
 import sys
-from pathlib import Path
 
 from ndengine import settings
+from ndengine.engine import cgroups
 
-
-def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), member: str = "/") -> float:
-    """How many CPUs' worth of time Linux grants the control group `member`; inf if unlimited."""
-    group = root / member.lstrip("/")
-    files = [
-        (folder / "cpu.max",) for folder in (group, *group.parents) if folder.is_relative_to(root)
-    ]
-    version_1 = (root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us")
-    quota = math.inf
-    for paths in (*files, version_1):
-        try:
-            allowed, period = " ".join(path.read_text() for path in paths).split()
-        except (OSError, ValueError):
-            continue
-        if allowed.isdecimal():  # "max" and "-1" mean no limit
-            quota = min(quota, int(allowed) / int(period))
-    return quota
+#: The files of the BLAS libraries that have been held to the budget.
+_limited: set[str] = set()
 
 
 def _usable_cpus() -> int:
     if sys.platform != "linux":
         return os.cpu_count() or 1
-    try:
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        lines = []
-    member = next((line[3:] for line in lines if line.startswith("0::")), "/")
-    return math.ceil(min(len(os.sched_getaffinity(0)), cgroup_quota(member=member)))
+    return math.ceil(min(len(os.sched_getaffinity(0)), cgroups.cpu_quota()))
 
 
 @functools.cache
@@ -48,7 +28,7 @@ def thread_budget() -> int:
 
 
 def limit_blas() -> None:
-    """Hold every loaded BLAS to the budget. A lower limit that the user chose stays."""
+    """Lower each loaded BLAS to the budget, once. A lower limit stays, and so does a later one."""
     _limit_blas("scipy.linalg" in sys.modules)
 
 
@@ -58,5 +38,8 @@ def _limit_blas(with_scipy: bool) -> None:
     from threadpoolctl import ThreadpoolController
 
     for library in ThreadpoolController().select(user_api="blas").lib_controllers:
-        if library.num_threads > thread_budget():
-            library.set_num_threads(thread_budget())
+        if library.filepath not in _limited and library.num_threads > thread_budget():
+            # From threadpoolctl 3.8, the first thread to call OpenBLAS's `set_num_threads` owns
+            # it, and calls from other threads do nothing. This one is often a worker.
+            getattr(library, "_real_set_num_threads", library.set_num_threads)(thread_budget())
+        _limited.add(library.filepath)

@@ -106,8 +106,8 @@ def _substitute(xp: Any, a: Any, b: Any, *, lower: bool) -> Any:
         return xp.linalg.solve(xp.triu(a[turn][..., turn[1]]), b[turn])[turn]
     if not a.diagonal(0, -2, -1).all():
         raise LinAlgError("Singular matrix")
-    limit_blas()
     solver, stack = scipy_module(xp, "linalg"), broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    limit_blas()
     result = xp.empty(stack + b.shape[-2:], xp.result_type(a, b))
     a, b = (
         xp.broadcast_to(x.astype(result.dtype, copy=False), stack + x.shape[-2:]) for x in (a, b)

@@ -5,7 +5,8 @@ cost. So a block comes back here when the last NumPy view of it dies, and the mo
 is handed out first, while it is still in cache. Small buffers are left to NumPy.
 
 The pool gives memory back when it holds more than `IDLE_LIMIT`, when a new block would take the
-total well past the most that was ever in use at once, and when an allocation fails.
+total well past the most that was ever in use at once or past half of the memory that the process
+may use, and when an allocation fails.
 """
 
 from __future__ import annotations
@@ -13,19 +14,19 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ndengine.engine.cgroups import memory_limit, usable_memory
 from ndengine.errors import OutOfMemoryError
 
 Array = np.ndarray[Any, Any]
 
 SMALLEST = 32 << 10
-IDLE_LIMIT = 1 << 30
+IDLE_LIMIT = int(min(1 << 30, usable_memory() / 8))
 _ALIGNMENT = 64
 _SLACK = 16 << 20
 _STAGGER = 16
@@ -102,8 +103,14 @@ def _collect() -> None:
 
 
 def _new_block(capacity: int) -> _Block:
+    if capacity > memory_limit():  # the system would grant it, and kill the process later
+        raise OutOfMemoryError(
+            f"cannot allocate {capacity / 2**30:.2f} GiB; the limit of the control group is"
+            f" {memory_limit() / 2**30:.2f}."
+        )
     peak = max(_usage.peak, _usage.live + capacity)
-    release(keep=peak + peak // 8 + _SLACK - _usage.live - capacity)
+    total = int(min(peak + peak // 8 + _SLACK, usable_memory() / 2))
+    release(keep=total - _usage.live - capacity)
     size = capacity + _ALIGNMENT * _STAGGER
     try:
         block = _Block(size, np.uint8)
@@ -154,9 +161,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 def check_fits(nbytes: int, what: str) -> None:
     """Refuse what could never fit. The system would grant it, and kill the process later."""
-    if hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if nbytes > total:
-            raise OutOfMemoryError(
-                f"{what} would take {nbytes / 2**30:.1f} GiB; this machine has {total / 2**30:.1f}."
-            )
+    if nbytes > usable_memory():
+        raise OutOfMemoryError(
+            f"{what} would take {nbytes / 2**30:.1f} GiB; this process may use"
+            f" {usable_memory() / 2**30:.1f}."
+        )
