@@ -101,28 +101,42 @@ def _choose(f: Function, functions: Reg, *edges: Reg) -> Reg:
     return functions[index]
 
 
+class TapSums:
+    """Sums over taps and channels. Its parameters are `WORDS` words, then each tap's offset."""
+
+    WORDS = 11
+
+    def __init__(self, parameters: Reg) -> None:
+        self._parameters = parameters
+        self.depth, self.height, self.panel, self.taps = (parameters[k] for k in (0, 4, 5, 6))
+
+    def run(self, table: Reg, width: Reg, weights: Reg, rows: Reg, cols: Reg, extras: Reg) -> None:
+        """Compute one panel of the pixels in a table, whose rows are `width` bytes apart."""
+        f, p = table.f, self._parameters
+        chunk, chunk_stride, channel_stride = (p[k] for k in (1, 2, 3))
+        functions, tap_offsets = p + 7 * ir.WORD, p + self.WORDS * ir.WORD
+        block = Cell(weights)
+        with f.loop(0, self.depth, chunk) as start:
+            stop = f.min(start + chunk, self.depth)
+            with f.loop(0, rows, self.height) as i:
+                f.call(
+                    "i64", _choose(f, functions, rows - i < self.height, cols < self.panel),
+                    table + i * width, width, self.taps * ir.WORD,
+                    block.get(), tap_offsets, channel_stride, start, stop, cols, extras,
+                )  # fmt: skip
+            block.set(block.get() + chunk_stride)
+
+
 def generate_image_tile(name: str, target: Target) -> list[Function]:
     """Define the tile function for the output, or for the image's gradient."""
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
     source, out, weights, memory, zeros, first = (pointers[k] for k in range(6))
-    depth, chunk, chunk_stride, channel_stride, height, panel, taps = (
-        parameters[k] for k in range(7)
-    )
-    functions, tap_offsets = parameters + 7 * ir.WORD, parameters + 11 * ir.WORD
-    table = Table(tap_offsets + taps * ir.WORD, memory, source, out, zeros)
-    zero(f, zeros, depth)
+    sums = TapSums(parameters)
+    table = Table(parameters + (sums.taps + sums.WORDS) * ir.WORD, memory, source, out, zeros)
+    zero(f, zeros, sums.depth)
     table.fill(first, rows)
-    block = Cell(weights)
-    with f.loop(0, depth, chunk) as start:
-        stop = f.min(start + chunk, depth)
-        with f.loop(0, rows, height) as i:
-            f.call(
-                "i64", _choose(f, functions, rows - i < height, cols < panel),
-                memory + i * table.width, table.width, table.taps,
-                block.get(), tap_offsets, channel_stride, start, stop, cols, pointers + 6 * ir.WORD,
-            )  # fmt: skip
-        block.set(block.get() + chunk_stride)
+    sums.run(memory, table.width, weights, rows, cols, pointers + 6 * ir.WORD)
     return [f]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import replace
 
 from ndengine.codegen import (
@@ -78,41 +78,41 @@ def _image_step(
     step = Step([groups], positions, cols, tile_rows, panel, False)
     flops = 2 * positions * groups * max(cols, shape.lanes) * (depth * len(shifts) + 8)
     tiling.share(step, flops / tiling.FLOPS_PER_NANOSECOND, rows_by=shape.rows, cols_by=0)
-    step.calls.append(_image_call(step, source, weights, out, shape, stride, shifts, finish))
-    return step
-
-
-def _image_call(
-    step: Step,
-    source: Operand,
-    weights: Operand,
-    out: Operand,
-    shape: gemm.Shape,
-    stride: Shape,
-    shifts: dict[int, Shape],
-    finish: Finish | None = None,
-) -> Call:
-    (*_, depth, _, panel), cols, item = weights.shape, step.cols, out.unit
-    chunks = -(-depth * max(1, len(shifts)) * panel * item // _CHUNK_BYTES)
-    chunk = -(-depth // chunks)
     pointers = [
         moving(source, depth, 0, 0),
         moving(out, cols, 0, panel),
         moving(weights, weights.strides[0], 0, weights.strides[1]),
         scratch(step.tile_rows * windows.row_bytes(len(shifts)), step),
-        scratch(depth * item, step),
+        scratch(depth * out.unit, step),
         counter(0, step.tile_rows, 0),
         *(moving(x, cols, 0, panel) for x in (finish.operands.values() if finish else ())),
     ]
-    channel_stride = weights.strides[2] * item
     parameters = [
-        depth * item, chunk * item, chunk * channel_stride, channel_stride, shape.rows, panel,
-        len(shifts), *convolution.pixel_functions(shape, step.rows, cols, finish),
-        *(tap * panel * item for tap in shifts),
+        *_tap_sums(weights, shape, positions, cols, shifts, finish),
         *windows.describe(source, out, stride, list(shifts.values())),
-    ]  # fmt: skip
+    ]
     function = jit.address("convolution image", convolution.generate_image_tile)
-    return Call(function, pointers, parameters)
+    step.calls.append(Call(function, pointers, parameters))
+    return step
+
+
+def _tap_sums(
+    weights: Operand,
+    shape: gemm.Shape,
+    positions: int,
+    cols: int,
+    taps: Collection[int],
+    finish: Finish | None = None,
+) -> list[int]:
+    """The parameters of `convolution.TapSums`."""
+    (*_, depth, _, panel), item = weights.shape, weights.unit
+    chunks = -(-depth * max(1, len(taps)) * panel * item // _CHUNK_BYTES)
+    chunk, channel_stride = -(-depth // chunks), weights.strides[2] * item
+    return [
+        depth * item, chunk * item, chunk * channel_stride, channel_stride, shape.rows, panel,
+        len(taps), *convolution.pixel_functions(shape, positions, cols, finish),
+        *(tap * panel * item for tap in taps),
+    ]  # fmt: skip
 
 
 def _image_steps(
@@ -130,7 +130,7 @@ def _image_steps(
 
     `once` says that the weights are fixed.
     """
-    groups, panels, depth, _, panel = weights.shape
+    groups, _, depth, *_ = weights.shape
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
     stride = (1,) * len(window.stride) if backward else window.stride
     patch = winograd_tiling.patch_size(out, depth, window, groups, once)
@@ -138,24 +138,11 @@ def _image_steps(
         finish = Finish.of(epilogue, out) if depth * len(shifts) <= _FINISHED_TERMS else None
         step = _image_step(source, weights, out, shape, stride, shifts, finish)
         return [step] if finish else windows.finish(step, out, epilogue)
-
-    def directly(step: Step) -> list[Call]:
-        # This is rare, so one pixel at a time will do; that suits a tile of any height.
-        call = _image_call(step, source, weights, out, replace(shape, rows=1), stride, shifts)
-        return [
-            replace(
-                call,
-                pointers=[
-                    replace(p, offset=p.offset + k * sum(p.strides[-1:])) for p in call.pointers
-                ],
-                cols=min(panel, step.cols - k * panel),
-            )
-            for k in range(panels)
-        ]
-
+    taps = sorted(shifts, key=shifts.__getitem__)
+    direct = _tap_sums(weights, shape, shape.rows, out.shape[-1], taps)
     pad = tuple(2 - size for size in window.pad) if backward else window.pad
     transform, *steps = winograd_tiling.image(
-        source, weights, out, epilogue, pad, patch, directly=directly, flip=backward
+        source, weights, out, epilogue, pad, patch, direct=direct, flip=backward
     )
     return do_once([transform], once) + steps
 

@@ -5,13 +5,15 @@ n = m + 2. A patch is `A' [(G w G') * (B' x B)] A`. Summed over channels, the el
 becomes n * n matrix products, which for m = 4 take a quarter of the multiplications. Transformed
 data is kept in *planes*: for each of the n * n points, one matrix with a row for each patch.
 
-A NaN or an infinity would spread over its whole patch. So a tile function raises a flag if any of
-its results is not finite, and the direct kernels, `guarded` by that flag, then do the work again.
+Rounding error spreads over a whole patch, and so does a NaN. `winograd_checks` finds the results
+that may be spoilt, and the direct sum replaces them: pixel by pixel in an image, and all of a
+weight's gradient, whose direct kernels are `guarded` by a flag.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ from ndengine.codegen.runtime import Call, Pointer
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.target import Target
 from ndengine.codegen.windows import Table
+from ndengine.codegen.winograd_checks import ROW_BYTES, SURVEY_ROWS, TAPS
 from ndengine.storage.dtypes import FLOAT32
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -32,6 +35,7 @@ Matrix = tuple[tuple[float, ...], ...]
 #: Where the polynomials are evaluated, besides at infinity. These round less than 1 and 2 would.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 ITEM = FLOAT32.itemsize
+_DIRECT_WORDS = convolution.TapSums.WORDS + TAPS
 
 
 class Matrices(NamedTuple):
@@ -68,19 +72,40 @@ def _combination(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
     return total
 
 
+def _halves(a: Sequence[float], b: Sequence[float]) -> list[list[float]]:
+    return (np.array([np.add(a, b), np.subtract(a, b)]) / 2).tolist()
+
+
+def _times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    """`matrix @ values`. Opposite points share their even and their odd terms."""
+    if len(matrix) < len(values):
+        columns, values = list[Sequence[float]](zip(*matrix, strict=True)), list(values)
+        for k in range(1, len(values) - 1, 2):
+            columns[k : k + 2] = _halves(*columns[k : k + 2])
+            values[k : k + 2] = values[k] + values[k + 1], values[k] - values[k + 1]
+        return [_combination(factors, values) for factors in zip(*columns, strict=True)]
+    results = []
+    for k in range(1, len(matrix) - 1, 2):
+        even, odd = _halves(*matrix[k : k + 2])
+        scale = [factor for factor in odd if factor][-1]
+        parts = _combination(even, values), _combination([x / scale for x in odd], values)
+        results += [_combination((1, sign * scale), parts) for sign in (1, -1)]
+    return [_combination(matrix[0], values), *results, _combination(matrix[-1], values)]
+
+
 def generate_transform(
-    matrix: Matrix, listed: tuple[bool, bool], ragged: bool, floor: float, name: str, target: Target
+    matrix: Matrix, listed: tuple[bool, bool], ragged: bool, name: str, target: Target
 ) -> list[Function]:
     """Define `name(source, row, plane, result, row, plane, rows, cols)`: `matrix @ x @ matrix.T`.
 
     Each side is planes with those strides; or, if it is `listed`, a table of `windows`. A transform
-    that shrinks its patches returns 1 if some result is not finite. Unless it is `ragged`, `cols`
-    is a whole number of vectors. A result below `floor` times the sum of all |x| becomes zero.
+    that shrinks its patches leaves their bulk in the first plane of the source. Unless it is
+    `ragged`, `cols` is a whole number of vectors.
     """
     f = Function(name, 8)
     *_, rows, cols = f.args
     lanes, size = target.vector_bytes // ITEM, len(matrix[0])
-    check = Cell(Reg(f, ir.vector(lanes, "float"), "zeroinitializer"))
+    largest = np.abs(matrix).max(axis=0).tolist()
     with f.loop(0, rows) as row:
         starts = [f.args[3 * side] + row * f.args[3 * side + 1] for side in (0, 1)]
         with f.loop(0, cols * ITEM, lanes * ITEM) as offset:
@@ -94,43 +119,32 @@ def generate_transform(
                 cursors[side] = here + f.args[3 * side + 2]
                 return here
 
-            emit, halfway, bulk = Emitter(f, lanes), [], scalar.const(0, FLOAT32)
+            emit, halfway, bulks = Emitter(f, lanes), [], []
             for i in range(size):
                 line = [scalar.operand(0, FLOAT32) for _ in range(size)]
                 for j, x in enumerate(line):
                     emit.known[x] = f.load(
                         ir.vector(lanes, "float"), following(0, i * size + j), 0, mask
                     )
-                halfway.append([_combination(factors, line) for factors in matrix])
+                halfway.append(_times(matrix, line))
                 for value in halfway[-1]:
                     emit(value)
-                if floor:
-                    emit(bulk := functools.reduce(operator.add, map(scalar.abs, line), bulk))
-            least = bulk * floor
-            for i, factors in enumerate(matrix):
-                line = [_combination(factors, column) for column in zip(*halfway, strict=True)]
-                for j, value in enumerate(line):
-                    kept = scalar.where(scalar.abs(value) < least, 0, value) if floor else value
-                    f.store(emit(kept), following(1, i * len(matrix) + j), 0, mask)
                 if len(matrix) < size:
-                    total = emit(functools.reduce(operator.add, line))
-                    check.set(emit.apply(operator.add, FLOAT32, check.get(), total))
-    bad = Emitter(f, lanes).apply(lambda x: scalar.isnan(x - x), FLOAT32, check.get())
-    some = f.call("i1", f"llvm.vector.reduce.or.{ir.mangle(bad.type)}", bad)
-    f.give(f.convert("zext", some, "i64"))
+                    bulks.append(_combination(largest, [*map(scalar.abs, line)]))
+                    emit(bulks[-1])
+            if bulks:
+                f.store(emit(_combination(largest, bulks)), starts[0], offset, mask)
+            columns = [_times(matrix, column) for column in zip(*halfway, strict=True)]
+            for k, value in enumerate(itertools.chain(*zip(*columns, strict=True))):
+                f.store(emit(value), following(1, k), 0, mask)
     return [f]
 
 
 def transform(
-    matrix: Matrix,
-    cols: int,
-    *,
-    from_table: bool = False,
-    to_table: bool = False,
-    floor: float = 0.0,
+    matrix: Matrix, cols: int, *, from_table: bool = False, to_table: bool = False
 ) -> int:
     """The function that `generate_transform` defines, for parts of so many columns."""
-    variant = matrix, (from_table, to_table), cols % 16 > 0, floor
+    variant = matrix, (from_table, to_table), cols % 16 > 0
     return jit.address(f"winograd {variant}", functools.partial(generate_transform, *variant))
 
 
@@ -194,85 +208,98 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
     """Define the tile function for the output. Its rows are pixels, and cover whole patches."""
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
-    source, out, weights, memory, zeros, before, after, first, flag = (
-        pointers[k] for k in range(9)
+    source, out, weights, memory, zeros, before, after, first, packed, seen, doubts = (
+        pointers[k] for k in range(11)
     )
     products, parameters = _Products(parameters), parameters + _Products.WORDS * ir.WORD
+    direct, parameters = convolution.TapSums(parameters), parameters + _DIRECT_WORDS * ir.WORD
     (
         unit_pixels, unit_patches, block, depth, before_plane, after_plane, weight_plane,
-        to_planes, from_planes, second_walk,
-    ) = (parameters[k] for k in range(10))  # fmt: skip
-    walk = parameters + 10 * ir.WORD
+        to_planes, from_planes, check, second_walk,
+    ) = (parameters[k] for k in range(11))  # fmt: skip
+    walk = parameters + 11 * ir.WORD
     # Pixels past the edge of the output are written to a spare row, after the zeros.
-    inputs = Table(walk, memory, source, out, zeros)
-    outputs = Table(walk + second_walk, memory, out, out, zeros + depth * ITEM)
+    spare = zeros + depth * ITEM
+    inputs = Table(walk, seen, source, out, zeros)
+    outputs = Table(walk + second_walk, memory, out, out, spare)
     convolution.zero(f, zeros, depth * ITEM)
     patches = (rows + unit_pixels - 1) // unit_pixels * unit_patches
-    image, result = (before, row_bytes(depth), before_plane), (after, row_bytes(cols), after_plane)
-    flag[0] = 0
+    image = before, row_bytes(depth), before_plane
     with f.loop(0, patches, block) as top:
         count = f.min(patches - top, block)
         inputs.fill(first + top, count)
-        f.call("i64", to_planes, memory, inputs.width, 0, *image, count, depth)
+        f.call("i64", to_planes, seen, inputs.width, 0, *image, count, depth)
         products.multiply(
             (before, before_plane, row_bytes(depth), ITEM),
             (weights, weight_plane, products.panel * ITEM, depth * ITEM),
             (after, after_plane, row_bytes(cols)), (count, cols, depth), 0,
         )  # fmt: skip
         outputs.fill(first + top, count)
-        flag[0] |= f.call("i64", from_planes, *result, memory, outputs.width, 0, count, cols)
+        result = after, row_bytes(cols), after_plane
+        f.call("i64", from_planes, *result, memory, outputs.width, 0, count, cols)
+        end = Cell(doubts)
+        with f.loop(0, count) as k:
+            patch = after + k * row_bytes(cols), seen + k * inputs.width, memory + k * outputs.width
+            end.set(f.call("i64", check, *patch, spare, cols, end.get()))
+        with f.when(end.get().differs(doubts)):
+            _sum_directly(direct, doubts, end.get(), packed, cols)
     return [f]
+
+
+def _sum_directly(
+    direct: convolution.TapSums, table: Reg, end: Reg, weights: Reg, cols: Reg
+) -> None:
+    """Compute the pixels in a table. The last is repeated to fill a register tile."""
+    f, height = table.f, direct.height
+    count = ((end - table) // ROW_BYTES + height - 1) // height * height
+    with f.loop(end, table + count * ROW_BYTES, ir.WORD) as word:
+        word[0] = (word - ROW_BYTES)[0]
+    with f.loop(0, cols, direct.panel) as j:
+        panel, width = weights + j * direct.depth * TAPS, f.min(cols - j, direct.panel)
+        direct.run(table, f.value(ROW_BYTES), panel, count, width, f.value(0))
+        with f.loop(table, table + count * ROW_BYTES, ROW_BYTES) as row:
+            row[TAPS] += direct.panel * ITEM
 
 
 def generate_weight_tile(name: str, target: Target) -> list[Function]:
     """Define the tile function for the weight's gradient. Its rows are the image's channels."""
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
-    source, seeds, out, memory, zeros, left, right, sums, first, flag = (
-        pointers[k] for k in range(10)
+    source, seeds, out, memory, zeros, left, right, sums, left_survey, right_survey, first, flag = (
+        pointers[k] for k in range(12)
     )
     products, parameters = _Products(parameters), parameters + _Products.WORDS * ir.WORD
     (
-        total, part, block, left_plane, right_plane, sum_plane, out_row, out_plane,
-        to_left, to_right, from_sums, second_walk,
-    ) = (parameters[k] for k in range(12))  # fmt: skip
-    walk, stop = parameters + 12 * ir.WORD, f.min(first + part, total)
+        total, per_image, part, block, left_plane, right_plane, sum_plane, out_row, out_plane,
+        to_left, to_right, survey_left, survey_right, from_sums, check, second_walk,
+    ) = (parameters[k] for k in range(16))  # fmt: skip
+    walk, stop = parameters + 16 * ir.WORD, f.min(first + part, total)
+    left_row, right_row = row_bytes(rows), row_bytes(cols)
     sides = (
-        (Table(walk, memory, source, source, zeros), to_left, left, left_plane, rows),
+        (walk, source, to_left, survey_left, (left, left_row, left_plane), rows, left_survey),
         (
-            Table(walk + second_walk, memory, seeds, seeds, zeros),
-            to_right,
-            right,
-            right_plane,
-            cols,
+            walk + second_walk, seeds, to_right, survey_right, (right, right_row, right_plane),
+            cols, right_survey,
         ),
-    )
+    )  # fmt: skip
     convolution.zero(f, zeros, (rows + cols) * ITEM)
+    convolution.zero(f, left_survey, SURVEY_ROWS * left_row)
+    convolution.zero(f, right_survey, SURVEY_ROWS * right_row)
     with f.loop(first, stop, block) as top:
         count = f.min(stop - top, block)
-        for table, function, planes, plane, width in sides:
+        for its_walk, pixels, to_planes, take_in, planes, width, survey in sides:
+            table = Table(its_walk, memory, pixels, pixels, zeros)
             table.fill(top, count)
-            f.call(
-                "i64",
-                function,
-                memory,
-                table.width,
-                0,
-                planes,
-                row_bytes(width),
-                plane,
-                count,
-                width,
-            )
+            f.call("i64", to_planes, memory, table.width, 0, *planes, count, width)
+            f.call("i64", take_in, *planes, count, width, survey, top, per_image)
         products.multiply(
-            (left, left_plane, ITEM, row_bytes(rows)),
-            (right, right_plane, row_bytes(cols), f.value(ITEM)),
-            (sums, sum_plane, row_bytes(cols)), (rows, cols, count), top - first,
+            (left, left_plane, ITEM, left_row),
+            (right, right_plane, right_row, f.value(ITEM)),
+            (sums, sum_plane, right_row), (rows, cols, count), top - first,
         )  # fmt: skip
-    bad = f.call(
-        "i64", from_sums, sums, row_bytes(cols), sum_plane, out, out_row, out_plane, rows, cols
-    )
-    with f.when(bad.differs(0)):
+    results, surveys = (out, out_row, out_plane, rows, cols), (left_survey, right_survey)
+    f.call("i64", from_sums, sums, right_row, sum_plane, *results)
+    with f.when(f.call("i64", check, sums, right_row, *results, right, *surveys).differs(0)):
         flag[0] = 1
     return [f]
 

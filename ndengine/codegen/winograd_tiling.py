@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
-from ndengine.codegen import gemm, jit, tiling, windows, winograd
+from ndengine.codegen import gemm, jit, tiling, windows, winograd, winograd_checks
 from ndengine.codegen.ir import WORD
 from ndengine.codegen.runtime import Call, Step
 from ndengine.codegen.tiling import Body, Operand
@@ -24,9 +23,6 @@ _PER_ELEMENT, _PER_WEIGHT = 8, 45
 #: Weights that are transformed once have only to be read.
 _PER_FIXED_WEIGHT = 20
 _PRODUCTS_PER_NANOSECOND = 100
-#: A weight's gradient this far below its planes is rounding error. It must come out as the zero
-#: that it probably is, because Adam would take a whole step on it.
-_NOISE = 2.0**-24
 
 
 def _grid(sizes: Shape, m: int) -> Shape:
@@ -106,13 +102,13 @@ def image(
     pad: Shape,
     m: int,
     *,
-    directly: Callable[[Step], list[Call]],
+    direct: list[int],
     flip: bool,
 ) -> list[Step]:
     """Steps for a convolution, the first of which transforms the weights.
 
-    With `flip`, its taps are reversed. `directly` gives the calls that do the tiles of a step by
-    the direct sum.
+    With `flip`, its taps are reversed. `direct` is the parameters of the direct sum, which has the
+    taps in the order of the pixels under them.
     """
     (batch, height, width, cols), depth = out.shape, source.shape[-1]
     shape, (lines, per_line) = gemm.Shape.choose(FLOAT32, cols), _grid((height, width), m)
@@ -133,20 +129,22 @@ def image(
         scratch(block * windows.row_bytes(points), step),
         *(scratch(size, step) for size in ((depth + cols) * ITEM, points * before, points * after)),
         counter(0, in_tile * unit, 0),
-        flag := scratch(WORD, step),
+        moving(packed, 0, 0, 0),
+        scratch(block * windows.row_bytes(points), step),
+        scratch((block * m * m + shape.rows) * winograd_checks.ROW_BYTES, step),
     ]
     matrices = winograd.matrices(m)
     counts = {n for count in tiles for n in (min(count, block), count % block)}
     parameters = [
-        *_products(shape, m, counts, cols),
+        *_products(shape, m, counts, cols), *direct,
         unit_pixels, unit, block, depth, before, after, weights.strides[0] * ITEM,
         winograd.transform(matrices.image, depth, from_table=True),
         winograd.transform(matrices.output, cols, to_table=True),
+        winograd_checks.address(winograd_checks.generate_pixel_check, m, cols),
         *_walks(source, out, pad, m),
     ]  # fmt: skip
     address = jit.address("winograd image", winograd.generate_image_tile)
     step.calls.append(Call(address, pointers, parameters))
-    step.calls += [winograd.guarded(call, flag) for call in directly(step)]
     return [prepare, *windows.finish(step, out, epilogue)]
 
 
@@ -174,16 +172,19 @@ def weight_gradient(
         scratch(block * windows.row_bytes(points), step),
         scratch((tile_rows + tile_cols) * ITEM, step),
         *(scratch(points * plane, step) for plane in planes),
+        *(scratch(_plane(winograd_checks.SURVEY_ROWS, n), step) for n in (tile_rows, tile_cols)),
         counter(part, 0, 0),
         moving(flag),
     ]
     matrices = winograd.matrices(m)
     parameters = [
         *_products(shape, m, {tile_rows, depth % tile_rows}, cols),
-        total, part, block, *planes, cols * ITEM, depth * cols * ITEM,
+        total, total // y.shape[0], part, block, *planes, cols * ITEM, depth * cols * ITEM,
         winograd.transform(matrices.image, depth, from_table=True),
         winograd.transform(matrices.output_back, cols, from_table=True),
-        winograd.transform(matrices.weight_back, cols, floor=_NOISE),
+        *(winograd_checks.address(winograd_checks.generate_survey, m, n) for n in (depth, cols)),
+        winograd.transform(matrices.weight_back, cols),
+        winograd_checks.address(winograd_checks.generate_weight_check, m, cols),
         *_walks(x, y, pad, m),
     ]  # fmt: skip
     address = jit.address("winograd weight", winograd.generate_weight_tile)
