@@ -175,7 +175,7 @@ def from_components(stype: str, components: Any, shape: Shape, dtype: DType, dev
         buffer = kind(values, *map(as_indices, indices), spec.shape)
     except (ValueError, TypeError, OverflowError) as error:
         raise blame(stype, error) from error
-    buffer.trusted = False
+    buffer.in_order()
     return wrap(CLASS_FOR_STORAGE[stype], buffer.to(device) if device.is_gpu else buffer, spec)
 
 

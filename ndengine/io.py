@@ -17,8 +17,10 @@ import numpy
 
 from ndengine import nd
 from ndengine import numpy as np
-from ndengine.errors import ArgumentError, ShapeError, blame
+from ndengine.errors import ArgumentError, FormatError, ShapeError
+from ndengine.formats.text import Csv
 from ndengine.ndarray import NDArray
+from ndengine.sparse.batches import rows_of
 
 __all__ = ["CSVIter", "DataBatch", "DataDesc", "DataIter", "NDArrayIter", "ResizeIter"]
 
@@ -108,6 +110,8 @@ def _named(arrays: Any, name: str) -> list[tuple[str, Any]]:
 class NDArrayIter(DataIter):
     """Batches from an array, or a list or dict of them. NumPy data gives `nd` arrays.
 
+    Sparse arrays keep their storage type, and a SciPy matrix gives CSR batches.
+
     `last_batch_handle` deals with samples that are left over: "pad" fills their batch from the
     start, "discard" drops them, and "roll_over" puts them first in the next epoch.
     """
@@ -161,10 +165,7 @@ class NDArrayIter(DataIter):
 
     def _batch(self, named: list[tuple[str, Any]]) -> list[Any]:
         rows = self._order.take(range(self._end - self.batch_size, self._end), mode="wrap")
-        return [
-            x[rows] if x.stype == "default" else nd.take(x, nd.array(rows, x.device, "int64"))
-            for _, x in named
-        ]
+        return [x[rows] if x.stype == "default" else rows_of(x, rows) for _, x in named]
 
     def getdata(self) -> list[Any]:
         return self._batch(self.data)
@@ -176,10 +177,21 @@ class NDArrayIter(DataIter):
         return max(0, self._end - len(self._order))
 
 
+def _check_rows(table: Csv, other: Csv | None) -> None:
+    """Refuse an empty line that may be a lost sample, and so would shift those that follow."""
+    theirs = other.gaps if other else {}
+    if (lone := table.gaps.keys() - theirs.keys()) and (theirs or table.values.shape[1] == 1):
+        raise FormatError(
+            f"{table.name}: line {table.gaps[min(lone)]} is empty. Fill it in, or remove that"
+            " sample from the data and the labels."
+        )
+
+
 class CSVIter(NDArrayIter):
     """Batches from files of numbers, with a sample on each line. They are read whole, at once.
 
-    Without `label_csv`, the labels are zeros. The last batch is padded from the start.
+    Without `label_csv`, the labels are zeros. The last batch is padded from the start. Without
+    a `dtype` the numbers are float32, and an integer which that would round is an error.
     """
 
     def __init__(
@@ -189,20 +201,25 @@ class CSVIter(NDArrayIter):
         batch_size: int,
         label_csv: Any = None,
         label_shape: Sequence[int] = (1,),
-        dtype: Any = "float32",
+        dtype: Any = None,
         **names: str,
     ) -> None:
-        def read(file: Any, shape: Sequence[int]) -> Any:
-            try:
-                rows = numpy.loadtxt(file, dtype, delimiter=",", ndmin=2)
-            except (OSError, ValueError) as error:
-                raise blame("CSVIter", error) from None
-            if rows.shape[1] != math.prod(shape):
-                raise ShapeError(f"CSVIter: {file} has {rows.shape[1]} columns, for shape {shape}.")
-            return nd.array(rows.reshape(-1, *shape), dtype=dtype)
+        samples, labels = Csv("CSVIter", data_csv, math.prod(data_shape), dtype), None
+        if label_csv is not None:
+            labels = Csv("CSVIter", label_csv, math.prod(label_shape), dtype)
+            _check_rows(labels, samples)
+        _check_rows(samples, labels)
+        if labels and len(labels.values) != len(samples.values):
+            raise ShapeError(
+                f"{samples.name} has {len(samples.values)} rows, but {label_csv} has"
+                f" {len(labels.values)}."
+            )
 
-        data = read(data_csv, data_shape)
-        label = nd.zeros((len(data), 1)) if label_csv is None else read(label_csv, label_shape)
+        def shaped(table: Csv, shape: Sequence[int]) -> Any:
+            return nd.array(table.values.reshape(-1, *shape), dtype=table.values.dtype)
+
+        data = shaped(samples, data_shape)
+        label = shaped(labels, label_shape) if labels else nd.zeros((len(data), 1))
         label = label.reshape(-1) if label.shape[1:] == (1,) else label
         super().__init__(data, label, batch_size, False, "pad", **names)
 

@@ -75,13 +75,6 @@ def test_a_classic_loop_over_numpy_data():
     assert right == 3
 
 
-def test_a_loader_makes_sparse_rows_dense():
-    rows = nd.eye(3).tostype("csr")
-    x, label = next(iter(gluon.data.DataLoader(gluon.data.ArrayDataset(rows, nd.arange(3)), 2)))
-    assert (x.stype, x.tolist()) == ("default", [[[1, 0, 0]], [[0, 1, 0]]])
-    assert label.tolist() == [0, 1]
-
-
 def test_a_classic_loss_can_reshape_its_label():
     assert gluon.loss._reshape_like(nd, nd.arange(2), nd.ones((2, 1))).tolist() == [[0], [1]]
 

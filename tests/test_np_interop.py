@@ -117,7 +117,7 @@ def test_text():
     assert f"{np.array(0.5)} {np.array([2 / 3]):.2f} {np.ones(2)}" == "0.5 0.67 [1. 1.]"
     file = io.StringIO()
     np.savetxt(file, np.eye(2))
-    assert repr(np.genfromtxt(io.StringIO(file.getvalue()))) == repr(np.eye(2))
+    assert repr(np.genfromtxt(io.StringIO(file.getvalue()))) == repr(np.eye(2, dtype="f8"))
 
 
 def test_numpy_files(tmp_path):

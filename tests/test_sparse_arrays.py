@@ -87,9 +87,8 @@ def test_rows_of_a_csr_matrix_and_assignment():
         (([1, 2], [0, 1], [0, 3, 2]), False, r"indptr\[2\] is 2 after 3"),
         (([1, 2], [0, 3], [0, 1, 2]), False, r"indices\[1\] is 3, in row 1"),
         (([1, 2], [-1, 0], [0, 1, 2]), False, r"indices\[0\] is -1, in row 0"),
-        (([1, 2], [1, 1], [0, 0, 2]), False, "sorted and distinct.*in row 1"),
         (([[1, 2, 3]], [0, 1]), True, r"data of shape \(2, 3\)"),
-        (([[1, 2, 3]] * 2, [1, 0]), False, "sorted and distinct"),
+        (([[1, 2, 3]] * 2, [1, 1]), False, "sorted and distinct"),
         (([[1, 2, 3]], [2]), False, r"lie in \[0, 2\)"),
     ],
 )

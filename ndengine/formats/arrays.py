@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -59,6 +60,17 @@ def _safetensors_dtype(code: str) -> dtypes.DType:
     return dtypes.as_dtype(_SAFETENSORS_KINDS.get(kind, kind) + bits)
 
 
+def _distinct(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise FormatError("it is damaged: two arrays have the same name.")
+
+
+def _skip_header(reader: Reader) -> None:
+    """Pass a safetensors header. The library has checked it, except for repeated names."""
+    header = reader.take(reader.numbers("Q", "the header")[0], "the header")
+    json.loads(header, object_pairs_hook=_distinct)
+
+
 def _read_safetensors(reader: Reader, file: File) -> dict[str, Buffer]:
     import safetensors
 
@@ -66,6 +78,7 @@ def _read_safetensors(reader: Reader, file: File) -> dict[str, Buffer]:
         if not isinstance(file, str | os.PathLike):
             contents = reader.take(reader.left, "its contents")
             whole = safetensors.deserialize(contents)  # type: ignore[no-untyped-call]
+            _skip_header(Reader(io.BytesIO(contents), len(contents)))
             return {
                 name: Reader(io.BytesIO(x["data"]), len(x["data"])).array(
                     x["shape"], _safetensors_dtype(x["dtype"])
@@ -76,7 +89,7 @@ def _read_safetensors(reader: Reader, file: File) -> dict[str, Buffer]:
             entries = {name: opened.get_slice(name) for name in opened.offset_keys()}
             # The library has checked that the arrays follow the header with no gaps. Reading them
             # into our own buffers is ten times as quick as having it make them.
-            reader.take(reader.numbers("Q", "the header")[0], "the header")
+            _skip_header(reader)
             return {
                 name: reader.array(x.get_shape(), _safetensors_dtype(x.get_dtype()))
                 for name, x in entries.items()
@@ -174,6 +187,8 @@ def _write_safetensors(draft: FileName, arrays: Any) -> None:
 
     if not isinstance(arrays, dict) or any(isinstance(x, Sparse) for x in arrays.values()):
         raise ArgumentError("safetensors holds only dense arrays with names.")
+    if "__metadata__" in arrays:
+        raise ArgumentError("safetensors keeps the name '__metadata__' for itself.")
     try:
         dense = {name: np.require(x, requirements="C") for name, x in arrays.items()}
         safetensors.numpy.save_file(dense, draft)

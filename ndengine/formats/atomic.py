@@ -33,7 +33,7 @@ def replacing(caller: str, name: FileName) -> Iterator[Path]:
             raise PermissionError(errno.EACCES, "the file is read-only")
         # Only its owner can enter the folder, so private data is never readable on the way.
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
+            draft = Path(folder, Path(name).name)  # whose ending may choose a format
             draft.touch()
             old = (target if target.exists() else draft).stat()
             yield draft

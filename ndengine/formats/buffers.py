@@ -102,5 +102,4 @@ def sparse_buffer(stype: str, shape: Sequence[int], data: Array, **indices: Arra
         kind = KINDS[stype]
         data = data.reshape(0, *kind.entries_shape(shape)[1:])
     buffer = KINDS[stype](data=data, shape=shape, **parts)  # type: ignore[call-arg]
-    buffer.trusted = False
-    return buffer.validate()
+    return buffer.in_order().validate()

@@ -6,6 +6,8 @@ NumPy's reader does not serve. It refuses MXNet's name for bfloat16 and the head
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 import zipfile
 import zlib
@@ -27,6 +29,9 @@ _FIELDS = (
     r"""fortran_order['"]\s*:\s*(True|False)""",
     r"""shape['"]\s*:\s*\(([\d,L ]{0,1500})\)""",
 )
+_SAME_NAME = "it is damaged: two arrays have the same name."
+#: The closing records of a zip archive, with the longest comment, fit in this many bytes.
+_LONGEST_ENDING = 2**16 + 128
 #: The most that each method of compression can expand its bytes.
 _EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
@@ -75,7 +80,7 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
     if others := [name for name in names if not name.endswith(".npy")]:
         raise FormatError(f"it is a zip archive, but not of arrays: it holds {others[0]!r:.80}.")
     if len(set(names)) < len(names):
-        raise FormatError("it is damaged: two arrays have the same name.")
+        raise FormatError(_SAME_NAME)
     if sum(member.compress_size for member in members) > size:
         raise FormatError(f"it is damaged: it declares more than its own {size:,} bytes.")
     for member in members:
@@ -90,12 +95,22 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
             )
 
 
-def _sparse_members(folder: str, stype: str) -> dict[str, str]:
-    return {part: f"{folder}/{part}" for part in ("data", *INDEX_ARRAYS[stype], "shape", "format")}
+def _declared_count(stream: IO[bytes]) -> int:
+    """How many members the last record of an archive promises. `zipfile` never compares them."""
+    stream.seek(max(0, stream.seek(0, os.SEEK_END) - _LONGEST_ENDING))
+    before, _, record = stream.read().rpartition(ZIP_MAGICS[1])
+    if before[-20:-16] == b"PK\x06\x07":  # Zip64 has a wider count, in a record before this one
+        return int.from_bytes(before.rpartition(b"PK\x06\x06")[2][28:36], "little")
+    return int.from_bytes(record[6:8], "little")
+
+
+def _sparse_members(prefix: str, stype: str) -> dict[str, str]:
+    return {part: prefix + part for part in ("data", *INDEX_ARRAYS[stype], "shape", "format")}
 
 
 def _read_members(archive: zipfile.ZipFile, size: int) -> dict[str, Buffer]:
-    listed = [member for member in archive.infolist() if not member.filename.endswith("/")]
+    # An entry for a folder is empty.
+    listed = [x for x in archive.infolist() if x.file_size or not x.filename.endswith("/")]
     _check_members(listed, size)
     members = {member.filename.removesuffix(".npy"): member for member in listed}
 
@@ -106,28 +121,35 @@ def _read_members(archive: zipfile.ZipFile, size: int) -> dict[str, Buffer]:
         except (ValueError, TypeError) as error:
             raise blame(repr(name), error) from None
 
-    def stype_of(folder: str) -> str | None:
-        if (member := members.get(f"{folder}/format")) is None:
+    @functools.cache
+    def stype_of(prefix: str) -> str | None:
+        """The storage type of the array in a folder; or, as SciPy saves one, in the whole file."""
+        if (member := members.get(f"{prefix}format")) is None:
             return None
         with archive.open(member) as stream:
             reader = Reader(stream, member.file_size)
-            _header(reader)
-            stype = reader.take(min(reader.left, 16), "a storage type").decode("latin-1")
+            if not re.search(r"[<|][SsU]\d", _header(reader)):  # it holds no text
+                return None
+            text = reader.take(min(reader.left, 64), "a storage type").decode("latin-1")
+        if (stype := text.replace("\0", "")) in ("bsr", "coo", "csc", "dia"):
+            raise FormatError(f"it holds a SciPy matrix in {stype} form. Save `matrix.tocsr()`.")
         whole = stype in INDEX_ARRAYS and members.keys() >= {
-            *_sparse_members(folder, stype).values()
+            *_sparse_members(prefix, stype).values()
         }
         return stype if whole else None
 
     arrays: dict[str, Buffer] = {}
-    taken: set[str] = set()
+    taken = {"_is_array"} if stype_of("") else set()  # SciPy's note of the class
     for name in members:
-        folder, _, part = name.rpartition("/")
+        folder, slash, part = name.rpartition("/")
         if name in taken:
             continue
-        if (stype := stype_of(folder)) is None or part not in _sparse_members(folder, stype):
+        if (stype := stype_of(folder + slash)) is None or part not in _sparse_members("", stype):
             arrays[name] = dense(name)
             continue
-        names = _sparse_members(folder, stype)
+        names = _sparse_members(folder + slash, stype)
+        if folder in members or folder in arrays:
+            raise FormatError(_SAME_NAME)
         taken.update(names.values())
         parts = {part: dense(member) for part, member in names.items() if part != "format"}
         shape = parts.pop("shape")
@@ -141,6 +163,8 @@ def read_npz(reader: Reader) -> dict[str, Buffer]:
     """The arrays in an npz file, in the order in which they were saved."""
     try:
         with zipfile.ZipFile(reader.stream) as archive:
+            if (found := len(archive.infolist())) != (count := _declared_count(reader.stream)):
+                raise FormatError(f"it is damaged: its directory lists {found} of {count} members.")
             return _read_members(archive, reader.left)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OverflowError) as error:
         raise FormatError(f"it is a zip archive that is cut short or damaged: {error}") from None
@@ -152,12 +176,14 @@ def write_npz(stream: IO[bytes], arrays: Mapping[str, Buffer]) -> None:
     for name, x in arrays.items():
         if isinstance(x, Sparse):
             known = {"shape": np.array(x.shape, dtypes.INT64), "format": np.array(x.stype, "S")}
-            for part, member in _sparse_members(name, x.stype).items():
+            for part, member in _sparse_members(f"{name}/", x.stype).items():
                 members.append((member, known[part] if part in known else getattr(x, part)))
         else:
             members.append((name, x))
     if len(dict(members)) < len(members) or any("\0" in name for name in arrays):
         raise ArgumentError("a name has a NUL in it, or is also that of a part of a sparse array.")
+    if long := [name for name, _ in members if len(f"{name}.npy".encode()) >> 16]:
+        raise ArgumentError(f"the name {long[0]!r:.40}... is too long for a zip archive.")
     with zipfile.ZipFile(stream, "w") as archive:
         for name, values in members:
             entry = zipfile.ZipInfo(f"{name}.npy")

@@ -32,6 +32,10 @@ def _part_key(stem: str, part: str, saved: Mapping[str, Any]) -> str:
     return next((key for key in spellings if key in saved), stem + part)
 
 
+def _same(a: Any, b: Any) -> bool:
+    return a is b or numpy.array_equal(a.asnumpy(), b.asnumpy(), equal_nan=True)
+
+
 class _Match:
     """How the arrays of a file go with one naming of the parameters."""
 
@@ -40,10 +44,18 @@ class _Match:
         self.extra, self.wrong = dict(saved), list[str]()
         for name, parameter in naming.items():
             if name in saved:
-                self.values[parameter] = name, self.extra.pop(name)
+                self._note(parameter, name, self.extra.pop(name))
             elif parameter.parts is not None:
                 self._join(name, parameter, saved)
         self.missing = [name for name, parameter in naming.items() if parameter not in self.values]
+
+    def _note(self, parameter: Parameter, name: str, x: Any) -> None:
+        other, known = self.values.setdefault(parameter, (name, x))
+        if x is not None and known is not None and not _same(x, known):
+            self.wrong.append(
+                f"{other!r} and {name!r} are one shared parameter, but their values differ"
+                " (leave out the one that is not wanted)"
+            )
 
     def _join(self, name: str, parameter: Parameter, saved: Mapping[str, Any]) -> None:
         """MXNet 1 saves each matrix and bias of a recurrent layer by itself."""
@@ -63,7 +75,7 @@ class _Match:
         ]
         self.wrong += wrong
         flat = None if wrong else numpy.concatenate([x.asnumpy() for x in found.values()], None)
-        self.values[parameter] = name, None if flat is None else np.array(flat, flat.dtype)
+        self._note(parameter, name, None if flat is None else np.array(flat, flat.dtype))
 
     def check(self, cast_dtype: bool) -> None:
         """Add the shapes and dtypes that differ to `wrong`."""

@@ -1,4 +1,4 @@
-"""Working with other libraries: shared memory, NumPy's dispatch, printing and text files."""
+"""Working with other libraries: shared memory, NumPy's dispatch and printing."""
 
 from __future__ import annotations
 
@@ -53,27 +53,6 @@ def shares_memory(a: Any, b: Any, max_work: int | None = None) -> bool:
 def may_share_memory(a: Any, b: Any, max_work: int | None = None) -> bool:
     """Whether the memory that two arrays span overlaps."""
     return _share(numpy.may_share_memory, a, b, max_work)
-
-
-def _read(reader: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> ndarray:
-    device = kwargs.pop("device", None) or kwargs.pop("ctx", None)
-    values = reader(*args, **kwargs)
-    return array(values, values.dtype if len(args) > 1 or "dtype" in kwargs else None, device)
-
-
-def genfromtxt(*args: Any, **kwargs: Any) -> ndarray:
-    """Read a table of numbers that may have gaps. It takes NumPy's arguments, and `device`."""
-    return _read(numpy.genfromtxt, args, kwargs)
-
-
-def loadtxt(*args: Any, **kwargs: Any) -> ndarray:
-    """Read a table of numbers. It takes NumPy's arguments, and `device`."""
-    return _read(numpy.loadtxt, args, kwargs)
-
-
-def savetxt(fname: Any, X: Any, *args: Any, **kwargs: Any) -> None:
-    """Write a table of numbers. It takes NumPy's arguments."""
-    numpy.savetxt(fname, numpy.asarray(X), *args, **kwargs)
 
 
 def fromiter(iter: Any, dtype: Any, count: int = -1) -> ndarray:
@@ -156,7 +135,7 @@ def array_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) ->
 
 
 __all__ = [
-    "errstate", "from_numpy", "frombuffer", "fromiter", "genfromtxt",
-    "get_printoptions", "isscalar", "iterable", "loadtxt", "may_share_memory", "ndindex",
-    "printoptions", "s_", "savetxt", "set_printoptions", "seterr", "shares_memory",
+    "errstate", "from_numpy", "frombuffer", "fromiter",
+    "get_printoptions", "isscalar", "iterable", "may_share_memory", "ndindex",
+    "printoptions", "s_", "set_printoptions", "seterr", "shares_memory",
 ]  # fmt: skip

@@ -83,8 +83,9 @@ def csr_matrix(
 ) -> Any:
     """A CSR matrix.
 
-    `arg1` is `(data, indices, indptr)`; `(data, (rows, columns))`, whose repeats add up; a shape; a
-    SciPy matrix; or anything dense. Components are checked at first use, or by `check_format`.
+    `arg1` is `(data, indices, indptr)`; `(data, (rows, columns))`; a shape; a SciPy matrix; or
+    anything dense. Entries may be in any order, and repeats add up. Components are checked at first
+    use, or by `check_format`.
 
     >>> csr_matrix(([1, 2], [2, 0], [0, 1, 2])).asnumpy()
     array([[0., 0., 1.],

@@ -22,7 +22,7 @@ import numpy as np
 from ndengine.errors import ArgumentError
 from ndengine.storage import gpu, pool
 from ndengine.storage.device import Device, cpu
-from ndengine.storage.dtypes import INT64, DType
+from ndengine.storage.dtypes import INT64, DType, widened
 from ndengine.storage.pool import Array
 from ndengine.storage.spec import Shape, Spec
 
@@ -101,6 +101,10 @@ class Sparse:
         """The first rule of the format that is broken. Unless `full`, it takes constant time."""
         raise NotImplementedError
 
+    def in_order(self) -> Self:
+        """Sort the entries of a new holder of parts from outside, which is not yet trusted."""
+        raise NotImplementedError
+
     def validate(self, full: bool = True) -> Self:
         """Raise unless the array is well formed."""
         if not self.trusted:
@@ -175,15 +179,20 @@ def _any_by_entry(entries: Array) -> Array:
     return (entries != 0).any(axis=tuple(range(1, entries.ndim)))
 
 
+def _stalls(indices: Array, restarts: Array | None) -> Array:
+    """Whether each index after the first fails to rise, where it does not start a row."""
+    stalls = indices[1:] <= indices[:-1]
+    if restarts is not None:
+        stalls[restarts[(restarts > 0) & (restarts < len(indices))] - 1] = False
+    return stalls
+
+
 def _order_problem(
     name: str, indices: Array, limit: int, restarts: Array | None = None
 ) -> tuple[int, str] | None:
     if (k := _first((indices < 0) | (indices >= limit))) is not None:
         return k, f"{name} must lie in [0, {limit}), but indices[{k}] is {indices[k]}"
-    stalls = indices[1:] <= indices[:-1]
-    if restarts is not None:
-        stalls[restarts[(restarts > 0) & (restarts < len(indices))] - 1] = False
-    if (k := _first(stalls)) is not None:
+    if (k := _first(_stalls(indices, restarts))) is not None:
         return (
             k + 1,
             f"{name} must be sorted and distinct, but indices[{k + 1}] is {indices[k + 1]} after"
@@ -214,6 +223,13 @@ class RowSparse(Sparse):
 
     def places(self) -> tuple[Array, ...]:
         return (self.indices,)
+
+    def in_order(self) -> Self:
+        if not self.problem(False) and (self.indices[1:] < self.indices[:-1]).any():
+            order = self.indices.argsort()
+            self.data, self.indices = self.data[order], self.indices[order]
+        self.trusted = False
+        return self
 
     def problem(self, full: bool) -> str | None:
         expected = (self.indices.size, *self.shape[1:])
@@ -266,6 +282,20 @@ class CSR(Sparse):
 
     def places(self) -> tuple[Array, ...]:
         return self.rows(), self.indices
+
+    def in_order(self) -> Self:
+        """Repeated entries add up, as they do in SciPy."""
+        self.trusted = False
+        if self.problem(False) or (np.diff(self.indptr) < 0).any():
+            return self
+        if _stalls(self.indices, self.indptr).any():
+            order = np.lexsort((self.indices, self.rows()))
+            columns = self.indices[order]
+            firsts = np.flatnonzero(np.append(True, ~_stalls(columns, self.indptr)))
+            wide = self.data[order].astype(widened(self.dtype), copy=False)
+            self.data = np.add.reduceat(wide, firsts).astype(self.dtype, copy=False)
+            self.indices, self.indptr = columns[firsts], firsts.searchsorted(self.indptr)
+        return self
 
     def take_rows(self, rows: Array) -> CSR:
         """The matrix of some rows, which are in range."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ndengine.errors import MXNetError
+from ndengine.formats.atomic import replacing
 from ndengine.graph.attribute_text import shown_attrs
 from ndengine.graph.type_inference import Types
 from ndengine.graph.vertex import Entry, Vertex
@@ -67,19 +68,21 @@ class Drawing:
     def save(self, filename: str | os.PathLike[str] | None = None) -> str:
         """Write the DOT to a file, by default "<title>.gv", and return its name."""
         path = Path(filename or f"{self.title}.gv")
-        path.write_text(self.source, encoding="utf-8")
+        with replacing("save", path) as draft:
+            draft.write_text(self.source, encoding="utf-8")
         return str(path)
 
     def render(self, filename: str | os.PathLike[str] | None = None) -> str:
         """Save, have Graphviz's `dot` draw the file in `format`, and return the picture's name."""
         path = self.save(filename)
-        command = ["dot", f"-T{self.format}", "-O", os.path.abspath(path)]
-        try:
-            subprocess.run(command, check=True, capture_output=True, text=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            reason = getattr(error, "stderr", error)
-            raise MXNetError(f"render: Graphviz's `dot` could not draw {path}: {reason}") from None
-        return f"{path}.{self.format}"
+        with replacing("render", picture := f"{path}.{self.format}") as draft:
+            command = ["dot", f"-T{self.format}", f"-o{draft}", os.path.abspath(path)]
+            try:
+                subprocess.run(command, check=True, capture_output=True, text=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                why = getattr(error, "stderr", error)
+                raise MXNetError(f"render: Graphviz's `dot` could not draw {path}: {why}") from None
+        return picture
 
     def _corners(self) -> list[tuple[int, int]]:
         """Each box goes one row below its lowest source; an input, just above its first reader."""

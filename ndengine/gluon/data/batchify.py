@@ -16,6 +16,7 @@ from ndengine.errors import ShapeError
 from ndengine.frontend.calls import recast
 from ndengine.ndarray import NDArray, class_for
 from ndengine.optimizer.base import leaves
+from ndengine.sparse.batches import adopted, is_row, joined
 from ndengine.storage.device import cpu
 
 __all__ = ["Append", "AsList", "Group", "Pad", "Stack"]
@@ -31,26 +32,30 @@ def is_on_gpu(sample: Any) -> bool:
     return isinstance(sample, NDArray) and sample.device.is_gpu
 
 
-def _class_of(sample: Any) -> type[NDArray]:
+def class_of(sample: Any) -> type[NDArray]:
+    """The class for dense batches: that of the first array in a sample, or else `np`'s."""
     arrays = (x for x in leaves(sample) if isinstance(x, NDArray))
     return next((class_for(type(x), x._spec.dense()) for x in arrays), np.ndarray)
 
 
 def _on_host(sample: Any) -> Any:
-    values = numpy.asarray(sample)
+    values = numpy.asarray(sample := adopted(sample))
     if isinstance(sample, NDArray):
         return values
     return values.astype(conversion.natural_dtype(sample, values), copy=False)
 
 
 class Stack:
-    """Stacks samples of one shape. Tuples and dicts are stacked part by part; text is listed."""
+    """Stacks samples of one shape. Tuples and dicts are stacked part by part; text is listed.
+
+    Rows of a sparse matrix give a CSR matrix.
+    """
 
     def __init__(self, use_shared_mem: bool = False) -> None:
         pass
 
     def __call__(self, data: Sequence[Any]) -> Any:
-        return self._stacked(data, _class_of(data[0]))
+        return self._stacked(data, class_of(data[0]))
 
     def _stacked(self, data: Sequence[Any], cls: type[NDArray]) -> Any:
         first = data[0]
@@ -60,6 +65,8 @@ class Stack:
             return {key: self._stacked([sample[key] for sample in data], cls) for key in first}
         if isinstance(first, str | bytes):
             return list(data)
+        if is_row(first):
+            return joined("Stack", data)
         if is_on_gpu(first):
             return recast(np.stack(data), cls)
         values = list(map(_on_host, data))
@@ -84,6 +91,9 @@ class Pad:
         self._value, self._dtype, self._multiple = val or 0, dtype, round_to or 1
 
     def __call__(self, data: Sequence[Any]) -> Any:
+        if is_row(data[0]) and self._multiple == 1 and len({numpy.shape(x) for x in data}) == 1:
+            rows = joined("Pad", data)
+            return rows.astype(self._dtype or rows.dtype, copy=False)
         values = list(map(_on_host, data))
         if len(ranks := {x.ndim for x in values}) > 1:
             raise ShapeError(f"Pad: the samples have {sorted(ranks)} axes.")
@@ -95,7 +105,7 @@ class Pad:
         )
         for k, x in enumerate(values):
             batch[k : k + 1, *(slice(size) for size in x.shape)] = x
-        return from_host(batch, _class_of(data[0]))
+        return from_host(batch, class_of(data[0]))
 
 
 class Append:
@@ -107,7 +117,9 @@ class Append:
         self._axes = (batch_axis,) if expand else ()
 
     def __call__(self, data: Sequence[Any]) -> list[Any]:
-        return [from_host(numpy.expand_dims(_on_host(x), self._axes), _class_of(x)) for x in data]
+        if self._axes in ((), (0,)) and all(map(is_row, data)):  # these have a batch axis
+            return list(map(adopted, data))
+        return [from_host(numpy.expand_dims(_on_host(x), self._axes), class_of(x)) for x in data]
 
 
 class Group:

@@ -23,6 +23,7 @@ from ndengine.frontend.array import Array
 from ndengine.gluon.data.batchify import Stack, is_on_gpu
 from ndengine.gluon.data.dataset import Dataset
 from ndengine.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler
+from ndengine.sparse.batches import adopted
 from ndengine.storage import random
 
 default_batchify_fn = default_mp_batchify_fn = Stack()
@@ -81,6 +82,7 @@ class DataLoader:
         timeout: float = 120,
         try_nopython: bool | None = None,
     ) -> None:
+        dataset = adopted(dataset)
         if batch_sampler is None:
             if batch_size is None:
                 raise ArgumentError("DataLoader: it needs a batch_size or a batch_sampler.")

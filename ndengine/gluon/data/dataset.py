@@ -9,12 +9,12 @@ from typing import Any
 import numpy
 
 from ndengine import modes
-from ndengine import numpy as np
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.frontend.calls import recast
-from ndengine.gluon.data.batchify import Stack, from_host, is_on_gpu
+from ndengine.gluon.data.batchify import Stack, class_of, from_host, is_on_gpu
 from ndengine.gluon.data.sampler import FilterSampler, Sampler
 from ndengine.ndarray import NDArray, ready
+from ndengine.sparse.batches import adopted, rows_of
 
 #: Gives what stacking the samples at some indices would, without reading them one by one.
 Gather = Callable[[Sequence[int]], Any]
@@ -74,7 +74,7 @@ class SimpleDataset(Dataset):
     """A list or an array as a dataset."""
 
     def __init__(self, data: Any) -> None:
-        self._data = data
+        self._data = adopted(data)
 
     def __getitem__(self, index: Any) -> Any:
         return self._data[index]
@@ -90,10 +90,10 @@ class ArrayDataset(Dataset):
     """
 
     def __init__(self, *args: Any) -> None:
-        lengths = [len(column) for column in args]
+        self._data: Any = list(map(adopted, args))
+        lengths = [len(column) for column in self._data]
         if len(set(lengths)) != 1:
             raise ShapeError(f"ArrayDataset: expected arrays of one length, got lengths {lengths}.")
-        self._data: Any = list(args)
 
     def _columns(self) -> Sequence[Any]:
         return self._data
@@ -109,9 +109,7 @@ class ArrayDataset(Dataset):
         columns = self._columns()
         if not all(isinstance(x, NDArray | numpy.ndarray) and x.dtype != object for x in columns):
             return None
-        if any(getattr(x, "stype", "default") != "default" for x in columns):
-            return None
-        cls = next((type(x) for x in columns if isinstance(x, NDArray)), np.ndarray)
+        cls = class_of(tuple(columns))
 
         def gather(indices: Sequence[int]) -> Any:
             rows = numpy.asarray(indices)
@@ -126,6 +124,8 @@ def _values(column: Any) -> Any:
 
 
 def _rows(column: Any, rows: Any, cls: type[NDArray]) -> Any:
+    if getattr(column, "stype", "default") != "default":
+        return rows_of(column, rows)
     if is_on_gpu(column):
         with modes.changed(recording=False):
             return recast(column[rows], cls)
