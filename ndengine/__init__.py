@@ -87,8 +87,8 @@ def _get_symbol(x: Any) -> Any:
 
 
 def _cached_op(sym: Any, flags: Any = (), thread_safe: bool = False) -> Any:
-    """A symbol as one compiled op of its inputs. The options only tune MXNet's executor."""
-    return __getattr__("executor").compiled(sym)
+    """A symbol as one compiled op of its inputs. The flag `static_shape` is `hybridize`'s."""
+    return __getattr__("executor").compiled(sym, flags)
 
 
 # MXNet keeps these two below the symbols that they need.

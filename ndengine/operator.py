@@ -89,7 +89,7 @@ class CustomOpProp:
         return [*(out_grad if self.need_top_grad_ else ()), *in_data, *out_data]
 
     def create_operator(self, ctx: Device, in_shapes: Any, in_dtypes: Any) -> CustomOp:
-        """The kernels for one call and its gradient."""
+        """The kernels for one call and its gradient; in an executor or a static block, for all."""
         return CustomOp()
 
 
@@ -194,8 +194,9 @@ def register(reg_name: str) -> Callable[[Kind], Kind]:
     """A decorator that makes a subclass of `CustomOpProp` the `op_type` of this name."""
 
     def enter(prop: Kind) -> Kind:
-        _registered[reg_name] = prop
-        _register_custom()  # afresh, as it keeps what it made of any earlier class of this name
+        earlier, _registered[reg_name] = _registered.get(reg_name), prop
+        if earlier is not None:
+            _register_custom()  # afresh, as it keeps what it made of that class
         return prop
 
     return enter

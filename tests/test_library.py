@@ -182,6 +182,29 @@ def test_calls_leave_no_states_and_no_memory(loaded):
     assert live() == before and grown < 20_000
 
 
+def test_executors_and_static_blocks_keep_their_states(loaded):
+    def live():
+        return mx.npx.live_states(mx.np.zeros(1)).item()
+
+    gc.collect()
+    before, data = live(), mx.sym.var("x")
+    graph = mx.sym.cube(data) + mx.sym.cube(data)
+    executor, net = graph.simple_bind(mx.cpu(), x=(1,)), mx.gluon.SymbolBlock(graph, data)
+    net.hybridize(static_alloc=True, static_shape=True)
+    for _ in range(3):
+        executor.forward()
+        net(mx.np.ones(1))
+        assert live() == before + 4
+    inputs = [leaf([1]), leaf([2])]
+    with mx.autograd.record():
+        results = [net(x) for x in inputs]
+    mx.autograd.backward(results)
+    assert [x.grad.item() for x in inputs] == [6, 24]
+    del executor, net, results
+    gc.collect()
+    assert live() == before
+
+
 def test_threads_share_an_operator(loaded):
     results = {}
 

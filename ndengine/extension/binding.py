@@ -16,6 +16,7 @@ from typing import Any
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
 from ndengine.extension.operators import Context, Operator
+from ndengine.graph import states
 from ndengine.graph.type_inference import STORAGE_CODES
 from ndengine.modes import thread
 from ndengine.ops.classic.table import Bound, signed
@@ -124,6 +125,21 @@ class _Call(Bound):
             self.exec_type is not ExecType.kAsync,
         )
         single = len(results) == 1
+        signature = device, *shapes, *types
+        create = functools.partial(operator.create_state, device, shapes, types)
+
+        def with_state(ctx: Context, inputs: list[Any], filled: Any, recorded: bool) -> Any:
+            def finished(loan: states.Loan) -> Any:
+                ctx.state, filled[-1][()] = loan.state, loan
+                pending = forward(ctx, inputs, list(filled[:count]))
+                if isinstance(pending, Future):  # the next call may use the same state
+                    pending.result()
+                return pending
+
+            if (kept := states.in_use()) is None:
+                return finished(states.Loan(create()))
+            with kept.lend(self, signature, create, recorded) as loan:
+                return finished(loan)
 
         def run(*buffers: Any, out: Any = None) -> Any:
             filled = [make() for make in allocators] if out is None else [out] if single else out
@@ -138,8 +154,9 @@ class _Call(Bound):
             modes.recording, modes.intercept, modes.training = False, None, is_train
             try:
                 if stateful:
-                    ctx.state = filled[-1][()] = operator.create_state(device, shapes, types)
-                pending = forward(ctx, inputs, list(filled[:count]))
+                    pending = with_state(ctx, inputs, filled, outer[0])
+                else:
+                    pending = forward(ctx, inputs, list(filled[:count]))
             finally:
                 modes.recording, modes.intercept, modes.training = outer
             if pending is not None or not waits:
@@ -192,7 +209,7 @@ class _Backward(Operator):
 
     def forward(self, ctx: Context, inputs: list[Any], outputs: list[Any]) -> Any:
         if self.stateful:
-            ctx.state = inputs.pop()[()]
+            ctx.state = inputs.pop()[()].state
         results = inputs[self.span.stop :]
         grads = [
             _stored_like(g, y) for g, y in zip(inputs[: self.span.start], results, strict=True)
@@ -262,6 +279,8 @@ def bind(name: str, operator: Operator, texts: Mapping[str, str]) -> Bound:
     changed = [slots.index(key) for key in operator.mutates]
     stateful = operator.defines("create_state") or not operator.pure
     exec_type = operator.exec_type
+    if operator.defines("create_state"):  # which `graph.states` relies on
+        exec_type = ExecType.kLocal
     if exec_type is ExecType.kAsync and (stateful or changed or operator.defines("infer_storage")):
         exec_type = ExecType.kSync  # there is more to do after the kernel, so it is waited for
     return _Call(

@@ -87,7 +87,11 @@ class Operator:
         return ["default"] * len(stypes)
 
     def create_state(self, device: Device, shapes: list[Shape], dtypes: list[DType]) -> Any:
-        """Define this to have a `ctx.state`, which one `forward` shares with its `backward`."""
+        """Define this to have a `ctx.state`, which a `forward` shares with its `backward`.
+
+        A node of an executor, or of a block hybridized with `static_shape`, keeps its state for
+        later calls. Any other call gets a new one.
+        """
         raise NotImplementedError
 
     def forward(self, ctx: Context, inputs: Buffers, outputs: Buffers) -> Any:

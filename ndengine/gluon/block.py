@@ -345,14 +345,16 @@ class Block(SavedBlock):
 class _Compiled(CachedOp):
     """The `forward` of a block, which marks the blocks whose attributes its traces freeze."""
 
-    def __init__(self, block: Block, rewrite: Callable[[Graph], Graph] | None) -> None:
-        super().__init__(self._forward, type(block).__name__, rewrite)
+    def __init__(
+        self, block: Block, rewrite: Callable[[Graph], Graph] | None, static: bool = False
+    ) -> None:
+        super().__init__(self._forward, type(block).__name__, rewrite, static)
         self.block = block
         #: How the arguments of the last trace were nested, and their classes and specs.
         self.example: tuple[Any, list[Any]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Compiled, (self.block, self.rewrite)
+        return _Compiled, (self.block, self.rewrite, self.states is not None)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.block.forward(*args, **kwargs)
@@ -414,14 +416,17 @@ class HybridBlock(Block):
     ) -> None:
         """Run as one compiled op from now on; or, if not `active`, op by op again.
 
-        The other flags tune MXNet's executor and change no result. They have no effect here, where
+        With `static_shape`, an extension's stateful ops keep their states from call to call. The
+        other flags tune MXNet's executor and change no result. They have no effect here, where
         every graph has fixed shapes and planned memory. As in MXNet 1, a `backend` has the next
         call start with `optimize_for`.
         """
-        pending = {"backend": backend, "backend_opts": backend_opts, "clear": clear}
+        pending = dict(
+            backend=backend, backend_opts=backend_opts, clear=clear, static_shape=static_shape
+        )
         _put(self, "_before_call", pending if active and backend else None)
         _put(self, "_special", True)
-        _put(self, "_cached_op", _Compiled(self, self._rewrite) if active else None)
+        _put(self, "_cached_op", _Compiled(self, self._rewrite, static_shape) if active else None)
         super().hybridize(active)
 
     def _call_specially(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -451,6 +456,8 @@ class HybridBlock(Block):
         if self._symbol is None:  # show `export` the inputs
             with modes.changed(recording=False, training=False):
                 self(x, *args)
+            if self._cached_op and self._cached_op.states:  # that call was none of the user's
+                self._cached_op.states.nodes.clear()
 
     def export(
         self, path: FileName | None, epoch: int = 0, remove_amp_cast: bool = True

@@ -18,7 +18,7 @@ from typing import Any
 
 from ndengine import settings
 from ndengine.errors import NotTraceable
-from ndengine.graph import repeats
+from ndengine.graph import repeats, states
 from ndengine.graph.memos import Memos
 from ndengine.graph.surroundings import Reading, holds, readings_of
 from ndengine.graph.tracing import Trace, flatten, trace, unflatten
@@ -79,7 +79,8 @@ class CachedOp:
 
     It traces again for new shapes, dtypes, devices, modes or plain Python arguments. A function
     that cannot be a graph, because it uses boolean masks or an `autograd.Function`, runs as it is.
-    `rewrite`, if given, maps each traced `Graph` to the one that is compiled.
+    `rewrite`, if given, maps each traced `Graph` to the one that is compiled. With `static`, the
+    stateful ops in it keep their states from call to call.
     """
 
     def __init__(
@@ -87,8 +88,10 @@ class CachedOp:
         function: Callable[..., Any],
         name: str = "CachedOp",
         rewrite: Callable[[Graph], Graph] | None = None,
+        static: bool = False,
     ) -> None:
         self.function, self.name, self.rewrite = function, name, rewrite
+        self.states = states.States() if static else None
         self._traces: dict[Any, tuple[Op, Trace, Any] | None] = {}
         self.caches = (self._traces,)
         self._memos = Memos()
@@ -103,7 +106,7 @@ class CachedOp:
         self._calls: Counter[Any] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CachedOp, (self.function, self.name, self.rewrite)
+        return CachedOp, (self.function, self.name, self.rewrite, self.states is not None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs) if kwargs else self.repeat(self, args)
@@ -113,6 +116,9 @@ class CachedOp:
         state = thread.modes
         if state.intercept is not None:  # this call is part of a larger graph
             return self.function(*args, **kwargs)
+        if self.states is not None and states.in_use() is not self.states:
+            with states.using(self.states):
+                return self.call(args, kwargs, tried)
         arrays: Sequence[Any] = args
         signature: list[Any] = [state.training, state.recording, state.constraint, current_device()]
         for x in args:
@@ -151,7 +157,7 @@ class CachedOp:
             operands += tuple(make() for make in extras)
         # If it has a repeat, that declined: a frozen value is equal, but not the same object.
         if arrays is args and not (traced.changed or traced.differentiated or key in self._repeats):
-            self._calls[key] += 1
+            self._calls[key] += not (self.states and self.states.nodes)  # a repeat keeps no states
             if self._calls[key] > _CALLS_BEFORE_REPEAT and settings.current.check == "off":
                 readings: list[Reading] = [(_read_generation, self._generation), *self._frozen]
                 usual = cls is type(args[0]) and args[0].stype == "default"

@@ -107,10 +107,14 @@ class Replay:
             raise ShapeError(f"it gave {len(results)} results, but the graph has {vertex.count}.")
         return results
 
-    def compiled(self, fixed: Mapping[str, NDArray], names: Sequence[str]) -> Callable[..., Any]:
+    def compiled(
+        self, fixed: Mapping[str, NDArray], names: Sequence[str], static: bool = False
+    ) -> Callable[..., Any]:
         """A compiled function of the arrays called `names`. It may update the `fixed` ones."""
         return CachedOp(
-            lambda *arrays: self({**fixed, **dict(zip(names, arrays, strict=True))}), "Executor"
+            lambda *arrays: self({**fixed, **dict(zip(names, arrays, strict=True))}),
+            "Executor",
+            static=static,
         )
 
 

@@ -14,11 +14,13 @@ from ndengine.frontend.calls import recast
 from ndengine.graph.rewrites import place_devices
 from ndengine.graph.running import Replay
 from ndengine.graph.shape_inference import Shapes, is_whole
+from ndengine.graph.states import States, using
 from ndengine.graph.type_inference import StorageTypes, Types
 from ndengine.graph.vertex import Entry, walk
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray, detached, ready
 from ndengine.ops import creation
+from ndengine.ops.classic.attributes import literal
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 from ndengine.storage.spec import Spec
@@ -96,6 +98,7 @@ class Executor:
         self._names = list(self.arg_dict)
         self._states = dict(self.aux_dict)
         self._function = self._replay.compiled(self._states, self._names)
+        self._op_states = States(overlapping=False)  # only the last `forward` has a `backward`
         self._outputs: list[Any] | None = None
         self._outputs_are_fixed = False
         self._recorded: tuple[list[Any], list[Any]] | None = None
@@ -152,7 +155,8 @@ class Executor:
             if grad is not None and req != "null" and dtypes.is_float(x.dtype):
                 autograd.mark_variables(arrays[-1], grad, req)
                 marked.append(arrays[-1])
-        with self._device, modes.changed(recording=bool(marked), training=bool(is_train)):
+        mode = modes.changed(recording=bool(marked), training=bool(is_train))
+        with self._device, mode, using(self._op_states):
             results = self._function(*arrays)
         self._recorded = results, marked
         if self._outputs_are_fixed:
@@ -246,11 +250,12 @@ class Executor:
         return self.get_optimized_symbol().debug_str()
 
 
-def compiled(symbol: SymbolBase) -> Callable[..., Any]:
+def compiled(symbol: SymbolBase, flags: Any = ()) -> Callable[..., Any]:
     """A symbol as one compiled op, which takes an array for each of `list_inputs`."""
+    static = literal(dict(flags or ()).get("static_shape", False))
     replay = Replay(symbol.entries, symbol.array_class)
     names = list(replay.variables)
-    function = replay.compiled({}, names)
+    function = replay.compiled({}, names, bool(static))
 
     def call(*arrays: NDArray) -> Any:
         if len(arrays) != len(names):
