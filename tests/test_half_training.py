@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -208,3 +210,27 @@ def test_clipping_by_a_tiny_factor(dtype, size, limit, check):
     norm = 2 * wide(x)[0]
     assert float(gluon.utils.clip_global_norm([x], limit, check)) / norm == pytest.approx(1)
     assert wide(x) / limit == pytest.approx(0.5, 0.01)
+
+
+@each("name", ["Adam", "AdamW"])
+def test_the_manual_gives_the_steps_of_pytorch(name):
+    page = (Path(__file__).parents[1] / "docs" / "from-pytorch.md").read_text()
+    exec(re.search(r"(?s)class TorchAdam\(.*?(?=trainer =)", page)[0], scope := {"mx": mx})
+    p, w, m, v = parameter(START, "float64"), START, 0, 0
+    trainer = gluon.Trainer([p], scope[f"Torch{name}"](0.1, epsilon=1e-3, wd=0.2))
+    for t, slope in enumerate(SLOPES, 1):
+        step(trainer, p, slope)
+        g, w = (slope + 0.2 * w, w) if name == "Adam" else (slope, w * (1 - 0.1 * 0.2))
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+        w = w - 0.1 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-3)
+    np.testing.assert_allclose(wide(p.data()), w, 1e-12)
+
+
+@halves
+@each("size", [3, 5000])
+def test_small_steps_add_up_by_default(size, dtype):
+    p = parameter(np.ones(size), dtype)
+    trainer = gluon.Trainer([p], "sgd", {"learning_rate": 2.0**-13})
+    for _ in range(64):
+        step(trainer, p, np.ones(size))
+    assert (wide(p.data()) == 1 - 2.0**-7).all()
