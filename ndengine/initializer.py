@@ -95,7 +95,7 @@ class Initializer:
             methods = (method for end, method in _BY_ENDING.items() if desc.endswith(end))
             getattr(self, next(methods, "_init_default"))(desc, arr)
         if self._verbose:
-            text = self._describe(arr) if self._describe else (arr.asnumpy() ** 2).mean() ** 0.5
+            text = self._describe(arr) if self._describe else _root_mean_square(arr)
             logging.getLogger(__name__).info("Initialized %s: %s", _path(desc), text)
 
     def _init_weight(self, name: str, arr: Any) -> None:
@@ -129,6 +129,10 @@ class Initializer:
                 f"{type(self).__name__}: it needs at least {count} axes, but {_path(name)!r} has"
                 f" shape {arr.shape}. Give that parameter an initializer of its own."
             )
+
+
+def _root_mean_square(arr: Any) -> Any:
+    return (arr.asnumpy().astype(dtypes.for_squares(arr.dtype)) ** 2).mean() ** 0.5
 
 
 def _path(name: str) -> str:

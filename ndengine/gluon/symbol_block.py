@@ -17,6 +17,7 @@ from ndengine.graph.type_inference import Types
 from ndengine.graph.vertex import Entry
 from ndengine.numpy import ndarray
 from ndengine.optimizer.base import leaves
+from ndengine.storage import dtypes
 from ndengine.symbol import Group, Symbol, load, var
 
 Symbols = Symbol | Sequence[Symbol]
@@ -107,6 +108,12 @@ class SymbolBlock(HybridBlock):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _replay=Replay(state["_symbol"].entries, ndarray))
+
+    def cast(self, dtype: Any) -> None:
+        """Change the dtype of the parameters. Running statistics keep at least 32 bits."""
+        dtype = dtypes.as_dtype(dtype)
+        for name, parameter in self._reg_params.items():
+            parameter.cast(dtypes.widened(dtype) if name in self._replay.auxiliary else dtype)
 
     def _inputs(self, args: Sequence[Any]) -> dict[str, Any]:
         given = leaves(args)

@@ -19,6 +19,7 @@ from ndengine.errors import ArgumentError, AutogradError, DTypeError
 from ndengine.formats.arrays import File
 from ndengine.gluon.loss_scaler import LossScaler
 from ndengine.gluon.parameter import Parameter
+from ndengine.gluon.utils import rescale
 from ndengine.kvstore.replicas import Replicas
 from ndengine.optimizer import saving
 from ndengine.optimizer.base import Group
@@ -185,8 +186,7 @@ class Trainer:
         with modes.changed(recording=False):
             for marks in map(_marks_of, self._params if factor != 1 else ()):
                 for mark in marks if any(mark.fresh for mark in marks) else ():
-                    grad: Any = mark.grad
-                    grad *= factor
+                    rescale(mark.grad, factor)
 
     def _key(self, index: int) -> str:
         """A name for a parameter that is unique, and the same on every rank."""

@@ -69,8 +69,9 @@ def _joint_norm(arrays: Sequence[Any], least: dtypes.DType) -> Any:
     return np.sqrt(np.sum(np.stack(squares)))
 
 
-def _rescale(x: Any, factor: Any) -> None:
-    if dtypes.is_half(x.dtype):  # the factor may be too small for it
+def rescale(x: Any, factor: Any) -> None:
+    """`x *= factor`, for a factor that need not fit in the 16 bits that x may have."""
+    if dtypes.is_half(x.dtype):
         (x.astype(dtypes.FLOAT32) * factor).copyto(x)
     else:
         x *= factor
@@ -94,13 +95,13 @@ def clip_global_norm(arrays: Sequence[Any], max_norm: float, check_isfinite: boo
                 warnings.warn(f"clip_global_norm: the norm is {value}.", stacklevel=2)
             elif value > max_norm:
                 for x in arrays:
-                    _rescale(x, max_norm / value)
+                    rescale(x, max_norm / value)
             return value
         usual = functools.reduce(dtypes.promote, (x.dtype for x in arrays), dtypes.FLOAT32)
         norm = _joint_norm(arrays, dtypes.FLOAT64).astype(usual)
         scale = np.where(np.greater(norm, max_norm), max_norm / norm, 1)
         for x in arrays:
-            _rescale(x, scale.to_device(x.device))
+            rescale(x, scale.to_device(x.device))
         return norm
 
 

@@ -8,8 +8,10 @@ from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import as_shape, call, optional_dtype
 from ndengine.imperative import invoke
 from ndengine.nd.calls import operator_function
+from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import activation, distributions, random
+from ndengine.ops.elementwise import cast
 from ndengine.ops.families import broadcast_shapes
 from ndengine.ops.registry import Op
 from ndengine.storage import dtypes
@@ -35,6 +37,8 @@ def bernoulli(
     """One with probability prob, or sigmoid(logit), and otherwise zero."""
     if (prob is None) == (logit is None):
         raise ArgumentError("bernoulli: it needs either prob or logit, and not both.")
+    if isinstance(logit, NDArray):  # in 16 bits, a chance near one would round to certainty
+        logit = invoke(cast, (logit,), (dtypes.widened(logit.dtype), False), ndarray)
     chance = prob if logit is None else invoke(activation.sigmoid, (logit,), (), ndarray)
     attrs = None if size is None else as_shape(size), dtypes.as_dtype(dtype), device or ctx
     return call(distributions.bernoulli, (chance,), attrs, out, ndarray)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ndengine.errors import ArgumentError
 from ndengine.ops.elementwise import absolute, where
-from ndengine.ops.families import REAL, REAL_FLOATING, Elementwise, composite, normal_axis
+from ndengine.ops.families import REAL, REAL_FLOATING, Elementwise, composite, normal_axis, widening
 from ndengine.ops.node import Node
 from ndengine.ops.products import fully_connected
 from ndengine.ops.reduction import fold_max, fold_sum
@@ -62,7 +62,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "sigmoid": sigmoid,
     "tanh": tanh,
     "softrelu": softplus,
-    "softsign": lambda x: x / (1 + absolute(x)),
+    "softsign": widening(lambda x: x / (1 + absolute(x))),
     "log_sigmoid": lambda x: -softplus(-x),
     "mish": lambda x: x * tanh(softplus(x)),
 }

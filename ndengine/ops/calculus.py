@@ -12,7 +12,7 @@ from ndengine.ops.arrangement import at_least, flip, moveaxis
 from ndengine.ops.creation import broadcast_to, filled, positions
 from ndengine.ops.diagonals import diagonal
 from ndengine.ops.elementwise import absolute, clip, isnan, remainder, where
-from ndengine.ops.families import common_dtype, composite, normal_axis
+from ndengine.ops.families import common_dtype, composite, normal_axis, widening
 from ndengine.ops.indexing import take
 from ndengine.ops.node import Node
 from ndengine.ops.padding import pad
@@ -90,6 +90,7 @@ def interp(
         Sample(floats(2, 4), 0.5, spacing=True, expect=lambda y, dx: np.trapezoid(y, dx=dx)),
     ]
 )
+@widening
 def trapezoid(y: Node, x: Node, *, axis: int = -1, spacing: bool = False) -> Node:
     """The integral of y along an axis by trapezoids. x is the places, or their `spacing`."""
     y, x = _floating(y, x)
@@ -106,6 +107,7 @@ def trapezoid(y: Node, x: Node, *, axis: int = -1, spacing: bool = False) -> Nod
         Sample(floats(1), 1, axis=0, raises=ValueError),
     ]
 )
+@widening
 def slope(f: Node, x: Node, *, axis: int, edge_order: int = 1) -> Node:
     """The derivative along an axis by finite differences. x is the places, or their one spacing."""
     f, x = _floating(moveaxis(f, axis, -1), x)
@@ -195,6 +197,7 @@ def convolve(a: Node, v: Node, *, mode: str = "full", correlate: bool = False) -
 
 
 @composite(samples=[like(np.polyval, floats(4), floats(2, 3))])
+@widening
 def polyval(p: Node, x: Node) -> Node:
     """A polynomial, given by its coefficients from the highest power down, at each x."""
     if not p.ndim:
@@ -267,8 +270,10 @@ def cov(
     """
     x = _floating(concatenate(*(_variables(part, rowvar) for part in parts)))[0]
     dtype = x.dtype
-    x = x.astype(dtypes.widened(dtype))
-    weights = broadcast_to((aweights * fweights).astype(real(x).dtype), x.shape[1:])
+    # A correlation fits in any float, even where the covariances under it do not.
+    x = x.astype(dtypes.promote(dtype, dtypes.FLOAT64) if normalise else dtypes.for_squares(dtype))
+    aweights, fweights = (w.astype(real(x).dtype) for w in (aweights, fweights))
+    weights = broadcast_to(aweights * fweights, x.shape[1:])
     total = sum_(weights)
     away = x - sum_(x * weights, 1, True) / total
     freedom = clip(total - ddof * sum_(weights * aweights) / total, 0, inf).astype(total.dtype)

@@ -27,6 +27,7 @@ from ndengine.ops.families import (
     composite,
     normal_axes,
     normal_axis,
+    widening,
 )
 from ndengine.ops.node import Node
 from ndengine.ops.products import gemm, matmul
@@ -291,6 +292,7 @@ def kron(a: Node, b: Node) -> Node:
         Sample(floats(4), floats(4), raises=ValueError),
     ]
 )
+@widening
 def cross(a: Node, b: Node, *, axisa: int = -1, axisb: int = -1, axisc: int = -1) -> Node:
     """The cross product. A vector may lack its z; two of those give only a z."""
     if dtypes.rank(common_dtype([a, b])) == 0:
@@ -316,6 +318,7 @@ def cross(a: Node, b: Node, *, axisa: int = -1, axisb: int = -1, axisc: int = -1
         Sample(floats(2, 2), raises=ValueError),
     ]
 )
+@widening
 def multi_dot(*arrays: Node) -> Node:
     """The product of a chain of matrices, in the cheapest order. The ends may be vectors."""
     count, shapes = len(arrays), [x.shape for x in arrays]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -135,7 +136,9 @@ class Elementwise(Op):
         return [x.astype(dtype) for x, dtype in zip(inputs, wanted, strict=True)]
 
     def rule_operands(self, node: Node) -> Sequence[Node]:
-        return self._cast(node.inputs)
+        # A derivative may fit in 16 bits when its terms, such as x * x, do not.
+        operands = self._cast(node.inputs)
+        return [x.astype(dtypes.FLOAT32) if dtypes.is_half(x.dtype) else x for x in operands]
 
     def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
         operands = self._cast(inputs)
@@ -265,6 +268,21 @@ def composite(name: str | None = None, **declaration: Any) -> Callable[[Function
         return Composite(name or body.__name__.rstrip("_"), doc=doc, body=body, **declaration)
 
     return declare
+
+
+def widening(body: Function) -> Function:
+    """Have a function of nodes work in float32 if its operands are 16-bit, and round once."""
+
+    @functools.wraps(body)
+    def wide_body(*inputs: Node, **attrs: Any) -> Any:
+        if not inputs or not dtypes.is_half(dtype := common_dtype(inputs)):
+            return body(*inputs, **attrs)
+        result = body(*(x.astype(dtypes.FLOAT32) for x in inputs), **attrs)
+        if isinstance(result, Node):
+            return result.astype(dtype)
+        return [x.astype(dtype) for x in result]
+
+    return wide_body
 
 
 def graph_op(name: str, graph: Graph, **declaration: Any) -> Composite:

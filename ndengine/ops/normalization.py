@@ -19,6 +19,7 @@ from ndengine.ops.pooling import window_sum
 from ndengine.ops.reduction import fold_sum
 from ndengine.ops.samples import Sample, floats, uniform
 from ndengine.ops.transcendental import sqrt
+from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, FLOAT64
 from ndengine.storage.spec import Shape, Spec
 
@@ -114,6 +115,10 @@ def _vectors(x: Spec, axis: int, *more: str) -> dict[str, Shape]:
     return dict.fromkeys(("gamma", "beta", *more), (x.shape[normal_axis(axis, x.ndim)],))
 
 
+def _moved(old: Node, new: Node, momentum: float) -> Node:
+    return old.astype(dtypes.widened(old.dtype)) * momentum + new * (1 - momentum)
+
+
 @composite(
     mutates=("moving_mean", "moving_var"),
     fill=lambda x, axis: _vectors(x, axis, "moving_mean", "moving_var"),
@@ -170,7 +175,7 @@ def batch_norm(
         others = tuple(k for k in range(x.ndim) if k != axis)
         y, mean, variance = standardize(x, scale, shift, others, eps)
         moving = [
-            old * momentum + stop_gradient(new).reshape(old.shape) * (1 - momentum)
+            _moved(old, stop_gradient(new).reshape(old.shape), momentum)
             for old, new in zip(moving, (mean, variance), strict=True)
         ]
     else:
@@ -303,8 +308,8 @@ def l2_normalization(x: Node, *, eps: float = 1e-10, mode: str = "instance") -> 
     if mode not in choices:
         raise ArgumentError(f"mode must be one of {list(choices)}, not {mode!r}.")
     _check_rank(x, 3 if mode == "spatial" else 2)
-    dtype, wide = float_dtypes(x)
-    x = x.astype(wide)
+    dtype = float_dtypes(x)[0]
+    x = x.astype(dtypes.for_squares(dtype))
     return (x / sqrt(fold_sum(x * x, tuple(choices[mode])) + eps)).astype(dtype)
 
 

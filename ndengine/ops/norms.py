@@ -9,8 +9,8 @@ import numpy as np
 
 from ndengine.errors import ArgumentError, LinAlgError, ShapeError
 from ndengine.ops.decompositions import svdvals
-from ndengine.ops.elementwise import absolute, where
-from ndengine.ops.families import composite, normal_axes
+from ndengine.ops.elementwise import absolute, stop_gradient, where
+from ndengine.ops.families import composite, normal_axes, widening
 from ndengine.ops.linear_systems import inv, slogdet
 from ndengine.ops.matrices import (
     as_matrix,
@@ -23,6 +23,7 @@ from ndengine.ops.matrices import (
 )
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import Axis, max_, min_, sum_
+from ndengine.ops.registry import constant
 from ndengine.ops.samples import Sample, floats, uniform
 from ndengine.ops.shape import transpose
 from ndengine.ops.transcendental import sqrt
@@ -57,13 +58,17 @@ def _length(x: Node, order: float, axes: Axis) -> Node:
         return sum_(absolute(x), axes)
     if abs(order) == inf:
         return (max_ if order > 0 else min_)(absolute(x), axes)
-    total = sum_(_power(absolute(x), order), axes)
+    sizes, unit = absolute(x), constant(1)
+    if abs(order) > 1 and x.size:  # in units of the term that counts most, no power overflows
+        unit = stop_gradient((max_ if order > 0 else min_)(sizes, axes, True))
+        unit = where((unit > 0) & (unit < inf), unit, 1)
+    total = sum_(_power(sizes / unit, order), axes)
     # With a negative order, one zero makes the total infinite and the norm zero.
-    return _power(total, 1 / order)
+    return _power(total, 1 / order) * unit.reshape(total.shape if unit.ndim else ())
 
 
 def _widened(x: Node) -> Node:
-    return x.astype(dtypes.widened(float_of(x)))
+    return x.astype(dtypes.for_squares(float_of(x)))
 
 
 def _finished(result: Node, x: Node, axes: Sequence[int], keepdims: bool) -> Node:
@@ -133,6 +138,7 @@ def norm(x: Node, *, ord: Order = None, axis: Axis = None, keepdims: bool = Fals
         like(np.linalg.cond, example(3, 3), p=1),
     ]
 )
+@widening
 def cond(a: Node, *, p: Order = None) -> Node:
     """The condition number, norm(a, p) * norm(inv(a), p). It is infinite for a singular matrix."""
     _, rows, columns = matrix_shape(a, square=p not in (None, 2, -2))

@@ -31,7 +31,7 @@ from ndengine.ops.reduction import fold_sum, mean
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.shape import along, concatenate
-from ndengine.storage.dtypes import INT32, UINT8
+from ndengine.storage.dtypes import FLOAT64, INT32, UINT8
 from ndengine.storage.spec import Shape, Spec
 
 
@@ -237,6 +237,8 @@ def pooling(
         kernel, stride, pad, pooling_convention = source, None, None, "valid"
     window = _window(source, kernel, stride, pad, pooling_convention)
     folds = global_pool and pool_type != "max"  # a plain sum is quick in either layout
+    if pool_type == "lp" and dtype != wide:  # the powers need more range than float32 has
+        wide = FLOAT64
     y = (x if last or folds else channels_last(x)).astype(wide)
     if pool_type == "max":
         y = window_max(y, window)[0]

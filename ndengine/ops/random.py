@@ -14,7 +14,7 @@ import numpy as np
 
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.ops.creation import positions
-from ndengine.ops.elementwise import where
+from ndengine.ops.elementwise import absolute, maximum, stop_gradient, where
 from ndengine.ops.families import Elementwise, broadcast_shapes, composite, normal_axes
 from ndengine.ops.indexing import check_fits
 from ndengine.ops.node import Node
@@ -84,9 +84,22 @@ def uniform(
 ) -> Node:
     """Floats spread evenly from low up to high."""
     spec = _drawn_spec(shape, dtype, low, high)
-    bits, wide = dtypes.finfo(spec.dtype).nmant + 1, dtypes.widened(spec.dtype)
+    # With only the bits of a 16-bit float, one draw in some hundreds would be exactly `low`.
+    wide = dtypes.widened(spec.dtype)
+    bits = dtypes.finfo(wide).nmant + 1
     unit = _whole_numbers(seed, spec.shape, bits).astype(wide) * 2.0**-bits
-    return (low.astype(wide) + (high - low).astype(wide) * unit).astype(spec.dtype)
+    low, high = (x.astype(wide) if dtypes.is_half(x.dtype) else x for x in (low, high))
+    drawn = low.astype(wide) + (high - low).astype(wide) * unit
+    return drawn if wide == spec.dtype else _rounded_within(drawn, low, high, spec.dtype)
+
+
+def _rounded_within(x: Node, low: Node, high: Node, dtype: DType) -> Node:
+    """x in 16 bits. What would round to `high` or beyond, or below `low`, moves one float in."""
+    info, rounded = dtypes.finfo(dtype), x.astype(dtype).astype(x.dtype)
+    # Between a half and one and a half times the gap, on either side of any float.
+    gap = maximum(absolute(rounded) * (0.6 * float(info.eps)), float(info.smallest_subnormal))
+    inward = where(rounded >= high, -gap, where(rounded < low, gap, 0))
+    return (rounded + stop_gradient(where(low < high, inward, 0))).astype(dtype)
 
 
 def _check_scale(xp: Any, key: Any, scale: Any) -> Any:

@@ -28,7 +28,7 @@ from ndengine.storage.dtypes import FLOAT64, INT64, DType
 def _wide(x: Node, dtype: DType | None = None) -> Node:
     """x in a dtype fit for a long calculation. float32 would round large integers."""
     dtype = dtype or x.dtype
-    return x.astype(FLOAT64 if dtypes.rank(dtype) < 2 else dtypes.widened(dtype))
+    return x.astype(FLOAT64 if dtypes.rank(dtype) < 2 else dtypes.for_squares(dtype))
 
 
 def _real_float(dtype: DType) -> DType:
@@ -36,8 +36,15 @@ def _real_float(dtype: DType) -> DType:
 
 
 def _variance(
-    x: Node, axis: Axis, keepdims: bool, dtype: DType | None, correction: float, skip_nan: bool
+    x: Node,
+    axis: Axis,
+    keepdims: bool,
+    dtype: DType | None,
+    correction: float,
+    skip_nan: bool,
+    rooted: bool = False,
 ) -> Node:
+    given = x.dtype
     x = _wide(x, None if x.dtype.kind == "c" else dtype)
     if skip_nan:
         gaps = isnan(x)
@@ -48,6 +55,8 @@ def _variance(
     else:
         away = x - mean(x, axis, True)
         freedom = max(math.prod(x.shape[k] for k in normal_axes(axis, x.ndim)) - correction, 0)
+    if rooted and not dtypes.is_half(given):  # the root may fit where the variance does not
+        away = away.astype(dtypes.promote(away.dtype, FLOAT64))
     squares = real(away * conjugate(away)) if x.dtype.kind == "c" else away * away
     return sum_(squares, axis, keepdims) / freedom
 
@@ -87,7 +96,7 @@ def std(
     skip_nan: bool = False,
 ) -> Node:
     """The square root of the variance. Its gradient is zero where all elements are equal."""
-    spread = _variance(x, axis, keepdims, dtype, correction, skip_nan)
+    spread = _variance(x, axis, keepdims, dtype, correction, skip_nan, rooted=True)
     root = where(spread == 0, 0, sqrt(where(spread == 0, 1, spread)))
     return root.astype(dtype or _real_float(x.dtype))
 

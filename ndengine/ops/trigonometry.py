@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.ops.elementwise import where
-from ndengine.ops.families import FLOATING, REAL_FLOATING, Elementwise, composite
+from ndengine.ops.families import FLOATING, REAL_FLOATING, Elementwise, composite, widening
 from ndengine.ops.node import Node
 from ndengine.ops.samples import Sample, uniform
 from ndengine.ops.transcendental import sin, sqrt
@@ -199,6 +199,7 @@ radians = _rescaling("radians", "An angle in degrees, converted to radians.", 18
 
 
 @composite(hot=True, samples=[Sample(np.array([0.0, 1e-3, 0.5, -2.5]), expect=np.sinc)])
+@widening
 def sinc(x: Node) -> Node:
     """sin(pi x) / (pi x), which is 1 at 0."""
     t = pi * x

@@ -122,3 +122,8 @@ def is_half(dtype: DType) -> bool:
 def widened(dtype: DType) -> DType:
     """The dtype in which to do a long calculation: 16-bit floats are too narrow."""
     return FLOAT32 if is_half(dtype) else dtype
+
+
+def for_squares(dtype: DType) -> DType:
+    """`widened`, with room for the square of any 16-bit float. bfloat16 has float32's range."""
+    return FLOAT64 if is_bfloat16(dtype) else widened(dtype)

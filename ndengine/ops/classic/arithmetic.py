@@ -11,7 +11,7 @@ from ndengine.errors import ShapeError
 from ndengine.ops import activation, elementwise, logic, special, trigonometry
 from ndengine.ops.classic.table import TABLE, alias, classic, one_of, signed
 from ndengine.ops.elementwise import absolute, ceil, floor, floor_divide, sign, trunc, where
-from ndengine.ops.families import common_dtype
+from ndengine.ops.families import common_dtype, widening
 from ndengine.ops.node import Node, registry
 from ndengine.ops.reduction import all_
 from ndengine.ops.registry import Function, constant
@@ -171,6 +171,7 @@ for _name, _doc, _function in (
 
 
 @classic("add_n", "ElementWiseSum", "_npx_add_n")
+@widening
 def add_n(*args: Node) -> Node:
     """The sum of arrays of one shape."""
     _check_same(*args)
@@ -211,6 +212,7 @@ def hard_sigmoid(data: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
 
 
 @classic("smooth_l1", "_npx_smooth_l1")
+@widening
 def smooth_l1(data: Node, *, scalar: float = 1.0) -> Node:
     """(s x)² / 2 where |x| < 1 / s², and |x| - 1 / (2 s²) elsewhere, with the scalar as s."""
     steep, size = scalar * scalar, absolute(data)
@@ -218,6 +220,7 @@ def smooth_l1(data: Node, *, scalar: float = 1.0) -> Node:
 
 
 @classic("_contrib_quadratic")
+@widening
 def quadratic(data: Node, *, a: float = 0.0, b: float = 0.0, c: float = 0.0) -> Node:
     """a x² + b x + c."""
     return (a * data + b) * data + c

@@ -7,6 +7,7 @@ import math
 from ndengine.errors import ShapeError
 from ndengine.ops.classic.table import classic, signed
 from ndengine.ops.elementwise import where
+from ndengine.ops.families import widening
 from ndengine.ops.node import Node
 from ndengine.ops.reduction import sum_
 from ndengine.ops.registry import Function
@@ -17,6 +18,7 @@ from ndengine.ops.transcendental import exp, log
 def _density(name: str, parameters: str, logarithm: Function, event: int = 0) -> None:
     """`event` is the number of axes that one sample has."""
 
+    @widening
     def body(sample: Node, *values: Node, is_log: bool) -> Node:
         rank = values[0].ndim - event
         if sample.shape[:rank] != values[0].shape[:rank] or sample.ndim < values[0].ndim:

@@ -13,6 +13,7 @@ from ndengine.ops.classic.table import Classic, at_least_1d, classic, one_of
 from ndengine.ops.creation import filled, positions
 from ndengine.ops.diagonals import diagonal, with_diagonal
 from ndengine.ops.elementwise import floor_divide, where
+from ndengine.ops.families import widening
 from ndengine.ops.indexing import ARRAY, scatter, take
 from ndengine.ops.matrices import identity, matrix_shape, triangle
 from ndengine.ops.node import Node
@@ -36,6 +37,11 @@ def _scaled(x: Node, factor: float) -> Node:
     return x if factor == 1 else x * factor
 
 
+def _product(a: Node, b: Node, factor: float) -> Node:
+    """The product may fit in 16 bits only once it is scaled."""
+    return a @ b if factor == 1 else widening(lambda a, b: a @ b * factor)(a, b)
+
+
 @_routine("gemm2")
 def gemm2(
     A: Node,
@@ -48,8 +54,8 @@ def gemm2(
 ) -> Node:
     """alpha * A @ B, with either transposed first. The rows of the matrices run along `axis`."""
     left, right = moveaxis(A, axis, -2), moveaxis(B, axis, -2)
-    product = _turned(left, transpose_a) @ _turned(right, transpose_b)
-    return moveaxis(_scaled(product, alpha), -2, axis)
+    product = _product(_turned(left, transpose_a), _turned(right, transpose_b), alpha)
+    return moveaxis(product, -2, axis)
 
 
 @_routine("gemm")
@@ -74,7 +80,7 @@ def gemm(
 @_routine("syrk")
 def syrk(A: Node, *, transpose: bool = False, alpha: float = 1.0) -> Node:
     """alpha * A @ A.T, or alpha * A.T @ A if `transpose`."""
-    return _scaled(_turned(A, transpose) @ _turned(A, not transpose), alpha)
+    return _product(_turned(A, transpose), _turned(A, not transpose), alpha)
 
 
 @_routine("trmm")
@@ -90,10 +96,11 @@ def trmm(
     """alpha * A @ B, or alpha * B @ A if `rightside`, for one triangle of A, perhaps transposed."""
     matrix_shape(A, square=True)
     factor = _turned(triangle(A, lower), transpose)
-    return _scaled(B @ factor if rightside else factor @ B, alpha)
+    return _product(B, factor, alpha) if rightside else _product(factor, B, alpha)
 
 
 @_routine("trsm")
+@widening
 def trsm(
     A: Node,
     B: Node,
@@ -163,6 +170,7 @@ def slogdet(A: Node) -> tuple[Node, ...]:
 
 
 @_routine("sumlogdiag")
+@widening
 def sumlogdiag(A: Node) -> Node:
     """The sum of the logarithms of each diagonal."""
     return at_least_1d(sum_(log(extractdiag.body(A)), -1))

@@ -10,7 +10,7 @@ from ndengine.ops import products, reduction
 from ndengine.ops.classic.table import TABLE, at_least_1d, classic, need_rank, one_of
 from ndengine.ops.creation import filled, positions_along
 from ndengine.ops.elementwise import absolute, isnan, where
-from ndengine.ops.families import normal_axes, normal_axis
+from ndengine.ops.families import normal_axes, normal_axis, widening
 from ndengine.ops.indexing import ARRAY, gather, scatter
 from ndengine.ops.node import Node
 from ndengine.ops.registry import Function
@@ -88,7 +88,7 @@ def norm(
     """The 1-norm or the 2-norm of the elements along some axes; by default, all."""
     one_of("ord", ord, (1, 2))
     dtype = out_dtype or dtypes.to_float(data.dtype)
-    x = data.astype(dtypes.widened(dtypes.promote(dtypes.to_float(data.dtype), dtype)))
+    x = data.astype(dtypes.for_squares(dtypes.promote(dtypes.to_float(data.dtype), dtype)))
     total = reduction.sum_(absolute(x) if ord == 1 else x * x, axis or None, keepdims)
     if ord == 2:  # this way round, the gradient at zero is zero
         total = where(total == 0, 0, sqrt(where(total == 0, 1, total)))
@@ -103,6 +103,7 @@ def multi_sum_sq(*data: Node, scale: float = 1.0) -> Node:
 
 
 @classic(outputs=lambda: 2)
+@widening
 def moments(data: Node, *, axes: Shape | None = None, keepdims: bool = False) -> list[Node]:
     """The mean and the variance along some axes; by default, all."""
     mean = reduction.mean(data, axes, True)

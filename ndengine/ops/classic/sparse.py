@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ndengine.ops import reduction, updates
 from ndengine.ops.classic.table import at_least_1d, classic
+from ndengine.ops.families import widening
 from ndengine.ops.node import Node
 from ndengine.ops.sparse import storage
 from ndengine.storage.spec import Shape
@@ -22,6 +23,7 @@ def retain(data: Node, indices: Node) -> Node:
 
 
 @classic("_square_sum")
+@widening
 def square_sum(data: Node, *, axis: Shape | None = None, keepdims: bool = False) -> Node:
     """The sum of the squares along some axes; by default, all."""
     return at_least_1d(reduction.sum_(data * data, axis or None, keepdims))
