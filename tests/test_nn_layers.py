@@ -227,3 +227,45 @@ def test_ctc_loss_sums_over_every_alignment(blank):
     check_gradient(function, [x], [0])
     with pytest.raises(mx.MXNetError, match="no gradient"):
         check_gradient(function, [x], [0], order=2)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("float32").min])
+@pytest.mark.parametrize("length", [16, 300])
+def test_attention_gradient_where_a_large_number_masks_every_key(fill, length, form):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((3, 2, length, 8)).round(1)
+    mask = np.zeros((length, length))
+    mask[:4] = mask[:, :4] = fill
+
+    def gradients(function):
+        operands = [leaf(x) for x in (*values, mask)]
+        with mx.autograd.record():
+            y = function(*operands)
+        y.backward(mx.np.array(values[0]))
+        return [y, *(x.grad for x in operands)]
+
+    fused = form(lambda *xs: npx.scaled_dot_product_attention(*xs, scale=0.5))
+    plain = gradients(lambda q, k, v, mask: npx.softmax(q @ k.mT * 0.5 + mask) @ v)
+    for found, wanted in zip(gradients(fused), plain, strict=True):
+        assert_close(found, wanted.asnumpy(), 2e-3 if fill == -1e4 else 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+def test_attention_mask_of_ones_and_zeros(dtype, form):
+    q, k, v = mx.np.ones((1, 1)), mx.np.ones((3, 1)), mx.np.array([[1], [3], [8]])
+    attend = form(lambda mask: npx.scaled_dot_product_attention(q, k, v, mask))
+    assert attend(mx.np.array([[1, 1, 0]], dtype)).item() == 2
+    assert attend(mx.np.array([[1, 1, 1]], dtype)).item() == 4
+    if dtype != "int32":
+        assert attend(mx.np.zeros((1, 3), dtype)).item() == 4
+        biased = np.average([1, 3, 8], weights=np.exp([1, 0, 2]))
+        assert attend(mx.np.array([[1, 0, 2]], dtype)).item() == pytest.approx(biased)
+
+
+def test_masked_softmax_of_scores_that_are_already_masked():
+    lowest = np.finfo("float32").min
+    x = leaf([[lowest, lowest, 5], [1, 2, 3], [-np.inf, -np.inf, 0]])
+    with mx.autograd.record():
+        y = npx.masked_softmax(x, mx.np.array([[1, 1, 0], [0, 0, 0], [1, 1, 0]]))
+    y.backward()
+    assert y.tolist() == [[0.5, 0.5, 0], [0, 0, 0], [0, 0, 0]] and not x.grad.any()

@@ -252,7 +252,8 @@ def scaled_dot_product_attention(
     """`softmax(query @ key.mT * scale) @ value`, in memory linear in the sequence's length.
 
     Operands are `(..., length, features)`, and the scale defaults to `1 / sqrt(features)`. A mask
-    of bools says which keys each query may see, and one of floats is added to the scores.
+    of bools, or of ones and zeros, says which keys each query may see. A mask of other floats, or
+    of zeros alone, is added to the scores.
     """
     inputs = (query, key, value) if mask is None else (query, key, value, mask)
     return invoke(attention.attention, inputs, (scale, causal), ndarray)

@@ -20,7 +20,7 @@ from ndengine.ops.indexing import check_fits, index_update
 from ndengine.ops.layout import float_dtypes
 from ndengine.ops.node import Node, freeze_key
 from ndengine.ops.products import gemm
-from ndengine.ops.reduction import fold_max, fold_sum
+from ndengine.ops.reduction import all_, any_, fold_max, fold_sum
 from ndengine.ops.samples import Sample, bools, floats
 from ndengine.ops.shape import concatenate
 from ndengine.ops.transcendental import exp, log
@@ -81,7 +81,8 @@ def _attend_grad(
     to_q, to_k, to_v, to_mask = [], None, None, []
     for rows, cols in _blocks(q, k, causal):
         to_rows = g[0][..., rows, :]
-        weights = exp(_scores(q, k, mask, rows, cols, scale, causal) - out[1][..., rows, :])
+        scores = _scores(q, k, mask, rows, cols, scale, causal)
+        weights = exp(scores - out[1][..., rows, :] - out[2][..., rows, :])
         to_v = _added(to_v, gemm(weights.mT, to_rows), v)
         to_scores = weights * (gemm(to_rows, v[..., cols, :].mT) - expected[..., rows, :])
         to_q.append(gemm(to_scores, k[..., cols, :]) * scale)
@@ -96,7 +97,7 @@ def _attend_grad(
 def _attended(q: Any, k: Any, v: Any, mask: Any = True) -> Any:
     weights = np.exp(q @ k.mT / 2) * mask
     total = weights.sum(-1, keepdims=True)
-    return weights @ v / np.where(total, total, 1), np.log(total)
+    return weights @ v / np.where(total, total, 1), np.log(total), np.zeros_like(total)
 
 
 _OPERANDS = floats(2, 3, 4), floats(2, 5, 4), floats(2, 5, 2)
@@ -106,8 +107,12 @@ _OPERANDS = floats(2, 3, 4), floats(2, 5, 4), floats(2, 5, 2)
 def attend(
     q: Node, k: Node, v: Node, mask: Node | None = None, *, scale: float, causal: bool = False
 ) -> list[Node]:
-    """The core of `attention`, for operands that agree. It also gives each row's log-sum-exp."""
-    results, logs, axes = [], [], (q.ndim - 1,)
+    """The core of `attention`, for operands that agree.
+
+    It also gives each row's log-sum-exp, and what rounding took from that. In a row that is masked
+    with a large number, rounding takes the whole logarithm of the sum.
+    """
+    results, logs, errors, axes = [], [], [], (q.ndim - 1,)
     for rows, cols in _blocks(q, k, causal):
         scores = _scores(q, k, mask, rows, cols, scale, causal)
         # A query that may see no key gets weights of zero. Every other total is at least one.
@@ -115,9 +120,16 @@ def attend(
         top = where(top == -math.inf, 0, top)
         weights = exp(scores - top)
         total = maximum(fold_sum(weights, axes), 1)
-        logs.append(top + log(total))
+        logs.append(top + (beyond := log(total)))
+        errors.append(top - logs[-1] + beyond)
         results.append(gemm(weights, v[..., cols, :]) / total)
-    return [_joined(results), _joined(logs)]
+    return [_joined(results), _joined(logs), _joined(errors)]
+
+
+def _additive(mask: Node) -> Node:
+    """What a mask of floats adds. `np.array` makes floats of a list of ones and zeros."""
+    zeros, ones = mask == 0, mask == 1
+    return where(zeros & (all_(zeros | ones) & any_(ones)), -math.inf, mask)
 
 
 @composite(
@@ -139,8 +151,9 @@ def attention(
 ) -> Node:
     """`softmax(query @ key.mT * scale) @ value`. The scale defaults to `1 / sqrt(features)`.
 
-    A mask of bools or integers says which keys a query may see, and one of floats is added to the
-    scores. If causal, query i sees the keys up to i. A query that sees nothing gives zeros.
+    A mask of bools or integers says which keys a query may see, and so do floats that are ones and
+    zeros, with some ones. Any other floats are added to the scores. If causal, query i sees the
+    keys up to i. A query that sees nothing gives zeros.
     """
     operands = query, key, value
     ranked = min(x.ndim for x in operands) >= 2
@@ -159,7 +172,7 @@ def attention(
     )
     if mask is not None:
         check_fits(mask.shape, (*q.shape[:-1], k.shape[-2]))
-        mask = mask.astype(BOOL if mask.dtype.kind in "biu" else wide)
+        mask = mask.astype(BOOL) if mask.dtype.kind in "biu" else _additive(mask.astype(wide))
     if not q.shape[-2] or not k.shape[-2]:
         return gemm(gemm(q, k.mT), v).astype(dtype)
     scale = max(1, q.shape[-1]) ** -0.5 if scale is None else scale

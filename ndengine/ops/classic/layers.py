@@ -13,6 +13,7 @@ from ndengine.ops.elementwise import where
 from ndengine.ops.families import normal_axis
 from ndengine.ops.indexing import check_fits
 from ndengine.ops.node import Node
+from ndengine.ops.reduction import any_
 from ndengine.ops.registry import Function, call_by_name
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import INT64, DType
@@ -77,8 +78,9 @@ def _tempered(data: Node, temperature: float | None, dtype: DType | None = None)
 def _masked(core: Function, x: Node, mask: Node, axis: int) -> Node:
     """Softmax or its logarithm over the chosen elements. The rest have probability zero."""
     check_fits(mask.shape, x.shape)
-    # With -inf instead, a line that is all masked would give NaN.
-    lowest = filled(float(dtypes.finfo(x.dtype).min), (), x.dtype)
+    # A line that has nothing else gets zeros, since -inf throughout would give NaN.
+    alive = any_(where(mask, x != -math.inf, False), axis, True)
+    lowest = where(alive, filled(-math.inf, (), x.dtype), 0)
     nothing = 0 if core is activation.softmax else -math.inf
     return where(mask, core(where(mask, x, lowest), axis), nothing)
 
