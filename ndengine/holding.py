@@ -10,6 +10,7 @@ Invariants:
   * An intermediate that nobody holds is never stored. One that is held and recorded is computed on
     its own, so that it has a tape entry of its own.
   * An intermediate is stored along with a result only if no failure could spoil that result alone.
+  * Storages that only held arrays keep alive take at most a few operands' worth of memory.
   * Only ops that generated code computes are held. Those fail only for want of memory.
 """
 
@@ -33,11 +34,15 @@ from ndengine.ops.registry import Op, remember
 
 #: How many ops one run may have, and how many arrays may be held at once.
 _LONGEST_RUN, _MOST_HELD = 48, 32
+#: The memory that held arrays alone may keep alive, as a multiple of the largest in the next op.
+_MOST_ORPHANED = 3
 #: A plan that has run alone this often in a row is not held until its count reaches the second.
 _PATIENCE, _RETRY = 8, 64
 
 #: The held arrays, oldest first. Some may have died or been computed since.
 waiting: list[weakref.ref[NDArray]] = []
+#: For each snapshot that a run reads: itself, the array that owned its storage, and that's bytes.
+_snapshots: list[tuple[weakref.ref[NDArray], weakref.ref[NDArray], int]] = []
 #: `imperative.invoke`, which lies above this module and puts itself here.
 invoke: Callable[..., Any] = NotImplemented
 
@@ -85,6 +90,7 @@ class Held:
             if snapshots:  # of what it holds now, whatever buffer or history it is given later
                 inputs[k] = twin = wrap(type(x), x._data, x._spec)
                 twin._var, twin._ag = storage_of(x) if x._var is FREE else x._var, info
+                _note_snapshot(twin, x)
 
     @property
     def tracer(self) -> Held:
@@ -115,6 +121,30 @@ def _nothing() -> None:
     return None
 
 
+def _note_snapshot(twin: NDArray, x: NDArray) -> None:
+    owner = x if x._alias is None else x._alias.root
+    _snapshots.append((weakref.ref(twin), weakref.ref(owner), owner._spec.nbytes))
+
+
+def _release_orphans(plan: Plan) -> None:
+    """Compute the held arrays whose operands the user has let go of, if those are many bytes."""
+    orphans, in_use = {}, []
+    for entry in _snapshots:
+        if (twin := entry[0]()) is not None:
+            in_use.append(entry)
+            if (owner := entry[1]()) is None or owner._var is not twin._var:
+                orphans[twin._var] = entry[2]
+    _snapshots[:] = in_use
+    if not orphans:
+        return
+    largest = max(spec.nbytes for spec in (*plan.outputs, *plan.call.specs))
+    if sum(orphans.values()) > _MOST_ORPHANED * largest:
+        flush(list(orphans))
+        for var in orphans:  # or they would pile up in the engine's queue instead
+            with contextlib.suppress(MXNetError):
+                engine.wait_for_var(var, readers=True)
+
+
 def may_hold(plan: Plan, operands: Sequence[Any], follows_held: bool) -> bool:
     """Not if another library could change an operand, nor in a task, which must finish.
 
@@ -132,6 +162,7 @@ def may_hold(plan: Plan, operands: Sequence[Any], follows_held: bool) -> bool:
 def hold(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> NDArray:
     """The result of a plan, not yet computed."""
     with _lock:
+        _release_orphans(plan)
         held = Held(plan, operands, True)
         array = wrap(cls, None, plan.outputs[0])
         array._var, array._dc, held.array = HELD, held, weakref.ref(array)  # type: ignore[assignment]
@@ -270,7 +301,7 @@ def _run(root: Held, array: NDArray | None) -> Any:
             op, operands = _compose(steps, [root, *(step for step, _ in stored)])
             flags.recording, flags.intercept = root.recorded, None
             result = invoke(op, operands)
-            if root.recorded and len(steps) > 1 and result._ag is not None:
+            if root.recorded and len(steps) > 1 and result._ag and result._ag.saved:
                 borrowing.borrow(result._ag)
         else:
             result, stored = _run_alone(root), []
@@ -288,6 +319,7 @@ def _run(root: Held, array: NDArray | None) -> Any:
             target._data, target._ag, target._var = value._data, value._ag, var
             target._dc = None  # last, since other threads take it as a sign that all is done
             step.inputs, step.below = [], {}  # later steps read this result instead
+            _note_snapshot(value, target)
     return first
 
 

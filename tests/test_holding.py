@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -240,3 +241,25 @@ def test_threads_share_a_held_array(large):
     for thread in threads:
         thread.join()
     assert_close(sorted(sums), [1, 2, 3, 4], 1e-4)
+
+
+LOOPS = {
+    "total": lambda kept, chunk: [kept[0] + chunk],
+    "views": lambda kept, chunk: [kept[0] + chunk[::-1] * 2],
+    "row sums": lambda kept, chunk: [*kept, (chunk * chunk).sum(1, keepdims=True)],
+    "two totals": lambda kept, chunk: [kept[0] + chunk, kept[-1] + chunk * chunk],
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("recording", [False, True])
+def test_held_runs_keep_few_chunks_alive(name, recording):
+    kept, chunks, most = [mx.np.zeros((1024, 600))], [], 0
+    with mx.autograd.record() if recording else mx.autograd.pause():
+        for _ in range(40):
+            chunk = mx.np.array(np.ones((1024, 600), "float32"))
+            chunks.append(weakref.ref(chunk._data))
+            kept = LOOPS[name](kept, chunk)
+            most = max(most, sum(ref() is not None for ref in chunks))
+    assert most <= 6
+    assert kept[-1][0, 0] == {"total": 40, "views": 80, "row sums": 600, "two totals": 40}[name]
