@@ -18,6 +18,7 @@ from ndengine.ndarray import (
     Storage,
     before_change,
     class_for,
+    overlaps,
     share,
     snapshot,
     storage_of,
@@ -89,9 +90,14 @@ def _separate(
     """Copy the inputs that overlap what a plan writes, as it assumes that none do."""
     written = {id(buffers[k]): k for k in plan.written}
     shared = {operands[k]._var: k for k in plan.written if operands[k]._var.shared}
+    foreign = [operands[k] for k in plan.written if operands[k]._var.exposed] if shared else ()
     for k in plan.only_read:
         x = operands[k]
-        if id(buffers[k]) in written or (shared and isinstance(x, NDArray) and x._var in shared):
+        if id(buffers[k]) in written or (
+            shared
+            and isinstance(x, NDArray)
+            and (x._var in shared or any(overlaps(x, out) for out in foreign))
+        ):
             operands, buffers = list(operands), list(buffers)
             operands[k] = snapshot(x)
             buffers[k] = operands[k]._data

@@ -6,16 +6,18 @@ is used, and is then recorded again as a window of the root.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ndengine import tape
+from ndengine.compiler.derivative import Derivative
 from ndengine.compiler.plan import plan_for
 from ndengine.errors import AutogradError
 from ndengine.modes import thread
 from ndengine.ndarray import HELD, NDArray, settle
 from ndengine.ops import indexing
 from ndengine.ops.registry import Attrs, Op
+from ndengine.storage import dtypes
 from ndengine.storage.gpu import address_of
 from ndengine.storage.spec import Shape
 from ndengine.tape import FREED, AGInfo
@@ -44,13 +46,44 @@ def history_of(x: NDArray) -> AGInfo | None:
         if written is not None and written.rule is not None:  # a recorded write changed the root
             refuse_leaf("a recorded write", x)
             set_history(x, record_only(indexing.window, (alias.root,), window_of(x)))
+        elif alias.history is not None and is_spent(alias.history):  # the root was cut loose
+            cut_loose(x)
         alias.history = alias.root._ag
-    if x._ag is not None and x._ag.rule is FREED:  # backward has cut it loose
-        mark, x._ag = x._ag.mark, None
-        if mark is not None:
-            x._ag = tape.entry()
-            x._ag.mark = mark
+    if x._ag is not None and x._ag.rule is FREED and x._ag.mark is not None:
+        cut_loose(x)  # it has a gradient of its own, and goes on as a leaf
     return x._ag
+
+
+def _upstream(info: AGInfo) -> Iterator[AGInfo]:
+    """An entry, and those that a gradient could reach from it."""
+    stack, seen = [info], {info}
+    while stack:
+        yield (info := stack.pop())
+        reached = info.rule.reached if type(info.rule) is Derivative else range(len(info.parents))
+        stack += (parents := {info.parents[k] for k in reached} - seen)
+        seen |= parents
+
+
+def is_spent(info: AGInfo) -> bool:
+    """Whether backward has freed an entry, or one that it was computed from."""
+    return any(earlier.rule is FREED for earlier in _upstream(info))
+
+
+def cut_loose(x: NDArray) -> None:
+    """Forget how an array was computed. If it has a gradient attached, it becomes a leaf."""
+    mark, x._ag = x._ag and x._ag.mark, None
+    if mark:
+        x._ag = tape.entry()
+        x._ag.mark = mark
+
+
+def needs_gradient(x: NDArray) -> bool:
+    """Whether a gradient could flow back through `x` from what is recorded now."""
+    modes = thread.modes
+    if not modes.recording or modes.intercept is not None or dtypes.rank(x.dtype) < 2:
+        return False
+    info = history_of(x)
+    return info is not None and any(e.rule is None or e.mark for e in _upstream(info))
 
 
 def set_history(x: NDArray, info: AGInfo | None) -> None:

@@ -19,7 +19,7 @@ from ndengine.history import (
     is_watched,
 )
 from ndengine.modes import NumpyShape, OptConstraint, thread
-from ndengine.ndarray import HELD, NDArray, settle, wrap
+from ndengine.ndarray import HELD, NDArray, overlaps, settle, wrap
 from ndengine.operands import Completed, builder_among, freeze, prepared
 from ndengine.ops import elementwise, indexing
 from ndengine.ops.registry import Attrs, Op, OpReq
@@ -117,6 +117,8 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
         if mask:
             derivative = tape.derivative_for(plan, mask)
             plan = derivative.forward
+            if any([parent.rule is tape.FREED for parent in parents]):
+                hint = None  # shortcuts leave such calls to this path
     if ready and shortcuts.is_due(plan) and hint is not None:
         general = functools.partial(_invoke, op, attrs, hint)
         shortcuts.add(op, hint, general, plan, inputs, cls, derivative, recording)
@@ -213,7 +215,7 @@ def invoke_into(
 
 def _shielded(x: Any, outs: Sequence[NDArray]) -> Any:
     """A copy of an input that is about to be overwritten, in case the tape wants to keep it."""
-    at_risk = isinstance(x, NDArray) and x._var.shared and any(x._var is out._var for out in outs)
+    at_risk = isinstance(x, NDArray) and x._var.shared and any(overlaps(x, out) for out in outs)
     return invoke(elementwise.copy, (x,)) if at_risk and x._data is not None else x
 
 
@@ -317,5 +319,5 @@ class Imperative:
                 f"mark_variables: a variable of shape {variable.shape} on {variable.device} cannot"
                 f" have a gradient of shape {gradient.shape} on {gradient.device}."
             )
-        variable._ag = info or tape.entry()
+        variable._ag = tape.entry() if info is None or info.rule is tape.FREED else info
         variable._ag.mark = Mark(gradient, req is OpReq.kAddTo)

@@ -236,8 +236,11 @@ def detached(array: Handle, cls: type[Handle] | None = None) -> Handle:
 
 
 def overlaps(a: NDArray, b: NDArray) -> bool:
-    """Whether two arrays lie in the same storage."""
-    return a is b or (a._var.shared and a._var is b._var)
+    """Whether two arrays lie in the same storage, or wrap another library's same memory."""
+    if a is b or (a._var.shared and a._var is b._var):
+        return True
+    foreign = a._var.exposed and b._var.exposed and a.device.is_gpu == b.device.is_gpu
+    return foreign and np.may_share_memory(gpu.outline(a._data), gpu.outline(b._data))
 
 
 #: The front-end class for each storage type. `ndengine.sparse` fills this in.

@@ -45,7 +45,9 @@ def _checks(
     checks += ["not waiting"] * bool(plan.written)
     checks += [f"v{k} is not FREE and not v{k}.readers" for k in plan.written]
     checks += [f"v{k}.borrowers is None" for k in plan.written]
-    checks += [f"(v{k} is FREE or v{k} not in {written})" for k in plan.only_read if plan.written]
+    foreign = " or ".join(f"v{k}.exposed" for k in plan.written)
+    for k in plan.only_read if plan.written else ():
+        checks.append(f"(v{k} is FREE or not (v{k} in {written} or v{k}.exposed and ({foreign})))")
     return checks
 
 

@@ -17,7 +17,7 @@ from ndengine.compiler.plan import Plan
 from ndengine.ndarray import FREE, NDArray, Storage, settle, snapshot, storage_of
 from ndengine.observing import Line, user_line
 
-#: The `rule` of an entry whose history backward has freed.
+#: The `rule` of an entry whose history backward has freed, or that comes only from such entries.
 FREED = "freed"
 
 #: The guard of something that cannot change.
@@ -118,6 +118,11 @@ def derivative_for(plan: Plan, mask: int) -> Derivative:
 
 def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[Any]) -> AGInfo:
     """The entry for one call. `values` are its operands, then all the outputs of `forward`."""
+    for parent in parents:
+        if parent.rule is not FREED:
+            break
+    else:  # no gradient can come of it, so a running total of losses builds no chain
+        return entry(FREED)
     saved, guards = [], []
     for k in derivative.keeps:
         x = values[k]
@@ -141,7 +146,7 @@ def attach_outputs(hub: AGInfo, outputs: Sequence[NDArray]) -> None:
     """Give each of several outputs an entry of its own, whose parent is `hub`."""
     for number, x in enumerate(outputs):
         settle(x)
-        x._ag = entry(Part(number, len(outputs)), (hub,))
+        x._ag = entry(FREED) if hub.rule is FREED else entry(Part(number, len(outputs)), (hub,))
 
 
 def between(heads: Sequence[AGInfo], targets: set[AGInfo]) -> set[AGInfo]:

@@ -8,7 +8,9 @@ from typing import Any
 from ndengine import dispatch, engine, holding, shortcuts
 from ndengine.compiler.plan import Call, Plan, Write, check_writable, make_plan
 from ndengine.history import (
+    cut_loose,
     history_of,
+    is_spent,
     record_only,
     refuse_leaf,
     set_history,
@@ -129,7 +131,17 @@ def write(
         hint = outs[0]._spec, getattr(operands[1], "_spec", None)
         shortcuts.add(op, hint, general, plan, operands, type(outs[0]), None, False)
     dispatch.execute(plan, operands, buffers, ready, NDArray)
+    for k in () if thread.modes.recording else plan.written:
+        if k not in plan.reads:
+            _forget_spent(operands[k])
     return None
+
+
+def _forget_spent(x: NDArray) -> None:
+    """An earlier step's result that has been overwritten whole is a plain array again."""
+    root = x if x._alias is None or x.size != x._alias.root.size else x._alias.root
+    if root._ag is not None and root._ag.rule is not None and is_spent(root._ag):
+        cut_loose(root)
 
 
 def clear(x: NDArray) -> None:

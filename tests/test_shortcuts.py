@@ -162,8 +162,8 @@ def test_a_hot_call_notices_that_a_history_was_freed(threaded):
     y.backward()
     with autograd.record():
         z = y * x
-    z.backward()
-    assert x.grad.item() == 4
+    with pytest.raises(mx.MXNetError, match="freed"):
+        z.backward()
 
 
 def test_a_hot_call_notices_that_a_view_gained_a_history(threaded):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndengine import holding, modes
-from ndengine.autograd.replay import Flows, PlainPass, Raw, RecordedPass, walk
+from ndengine.autograd.replay import Flows, PlainPass, Raw, RecordedPass, freed_error, walk
 from ndengine.deferred import Tracer
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.history import history_of
@@ -106,6 +106,8 @@ def _head(name: str, head: NDArray, seed: NDArray | None, mode: PlainPass) -> tu
             f"{name}: this array has no history. Compute it inside `with autograd.record():`,"
             " from arrays on which `attach_grad()` was called."
         )
+    if info.rule is FREED:
+        raise freed_error()
     if seed is not None:
         return info, mode.from_array(_fitted(name, seed, head))
     ones = _ones.get(head._spec) or _all_ones(head._spec)

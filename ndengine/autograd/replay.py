@@ -33,6 +33,15 @@ Step = Callable[[AGInfo, Any, dict[AGInfo, Any]], Flows]
 _DIRECT_FROM = 1024
 
 
+def freed_error() -> AutogradError:
+    """The error for a gradient that can go no further back."""
+    return AutogradError(
+        "backward: part of this graph was freed by an earlier backward pass. To use an earlier"
+        " result as a constant, write `x = x.detach()`. To differentiate through it, pass"
+        " `retain_graph=True` to that pass, or compute it again under `record`."
+    )
+
+
 def check_saved(name: str, guards: Iterable[tuple[Any, int]]) -> None:
     """Make sure that saved arrays are unchanged, and wait until they are computed."""
     for var, version in guards:
@@ -119,6 +128,12 @@ class PlainPass:
         key = (), a[1], b[1]
         plan = add.plans.get(key) or plan_for(add, (), key[1:])
         return plan.run(a[0], b[0]), plan.outputs[0], True
+
+    def is_zero(self, g: Any) -> bool:
+        """Whether nothing is lost if a gradient, or a list of them, goes no further."""
+        if type(g) is list:
+            return all(map(self.is_zero, g))
+        return g is None or (type(g) is tuple and g[1].stype == "default" and not g[0].any())
 
     def to_array(self, g: Raw) -> NDArray:
         """An array that the receiver may keep or change."""
@@ -211,10 +226,10 @@ def walk(
         if info.mark is not None if targets is None else info in targets:
             found[info] = g
         if rule is FREED:
-            raise AutogradError(
-                "backward: part of this graph was freed by an earlier backward pass. Pass"
-                " `retain_graph=True` to that one, or compute the values again under `record`."
-            )
+            if not mode.is_zero(g):  # as it is for a buffer that has since been overwritten
+                raise freed_error()
+            flows = ()
+            continue
         if needed is not None:
             which = tuple([k for k, parent in enumerate(info.parents) if parent in needed])
             if not which:

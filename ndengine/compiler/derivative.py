@@ -82,6 +82,8 @@ class Derivative:
 
         seeds = [spec.dense() if dtypes.rank(spec.dtype) >= 2 else None for spec in plan.outputs]
         full = self._gradient_graph(seeds, self.parents)
+        #: The parents that get a gradient from it.
+        self.reached = [k for k, x in enumerate(full.outputs) if x is not None]
         self._saved = self._find_residuals(full, set())
         if plan.elementwise:  # its backward is one loop, whose time is that of what it reads
             self._saved = self._find_residuals(full, self._implied())

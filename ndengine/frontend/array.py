@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from opcode import opmap
+from types import FrameType
 from typing import Any, ClassVar, Self
 
 from ndengine import autograd, conversion, modes
 from ndengine.autograd.gradients import request
-from ndengine.errors import DTypeError, ShapeError, TraceError, UnsupportedError
+from ndengine.errors import AutogradError, DTypeError, ShapeError, TraceError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
+from ndengine.history import cut_loose, is_spent, needs_gradient
 from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
 from ndengine.ndarray import NDArray, class_for, detached, expose, is_deferred, ready
 from ndengine.ops import creation, elementwise, logic, products, shape, transcendental
@@ -32,6 +36,12 @@ def power_call(x: Any, exponent: Any) -> tuple[Op, tuple[Any, ...], tuple[Any, .
     if type(exponent) in (int, float) and exponent in transcendental.SMALL_POWERS:
         return transcendental.small_power, (x,), (exponent, type(exponent) is float)
     return transcendental.power, (x, exponent), ()
+
+
+def _drops_result(caller: FrameType) -> bool:
+    """Whether the call that a frame is making is a statement by itself."""
+    following = caller.f_code.co_code[caller.f_lasti + 2 : caller.f_lasti + 32 : 2]
+    return following.lstrip(bytes([opmap["CACHE"]]))[:1] == bytes([opmap["POP_TOP"]])
 
 
 def shown(text: Callable[[Any], str]) -> Callable[[Any], str]:
@@ -132,6 +142,14 @@ class Array(NDArray):
         if self.size != 1:
             raise ShapeError(f"asscalar: an array of shape {self.shape} is not a single number.")
         return self.asnumpy().reshape(())[()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if needs_gradient(self):
+            raise AutogradError(
+                "asarray: this array needs a gradient, which would be lost in NumPy. Use ndengine's"
+                " own functions, or pass `x.asnumpy()` or `x.detach()` if none is to flow."
+            )
+        return super().__array__(dtype, copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return conversion.from_data, (type(self), self.asnumpy(), None, self.device)
@@ -272,9 +290,15 @@ class Array(NDArray):
         return mark.grad if mark else None
 
     def detach(self) -> Self:
-        """The same memory without the history, so that no gradient flows back through it."""
+        """The same memory without the history, so that no gradient flows back through it.
+
+        MXNet programs often drop the result, as in `for s in state: s.detach()`, and count on
+        backward to have cut the history. Such a statement detaches a spent array itself.
+        """
         if is_deferred(self) or modes.thread.modes.intercept is not None:
             return invoke(elementwise.stop_gradient, (self,))
+        if self._ag is not None and _drops_result(sys._getframe(1)) and is_spent(self._ag):
+            cut_loose(self)
         return detached(self)
 
     def backward(

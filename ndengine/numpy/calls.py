@@ -12,9 +12,8 @@ import numpy
 
 from ndengine import conversion
 from ndengine.errors import AutogradError, DTypeError, MXNetError, TraceError, blame
-from ndengine.history import is_watched
+from ndengine.history import needs_gradient
 from ndengine.imperative import invoke, invoke_into
-from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 
 # The array class has these functions as methods, so it is defined after them and looked up late.
@@ -55,7 +54,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs = (), out: Any = None) -> 
 
 def check_no_gradient(name: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
     """Refuse float results that would silently cut recorded operands off from their gradients."""
-    if thread.modes.recording and thread.modes.intercept is None and is_watched(operands):
+    if any(needs_gradient(x) for x in operands if isinstance(x, NDArray)):
         if any(dtypes.rank(numpy.result_type(getattr(x, "dtype", x))) >= 2 for x in results):
             raise AutogradError(
                 f"{name}: it has no gradient, but an operand needs one. Pass `x.detach()` if no"
