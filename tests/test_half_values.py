@@ -56,6 +56,10 @@ OTHERS = {
     "square_sum": (nd._internal._square_sum, lambda x: (x * x).sum()),
     "multi_sum_sq": (nd.multi_sum_sq, lambda x: (x * x).sum()),
     "syrk": (lambda x: nd.linalg.syrk(x, alpha=1e-5), lambda x: x @ x.T * 1e-5),
+    "cold_softmax": (
+        lambda x: npx.softmax(x, temperature=1e-3),
+        lambda x: (e := numpy.exp((x - x.max(1)[:, None]) * 1e3)) / e.sum(1)[:, None],
+    ),
     "softsign": (npx.softsign, lambda x: x / (1 + abs(x))),
     "layer_norm": (
         lambda x: npx.layer_norm(x, *affine(x, x.shape[1])),

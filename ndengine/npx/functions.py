@@ -12,6 +12,7 @@ from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import activation as activations
 from ndengine.ops import indexing, losses, products, random, shape
 from ndengine.ops.registry import Function
+from ndengine.storage.dtypes import is_half
 
 
 def classic_function(name: str) -> Function:
@@ -41,6 +42,7 @@ def activation(data: Any, act_type: str = "relu", *, name: str | None = None) ->
 def _tempered(data: Any, temperature: float | None, dtype: Any) -> tuple[Any, float | None]:
     """Divide an eager array now, so that a schedule of temperatures compiles nothing."""
     eager = isinstance(data, ndarray) and thread.modes.intercept is None and dtype is None
+    eager = eager and not is_half(data.dtype)  # the op divides in float32
     return (data / temperature, None) if eager else (data, temperature)
 
 

@@ -72,7 +72,9 @@ def dropout(
 
 def _tempered(data: Node, temperature: float | None, dtype: DType | None = None) -> Node:
     data = data.astype(dtype or dtypes.to_float(data.dtype))
-    return data if temperature in (None, 1) else data / temperature
+    if temperature in (None, 1):
+        return data
+    return data.astype(dtypes.widened(data.dtype)) / temperature  # 16 bits may not hold it
 
 
 def _masked(core: Function, x: Node, mask: Node, axis: int) -> Node:
@@ -99,13 +101,14 @@ def _softmax(name: str, core: Function, doc: str, negated: bool = False) -> None
             _tempered(-data if negated else data, temperature, dtype),
             normal_axis(axis, data.ndim),
         )
+        dtype = dtype or dtypes.to_float(data.dtype)
         if length is None:
-            return core(x, axis)
+            return core(x, axis).astype(dtype)
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         if length.shape not in (before + after, before + after or (1,)):
             raise ShapeError(f"the lengths must have shape {before + after}, not {length.shape}.")
         limit = length.reshape((*before, 1, *after)).astype(INT64)
-        return _masked(core, x, positions_along(x.shape, axis) < limit, axis)
+        return _masked(core, x, positions_along(x.shape, axis) < limit, axis).astype(dtype)
 
     if name == "softmax":
         classic(
@@ -130,7 +133,8 @@ def _masked_softmax(name: str, core: Function) -> None:
         temperature: float | None = None,
         normalize: bool = True,
     ) -> Node:
-        return _masked(core, _tempered(data, temperature), mask, axis)
+        result = _masked(core, _tempered(data, temperature), mask, axis)
+        return result.astype(dtypes.to_float(data.dtype))
 
     doc = f"`{name}` over the elements where the mask is true. The rest have probability zero."
     classic(f"masked_{name}", f"_npx_masked_{name}", doc=doc)(body)

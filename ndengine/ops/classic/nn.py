@@ -293,7 +293,7 @@ def _heads(x: Node, heads: int, parts: int) -> list[Node]:
 
 
 def _scores(queries: Node, keys: Node) -> Node:
-    scores = queries @ keys.mT / math.sqrt(queries.shape[-1])
+    scores = queries / math.sqrt(queries.shape[-1]) @ keys.mT  # first, lest 16 bits overflow
     return scores.reshape((math.prod(scores.shape[:2]), *scores.shape[2:]))
 
 
