@@ -29,7 +29,7 @@ def csv(tmp_path):
 SAVED = [b"\xef\xbb\xbf1,2\r\n3,4\r\n", b'"1","2"\n"3","4"', b"1, 2\r\r\n3, 4\r\r\n", b"1,2\r3,4\r"]
 
 
-@pytest.mark.parametrize("text", [*SAVED, b"1,2\n3,4\n,\n,\n"])
+@pytest.mark.parametrize("text", [*SAVED, b"1,2,\n3,4,\n,,\n,,\n"])
 def test_csv_as_spreadsheets_save_it(csv, text):
     assert csv(text, 2, b'\xef\xbb\xbf"5"\r\n6\r\n\r\n') == [(1, 2, 5), (3, 4, 6)]
 
@@ -40,8 +40,8 @@ def test_csv_as_spreadsheets_save_it(csv, text):
         (b"1,2\n\n#N/A,4\n", 2, None, "x.csv: line 3.*'#N/A'"),
         (b"1\n2\n", 1, b"1\n#DIV/0!\n", "y.csv: line 2.*#DIV/0!"),
         (b"a,b\n1,2\n", 2, None, "line 1.*header"),
-        (b"1,2\n3,\n", 2, None, "line 2.*column 2"),
-        (b"1,2\n3\n", 2, None, "line 2.*from 2 to 1"),
+        (b"1,2\n3,\n", 2, None, "line 2.*from 2 to 1"),
+        (b"1,2\n,4\n", 2, None, "line 2.*column 1"),
         (b"1\n\n3\n", 1, None, "x.csv: line 2 is empty"),
         (b"1\n\n3\n4\n", 1, b'1\n2\n""\n4\n', "line . is empty"),
         (b"1,1\n,\n3,3\n", 2, b"1\n2\n3\n", "x.csv has 2 rows, but .*y.csv has 3"),
@@ -59,6 +59,7 @@ def test_csv_errors_name_their_cause(csv, data, width, label, message):
 def test_csv_keeps_large_numbers(csv):
     assert csv(b"9007199254740993\n", 1, dtype="int64") == [(2**53 + 1, 0)]
     assert csv(b"123456789\n", 1, dtype="float32") == [(123456792, 0)]
+    assert csv(b"1.5\n", 1, dtype="bfloat16") == [(1.5, 0)]
     assert csv(b"1.1e11,-inf\n", 2) == [(numpy.float32(1.1e11), -numpy.inf, 0)]
     assert csv(b"1\n\n3\n", 1, b"5\n\n6\n") == [(1, 5), (3, 6)]
 

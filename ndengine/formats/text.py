@@ -59,17 +59,21 @@ class Csv:
         with lines_of(caller, file) as lines:
             for number, line in enumerate(lines, 1):
                 if line.strip(', \t"\r\n'):
-                    self._lines.append((number, line))
+                    self._lines.append((number, line.rstrip(", \t\r\n")))
                 else:
                     self.gaps.setdefault(len(self._lines), number)
             self.gaps.pop(len(self._lines), None)
             if not self._lines:
                 raise FormatError("it has no rows.")
-            self.values = self._parsed(width, dtypes.as_dtype(dtype or "float32"))
-            if dtypes.rank(self.values.dtype) == 2:
+            kind = dtypes.FLOAT32 if dtype is None else dtypes.as_dtype(dtype)
+            with np.errstate(over="ignore"):  # NumPy cannot parse bfloat16
+                self.values = self._parsed(width, dtypes.widened(kind)).astype(kind, copy=False)
+            if dtypes.is_float(kind):
                 self._check_large(may_round=dtype is not None)
 
     def _parsed(self, width: int, dtype: dtypes.DType) -> Any:
+        reached = self._lines[0]
+
         def parse(lines: Any) -> Any:
             return np.loadtxt(lines, dtype, comments=None, delimiter=",", quotechar='"', ndmin=2)
 
@@ -79,25 +83,23 @@ class Csv:
                 reached = entry
                 yield entry[1]
 
-        reached = self._lines[0]
         try:
             if (found := parse([reached[1]]).shape[1]) != width:
                 raise ValueError(f"it has {found} columns, but a sample has {width} numbers")
-            values = parse(fed())
+            return parse(fed())
         except ValueError as error:
             cause = re.sub(r" at row \d+(;.*)?", "", str(error)).rstrip(".")  # NumPy counts from 0
             raise FormatError(
-                f"line {reached[0]}, {reached[1].rstrip()!r:.60}: {cause}. It must hold only"
+                f"line {reached[0]}, {reached[1]!r:.60}: {cause}. It must hold only"
                 " numbers, with commas between them and no header."
             ) from None
-        return values
 
     def _check_large(self, may_round: bool) -> None:
         """Refuse a number that became infinite, or an integer that became another."""
         values = self.values
         for row, column in np.argwhere(np.isinf(values) if may_round else abs(values) >= 2**24):
             number, line = self._lines[row]
-            cell, value = line.split(",")[column].strip(' \t"\r\n'), float(values[row, column])
+            cell, value = line.split(",")[column].strip(' \t"'), float(values[row, column])
             whole = re.fullmatch(r"([-+]?\d+)(\.0*)?", cell)
             if (whole and int(whole[1]) != value) or (np.isinf(value) and "n" not in cell.lower()):
                 rounding = "" if np.isinf(value) else ', or "float32" to round it'

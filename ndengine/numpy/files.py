@@ -11,6 +11,7 @@ import numpy
 from ndengine.errors import blame
 from ndengine.formats import arrays, text
 from ndengine.formats.atomic import replacing
+from ndengine.frontend.calls import require_default
 from ndengine.ndarray import NDArray
 from ndengine.numpy.creation import array, asarray
 from ndengine.numpy.multiarray import ndarray
@@ -51,6 +52,7 @@ def _read(reader: Callable[..., Any], file: Any, args: Any, kwargs: dict[str, An
 
 def genfromtxt(fname: Any, *args: Any, **kwargs: Any) -> ndarray:
     """`loadtxt`, for a table with gaps. A cell that is not a number becomes NaN."""
+    require_default("genfromtxt", usemask=(kwargs.get("usemask", False), False))
     return _read(numpy.genfromtxt, fname, args, kwargs)
 
 
