@@ -177,6 +177,51 @@ def test_a_zero_in_a_new_array_is_decided_by_its_consumers():
         assert_close(y, np.ones((batch, 2)))
 
 
+NEW_ARRAYS = {
+    "zeros": sym.zeros,
+    "full": lambda shape: sym.full(shape, 2),
+    "random": lambda shape: sym.random.uniform(1, 1, shape=shape),
+    "normal": lambda shape: sym.random.normal(1, 0, shape=shape),
+    "randint": lambda shape: sym.random.randint(1, 2, shape=shape).astype("float32"),
+}
+CONSUMERS = {
+    "where": lambda f, x, z: f.where(x > 0, x, z()),
+    "both": lambda f, x, z: f.where(x > 0, z(), z() + 1),
+    "condition": lambda f, x, z: f.where(z(), x, -x),
+    "broadcast": lambda f, x, z: f.broadcast_maximum(f.relu(z()), x),
+    "chain": lambda f, x, z: f.broadcast_mul(f.broadcast_add(z(), x.sum(0, keepdims=True)), x),
+    "sum": lambda f, x, z: f.add_n(z(), x, z()),
+    "stack": lambda f, x, z: f.stack(z(), x),
+    "joined": lambda f, x, z: f.broadcast_add(f.concat(x, z(), dim=1), f.tile(x, (1, 2))),
+}
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (1, 3), (1, 1), (2, 3, 4, 5, 6)], ids=str)
+@pytest.mark.parametrize("consumer", CONSUMERS)
+def test_any_op_decides_open_sizes(consumer, shape):
+    if consumer == "joined" and len(shape) > 2:
+        shape = (3, 2)
+    x = mx.nd.array(np.random.default_rng(0).normal(size=shape))
+    expected = CONSUMERS[consumer](mx.nd, x, lambda: mx.nd.ones(shape))
+    for given in ((0,) * len(shape), (0, *shape[1:])):
+        net = CONSUMERS[consumer](sym, sym.var("x"), lambda: sym.ones(given))  # noqa: B023
+        assert_close(sym.load_json(net.tojson()).eval(x=x)[0], expected)
+
+
+@pytest.mark.parametrize("new", NEW_ARRAYS)
+def test_any_new_array_may_have_open_sizes(new):
+    net = sym.load_json(sym.where((x := sym.var("x")), x, NEW_ARRAYS[new]((0, 3))).tojson())
+    assert_close(net.eval(x=mx.nd.zeros((2, 3)))[0], NEW_ARRAYS[new]((2, 3)).eval()[0])
+
+
+def test_open_sizes_of_states_and_of_joins():
+    x, state = sym.var("x"), sym.zeros((1, 0, 4))
+    net = sym.RNN(x, sym.var("p"), state, state, mode="lstm", state_size=4, num_layers=1)
+    assert net.infer_shape(x=(5, 2, 3))[1] == [(5, 2, 4)]
+    with pytest.raises(ValueError, match="nothing decides"):
+        sym.concat(x, sym.zeros((0, 3)), dim=0).eval(x=mx.nd.ones((1, 3)))
+
+
 def test_types():
     half, single = np.float16, np.float32
     arguments, outputs, states = network().infer_type(data="float16")

@@ -2,6 +2,8 @@
 
 A partial shape has None for each unknown size. Ops only infer forward from whole shapes, so this
 completes the partial ones in several ways, and keeps what all the accepted completions agree on.
+Where broadcasting leaves a new array's open size a choice between 1 and its neighbour's size, it
+takes its neighbour's.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ndengine.errors import ShapeError
@@ -89,6 +91,7 @@ class _Solver:
         self.form, self.inputs, self.gaps = form, inputs, _gaps(inputs)
         #: A size with nothing special about it, which divides evenly wherever that is needed.
         self.usual = form.round_size(120)
+        self.known = list(dict.fromkeys(n for shape in inputs for n in shape if n is not None))
 
     def attempt(self, sizes: Completion) -> list[Any] | None:
         """The shapes of the arrays and then of the outputs, if the op accepts these sizes."""
@@ -98,17 +101,37 @@ class _Solver:
         return None
 
     def _candidates(self) -> Iterator[Completion]:
-        known = list(dict.fromkeys(n for shape in self.inputs for n in shape if n is not None))
         yield dict.fromkeys(self.gaps, self.usual)
         choices = []
         for _, axis in self.gaps:
             beside = [x[axis] for x in self.inputs if axis < len(x) and x[axis] is not None]
-            choices.append(list(dict.fromkeys([self.usual, *beside, *known])))
+            choices.append(list(dict.fromkeys([self.usual, *beside, *self.known])))
         for sizes in itertools.islice(itertools.product(*choices), _TRIALS):
             yield dict(zip(self.gaps, sizes, strict=True))  # type: ignore[arg-type]
+        # With many gaps the trials run out, so also copy each whole array, as broadcasting would.
+        for model in filter(is_whole, self.inputs):
+            ends = {(k, axis): axis - len(self.inputs[k]) for k, axis in self.gaps}
+            yield {
+                gap: dict(enumerate(model, -len(model))).get(end) or 1 for gap, end in ends.items()
+            }
+
+    def _base(self) -> Completion | None:
+        """A completion that the op accepts, with the usual size wherever that will do."""
+        base = next((sizes for sizes in self._candidates() if self.attempt(sizes)), None)
+        for gap in self.gaps:
+            if base and base[gap] != self.usual and self.attempt(base | {gap: self.usual}):
+                base[gap] = self.usual
+        return base
+
+    def matches(self) -> Completion:
+        """For each gap that cannot have just any size, the largest known one that it can have."""
+        base = self._base() or {}
+        for gap in (bound := [gap for gap in base if base[gap] != self.usual]):
+            base[gap] = max(n for n in (base[gap], *self.known) if self.attempt(base | {gap: n}))
+        return {gap: base[gap] for gap in bound}
 
     def solve(self, outputs: Sequence[Partial | None]) -> list[Partial | None]:
-        base = next((sizes for sizes in self._candidates() if self.attempt(sizes)), None)
+        base = self._base()
         if base is None:
             return []
         free = [gap for gap in self.gaps if base[gap] == self.usual]
@@ -155,10 +178,53 @@ def _solved(
     return _Solver(form, inputs).solve(outputs)
 
 
+@functools.lru_cache(CACHE_LIMIT)
+def _matched(form: Form, inputs: tuple[Partial, ...], ones_too: bool) -> list[Partial]:
+    """The inputs, with the sizes of their neighbours in the gaps that are broadcast against those.
+
+    Any size goes with a 1. To see which gaps face one, `ones_too` puts another size in its place.
+    """
+    one = 2 * max(form.round_size(120), *(n or 0 for x in inputs for n in x)) + 1 if ones_too else 1
+    marked = [tuple(one if n == 1 else n for n in shape) for shape in inputs]
+    sizes = _Solver(form, marked).matches()
+    return _completed(inputs, {gap: 1 if n == one else n for gap, n in sizes.items()})
+
+
+def _can_be_probed(form: Form) -> bool:
+    return not (form.op.dynamic or isinstance(form.op, Bound))
+
+
 class Shapes(Propagation):
     """The shape of each entry, given those of some variables as `Partial` shapes."""
 
     title = "InferShape"
+
+    def __init__(self, order: Sequence[Vertex], given: Mapping[str, Any]) -> None:
+        super().__init__(order, given)
+        if any(map(has_open_shape, order)):
+            while self._match_open_sizes(ones_too=False) or self._match_open_sizes(ones_too=True):
+                pass
+
+    def _match_open_sizes(self, ones_too: bool) -> bool:
+        """Settle what new arrays with open sizes lead to. Says whether anything was learnt."""
+        undecided: set[Entry] = set()
+        learnt = False
+        for vertex in self.order:
+            inputs = vertex.entries
+            if not (has_open_shape(vertex) or undecided.intersection(inputs)):
+                continue
+            shapes = tuple(self[x] for x in inputs)
+            if None not in shapes and _gaps(shapes) and _can_be_probed(form := Form.of(vertex)):
+                found = _matched(form, shapes, ones_too)
+                for entry, old, new in zip(inputs, shapes, found, strict=True):
+                    if entry in undecided and new != old:
+                        self._merge(entry, new)
+                        learnt = True
+                self.settle()
+                if learnt and ones_too:  # what this decides may need more than a 1 elsewhere
+                    return True
+            undecided.update(x for x in vertex.outputs if not is_whole(self[x]))
+        return learnt
 
     def declared(self, variable: Vertex) -> Partial | None:
         text = variable.notes.get("__shape__")

@@ -43,6 +43,11 @@ def _refuse_out(caller: str, out: Any) -> None:
         raise UnsupportedError(f"{caller}: a symbol cannot be written to, so there is no `out`.")
 
 
+def _as_meant(vertex: Vertex) -> Vertex:
+    """Leave the default device, and in the classic API each size of 0, to be decided later."""
+    return portable(vertex if Imperative().is_np_shape() else with_open_shape(vertex))
+
+
 def call_classic(
     op: Classic, inputs: Sequence[Any], attrs: Attrs, keywords: Mapping[str, Any], hint: str
 ) -> list[Entry]:
@@ -61,8 +66,8 @@ def call_classic(
             operands.append(x.only_entry(title))
         else:
             raise DTypeError(f"{title}: its inputs must be symbols, not {type(x).__name__}.")
-    vertex = portable(Vertex(op, name, tuple(operands), attrs, output_count(op, attrs), notes))
-    return (vertex if Imperative().is_np_shape() else with_open_shape(vertex)).outputs
+    vertex = Vertex(op, name, tuple(operands), attrs, output_count(op, attrs), notes)
+    return _as_meant(vertex).outputs
 
 
 class Builder:
@@ -105,7 +110,7 @@ class Builder:
         """A symbol for a call, which for several results is a group; in `np`, a list."""
         kind = next((type(x) for x in inputs if isinstance(x, SymbolBase)), self.default)
         operands = tuple(self.input_for(op.name, x) for x in inputs)
-        vertex = portable(Vertex(op, "", operands, freeze(op, attrs)))
+        vertex = _as_meant(Vertex(op, "", operands, freeze(op, attrs)))
         vertex.count, vertex.notes = count_outputs(vertex), scoped_notes(None, on_op=True)
         if self.collects:
             self.made.append(vertex)
