@@ -64,7 +64,7 @@ def test_all_unknown_operators_are_named():
         (document(node("relu", 0, 0)), r"node 1 \('it'\).*but it has 2"),
         (document(node("relu", 0, slope="1")), "no attribute 'slope'"),
         (document(node("Reshape", 0, shape="__import__('os')")), "cannot be read"),
-        (document(node("split", 0, num_outputs=str(10**12))), "a graph has 1 to"),
+        (document(node("split", 0, num_outputs=str(10**12))), "can be at most"),
         (document(node("_ndengine_transpose", 0, axes="[" * 999)), "nest more than 32"),
         (document(node("_ndengine_gemm", 0, 0)), "gemm is a step inside other ops"),
         (document(attrs={"ndengine_format": ["int", 2]}), "later version"),
@@ -231,3 +231,31 @@ def test_files_written_by_mxnet_load_and_infer_their_shapes():
         shapes = net.infer_shape(**{x["name"]: x["shape"] for x in entry["inputs"]})[1]
         expected = np.load(SHARED / entry["expected"])
         assert shapes == [expected[key].shape for key in entry["outputs"]], entry["id"]
+
+
+HUGE = 10**9
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attrs", "shape"),
+    [
+        ("RNN", 3, {"num_layers": HUGE, "state_size": 4, "mode": "gru"}, (2, 2, 2)),
+        ("SliceChannel", 1, {"num_outputs": 10**6}, (1, 10**6)),
+        ("_split_v2", 1, {"sections": HUGE}, (2, 2)),
+        ("_contrib_AdaptiveAvgPooling2D", 1, {"output_size": (HUGE, 3)}, (1, 1, 2, 2)),
+        ("Pad", 1, {"mode": "edge", "pad_width": (0, 0, 0, 0, HUGE, 0, 0, 0)}, (1, 1, 2, 2)),
+        ("_npi_repeats", 1, {"repeats": (HUGE, 1)}, (2,)),
+        ("_npi_diff", 1, {"n": HUGE}, (2,)),
+        ("_ndengine_lifted", 1, {"ndim": HUGE}, (2,)),
+        ("_ndengine_polyder", 1, {"m": HUGE}, (2,)),
+        ("_ndengine_polyval", 2, {}, (HUGE,)),
+        ("_ndengine_unstack", 1, {}, (HUGE,)),
+        ("_ndengine_split", 1, {"sections": HUGE}, (HUGE,)),
+        ("_ndengine_delete", 1, {"obj": 0}, (HUGE,)),
+    ],
+)
+def test_absurd_counts_are_refused_at_once(op, inputs, attrs, shape):
+    call = {"op": op, "name": "y", "attrs": {key: str(x) for key, x in attrs.items()}}
+    nodes = [{"op": "null", "name": "x"}, call | {"inputs": [[0, 0]] * inputs}]
+    with pytest.raises(ValueError, match="can be at most"):
+        sym.load_json(json.dumps({"nodes": nodes, "heads": [[1, 0]]})).infer_shape(x=shape)

@@ -20,6 +20,7 @@ from ndengine.ops.classic.attributes import attribute_texts
 from ndengine.ops.classic.table import BODY
 from ndengine.ops.families import Reduction
 from ndengine.ops.indexing import window_update
+from ndengine.ops.node import check_count
 from ndengine.ops.registry import Op
 from ndengine.storage.spec import SCALARS
 
@@ -236,7 +237,8 @@ def _own_call(
     if given < op.required or (given > len(op.inputs) and not op.variadic):
         raise ArgumentError(f"its inputs are {list(op.inputs)}, but it has {len(inputs)}.")
     attrs = op.pack(**{key: decode(text) for key, text in texts.items()})
-    return Vertex(op, name, tuple(inputs), attrs, int(notes.pop("__outputs__", "1")))
+    count = check_count("the number of outputs", int(notes.pop("__outputs__", "1")))
+    return Vertex(op, name, tuple(inputs), attrs, count)
 
 
 def _attach_notes(vertex: Vertex, notes: Mapping[str, str]) -> None:

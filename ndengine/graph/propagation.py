@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ndengine.errors import ArgumentError, MXNetError, blame
+from ndengine.errors import ArgumentError, blame
+from ndengine.graph.probing import REFUSALS
 from ndengine.graph.vertex import Entry, Vertex, identity, variables
 
 
@@ -69,9 +70,10 @@ class Propagation:
             self._queued.remove(vertex)
             try:
                 self.refine(vertex)
-            except MXNetError as error:
-                message = f"{vertex.blame(error)}{self._unknown_sentence()}"
-                raise blame(self.title, type(error)(message)) from error
+            except (*REFUSALS, MemoryError) as error:  # a file can give an op any attributes
+                named = vertex.blame(error)
+                message = f"{named}{self._unknown_sentence()}"
+                raise blame(self.title, type(named)(message)) from error
 
     def unknown(self) -> list[str]:
         """The names of the variables that are not fully known."""

@@ -14,13 +14,13 @@ from ndengine.errors import ArgumentError, AxisError, ShapeError
 from ndengine.ops.creation import broadcast_to, filled, positions, positions_along
 from ndengine.ops.families import broadcast_shapes, composite, normal_axes, normal_axis
 from ndengine.ops.indexing import ARRAY, gather, take
-from ndengine.ops.node import Node
+from ndengine.ops.node import Node, check_count
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.shape import alike, along, concatenate, flat, join, swapaxes, transpose
 from ndengine.ops.witnesses import like
 from ndengine.storage.dtypes import INT64
-from ndengine.storage.spec import Shape, Spec
+from ndengine.storage.spec import MAX_NDIM, Shape, Spec
 
 Ints = int | Sequence[int]
 
@@ -96,7 +96,7 @@ def rot90(x: Node, *, k: int = 1, axes: Sequence[int] = (0, 1)) -> Node:
 )
 def at_least(x: Node, *, ndim: int) -> Node:
     """A view with at least 1, 2 or 3 dimensions. A vector becomes a row, and depth comes last."""
-    if x.ndim >= ndim:
+    if x.ndim >= check_count("ndim", ndim, 3):
         return x
     return x.reshape((1,) * (min(ndim, 2) - x.ndim) + x.shape + (1,) * (ndim - 2))
 
@@ -104,7 +104,7 @@ def at_least(x: Node, *, ndim: int) -> Node:
 @composite(aliases=True, samples=[Sample(floats(3), ndim=3, expect=lambda x: x[None, None])])
 def lifted(x: Node, *, ndim: int) -> Node:
     """A view with leading axes of size one, so that it has at least `ndim` dimensions."""
-    return x.reshape((1,) * (ndim - x.ndim) + x.shape)
+    return x.reshape((1,) * (check_count("ndim", ndim, MAX_NDIM) - x.ndim) + x.shape)
 
 
 _STACKINGS = ("hstack", "vstack", "dstack", "column_stack")
@@ -147,6 +147,7 @@ def split(x: Node, *, sections: Ints, axis: int | None = 0, even: bool = True) -
     Unless `even`, the first pieces may be one longer than the rest. An axis of None means the
     second axis, or the only one.
     """
+    check_count("sections", len(sections) if isinstance(sections, Sequence) else sections)
     axis, bounds = pieces(x.shape, sections, axis, even)
     return [along(x, axis, *ends) for ends in bounds]
 
@@ -169,7 +170,7 @@ def pieces(
 def unstack(x: Node, *, axis: int = 0) -> list[Node]:
     """The slices of x along an axis."""
     x = moveaxis(x, axis, 0)
-    return [x[k] for k in range(x.shape[0])]
+    return [x[k] for k in range(check_count("the number of slices", x.shape[0]))]
 
 
 @composite(samples=[like(np.tile, floats(2, 3), reps=2), like(np.tile, floats(2), reps=(2, 3))])
@@ -197,11 +198,14 @@ table = Op(
     samples=[Sample(numbers=np.array([3, 1]).tobytes(), expect=lambda: np.array([3, 1]))],
 )
 _MOST_RUNS = 8
+#: `rearranged` lists every position of an axis while it is traced.
+_LONGEST_LINE = 2**28
 
 
 def rearranged(x: Node, axis: int, function: Any) -> Node:
     """Do along an axis what `function` does to a NumPy vector, if it only chooses elements."""
-    chosen = function(np.arange(x.shape[axis], dtype=INT64))
+    size = check_count(f"the size of axis {axis}", x.shape[axis], _LONGEST_LINE)
+    chosen = function(np.arange(size, dtype=INT64))
     starts = np.flatnonzero(np.diff(chosen) != 1) + 1
     # Slices copy several times faster than a gather, so runs of neighbours become slices.
     runs = np.split(chosen, starts) if len(starts) < _MOST_RUNS else _around_longest(chosen, starts)
@@ -233,7 +237,10 @@ def _around_longest(chosen: Any, starts: Any) -> list[Any]:
 def repeat(x: Node, *, repeats: Ints, axis: int | None = None) -> Node:
     """Each element repeated along an axis, or in the flattened array."""
     x, axis = flat_or_axis(x.reshape(x.shape or (1,)), axis)
+    if isinstance(repeats, Sequence) and len(repeats) == 1:
+        (repeats,) = repeats
     if isinstance(repeats, Sequence):
+        check_count("the sum of the repeats", sum(repeats), _LONGEST_LINE)
         return rearranged(x, axis, lambda line: line.repeat(np.array(repeats, int)))
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     spread = broadcast_to(x.reshape((*before, size, 1, *after)), (*before, size, repeats, *after))

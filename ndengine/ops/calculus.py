@@ -14,7 +14,7 @@ from ndengine.ops.diagonals import diagonal
 from ndengine.ops.elementwise import absolute, clip, isnan, remainder, where
 from ndengine.ops.families import common_dtype, composite, normal_axis, widening
 from ndengine.ops.indexing import take
-from ndengine.ops.node import Node
+from ndengine.ops.node import Node, check_count
 from ndengine.ops.padding import pad
 from ndengine.ops.reduction import sum_
 from ndengine.ops.registry import Op, constant
@@ -203,7 +203,7 @@ def polyval(p: Node, x: Node) -> Node:
     if not p.ndim:
         raise ShapeError("the coefficients cannot be a 0-d array.")
     y = filled(0, x.shape, common_dtype([p, x]))
-    for k in range(p.shape[0]):
+    for k in range(check_count("the number of coefficients", p.shape[0])):
         y = y * x + p[k] if k else y + p[k]
     return y
 
@@ -221,7 +221,7 @@ def polyder(p: Node, *, m: int = 1) -> Node:
     if m < 0:
         raise ArgumentError(f"the order cannot be negative, got {m}.")
     p = _vector(p)
-    for _ in range(m):
+    for _ in range(check_count("m", m)):
         p = (p * flip(positions(p.size)))[:-1]
     return p
 
@@ -232,7 +232,7 @@ def polyint(p: Node, k: Node, *, m: int = 1) -> Node:
     if m < 0 or 1 != k.size < m:
         raise ArgumentError(f"cannot integrate {m} times with {k.size} constants.")
     p, k = _floating(_vector(p), k)
-    for step in range(m):
+    for step in range(check_count("m", m)):
         p = join(p / flip(positions(p.size) + 1), flat(k)[step % k.size, None], axis=0)
     return p
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ndengine.errors import TraceError
+from ndengine.errors import ArgumentError, TraceError
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Shape, Spec
 
@@ -129,6 +129,16 @@ def freeze_key(key: Any) -> tuple[Any, ...]:
     """A basic index in hashable form: each slice becomes `(start, stop, step)`."""
     parts = key if isinstance(key, tuple) else (key,)
     return tuple((p.start, p.stop, p.step) if isinstance(p, slice) else p for p in parts)
+
+
+def check_count(what: str, count: int, limit: int = 2**16) -> int:
+    """`count`, unless it is absurd for something that tracing makes one by one.
+
+    A few bytes of a file can ask for billions, which would take hours and all the memory.
+    """
+    if count > limit:
+        raise ArgumentError(f"{what} can be at most {limit:,}, not {count:,}.")
+    return count
 
 
 def placeholder(spec: Spec) -> Node:

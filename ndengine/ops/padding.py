@@ -13,7 +13,7 @@ from ndengine.ops.creation import broadcast_to, filled, positions_along
 from ndengine.ops.elementwise import floor, rint
 from ndengine.ops.families import composite
 from ndengine.ops.indexing import check_fits, index_update
-from ndengine.ops.node import Node
+from ndengine.ops.node import Node, check_count
 from ndengine.ops.reduction import max_, mean, min_
 from ndengine.ops.samples import Sample, floats
 from ndengine.ops.scans import resized
@@ -94,6 +94,7 @@ def pad(x: Node, *, pad_width: Any, mode: str = "constant", values: Any = None) 
         if any(width) and mode != "constant" and not x.shape[axis]:
             raise ShapeError(f"mode {mode!r} cannot extend the empty axis {axis} of {x.shape}.")
         if any(width) and mode in _COPYING:
+            check_count(f"a margin in mode {mode!r}", max(width), 2**24)
             x = rearranged(x, axis, lambda line, width=width: np.pad(line, width, mode))  # type: ignore[call-overload]
         elif any(width):
             before = _margin(x, axis, width[0], mode, value[0])

@@ -26,7 +26,7 @@ from ndengine.ops.layout import (
     require_shapes,
     resized,
 )
-from ndengine.ops.node import Node
+from ndengine.ops.node import Node, check_count
 from ndengine.ops.reduction import fold_sum, mean
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
@@ -276,6 +276,7 @@ def adaptive_avg_pooling(x: Node, *, output_size: Sizes = 1, layout: str | None 
         )
     x = x.astype(wide)
     for axis, (n, count) in enumerate(zip(source, counts, strict=True), first):
+        check_count("output_size", count)
         bins = (along(x, axis, k * n // count, -(-(k + 1) * n // count)) for k in range(count))
         x = concatenate(*(mean(part, axis, True) for part in bins), axis=axis)
     return x.astype(dtype)

@@ -16,7 +16,7 @@ from ndengine.ops.elementwise import clip, is_literal, isnan, where
 from ndengine.ops.families import composite
 from ndengine.ops.layout import check_shape, float_dtypes
 from ndengine.ops.looping import Nodes, scan
-from ndengine.ops.node import Node
+from ndengine.ops.node import Node, check_count
 from ndengine.ops.products import fully_connected, gemm
 from ndengine.ops.random import dropout, random_bits
 from ndengine.ops.samples import Sample, bools, floats
@@ -209,7 +209,7 @@ def _layout(
     if size < 1 or layers < 1:
         raise ArgumentError(f"state_size and num_layers must be positive, not {size} and {layers}.")
     rows, width, shapes = GATES[mode] * size, projected or size, []
-    for layer in range(layers):
+    for layer in range(check_count("num_layers", layers, 1024)):
         inputs = directions * width if layer else features
         shapes += [(rows, inputs), (rows, width), *[(width, size)] * bool(projected)] * directions
     return [*shapes, *[(rows,)] * (2 * layers * directions)]

@@ -11,7 +11,7 @@ from ndengine.errors import ArgumentError
 from ndengine.ops.arrangement import flat_or_axis, flip
 from ndengine.ops.creation import broadcast_to, filled
 from ndengine.ops.families import common_dtype, composite, normal_axis
-from ndengine.ops.node import Node
+from ndengine.ops.node import Node, check_count
 from ndengine.ops.reduction import accumulator
 from ndengine.ops.registry import Op
 from ndengine.ops.samples import Sample, floats, integers
@@ -129,7 +129,7 @@ def diff(x: Node, *ends: Node, n: int = 1, axis: int = -1, before: bool = False)
             for end in ends
         ]
         x = concatenate.body(*parts[:before], x, *parts[before:], axis=axis)
-    for _ in range(n // 2):  # two orders in one pass over memory
+    for _ in range(check_count("n", n) // 2):  # two orders in one pass over memory
         first, middle, last = (along(x, axis, *span) for span in ((0, -2), (1, -1), (2, None)))
         x = _less(_less(last, middle), _less(middle, first))
     if n % 2:

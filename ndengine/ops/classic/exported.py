@@ -44,7 +44,7 @@ def advanced_indexing(data: Node, indices: Node) -> Node:
 @classic("_npi_repeats")
 def repeats(data: Node, *, repeats: Shape, axis: int | None = None) -> Node:
     """Each element repeated along an axis: all equally often, or each by its own count."""
-    return arrangement.repeat(data, repeats[0] if len(repeats) == 1 else repeats, axis)
+    return arrangement.repeat(data, repeats, axis)
 
 
 @classic("_npi_pad")

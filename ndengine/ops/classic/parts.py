@@ -10,7 +10,7 @@ from ndengine.ops import shape as core
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank
 from ndengine.ops.families import normal_axes, normal_axis
 from ndengine.ops.indexing import index_update
-from ndengine.ops.node import Node, freeze_key
+from ndengine.ops.node import Node, check_count, freeze_key
 from ndengine.ops.registry import Function, constant
 from ndengine.storage.spec import Shape
 
@@ -127,7 +127,7 @@ def _split(finish: Function, *names: str) -> None:
             raise ShapeError(
                 f"axis {axis} of {data.shape} does not split into {num_outputs} parts."
             )
-        size = data.shape[axis] // num_outputs
+        size = data.shape[axis] // check_count("num_outputs", num_outputs)
         return _parts(data, axis, [k * size for k in range(num_outputs)], squeeze_axis, finish)
 
     classic(*names, outputs=lambda num_outputs: num_outputs, grad={"data": _rejoined})(body)
@@ -149,7 +149,7 @@ def split_v2(
     """Cut an axis into nearly equal sections, or else into parts that start at the indices."""
     axis = normal_axis(axis, data.ndim)
     if sections > 0:
-        size, longer = divmod(data.shape[axis], sections)
+        size, longer = divmod(data.shape[axis], check_count("sections", sections))
         indices = tuple(k * size + min(k, longer) for k in range(sections))
     if not indices:
         raise ShapeError(f"it needs indices or a positive number of sections, not {sections}.")

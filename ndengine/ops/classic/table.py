@@ -15,7 +15,7 @@ from typing import Any
 from ndengine import settings
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ops.families import Composite
-from ndengine.ops.node import Node
+from ndengine.ops.node import Node, check_count
 from ndengine.ops.registry import Attrs, Function, Op, call_by_name
 
 #: Every operator, under each of its names.
@@ -148,7 +148,8 @@ def output_count(op: Classic | Bound, attrs: Attrs) -> int:
     """How many outputs the caller gets."""
     if isinstance(op, Bound):
         return op.count
-    return 1 if op.outputs is None else call_by_name(op.outputs, op.unpack(attrs))
+    count = 1 if op.outputs is None else call_by_name(op.outputs, op.unpack(attrs))
+    return check_count(f"{mxnet_name(op)}: the number of outputs", count)
 
 
 def at_least_1d(x: Node) -> Node:
