@@ -297,3 +297,14 @@ def test_the_helpers_for_users_tests():
     assert test_utils.almost_equal(x, x + 1e-4) and not test_utils.almost_equal(x, x + 1e-2)
     assert not test_utils.almost_equal(x, x[None], use_broadcast=False)
     test_utils.assert_exception(test_utils.assert_allclose, AssertionError, x, x + 1e-4)
+
+
+def test_integer_attributes_are_not_rounded():
+    big = 2**60 + 1
+    assert nd.arange(big, big + 5, 2, dtype="int64").tolist() == [big, big + 2, big + 4]
+    assert nd.arange(big - 1, big + 1, repeat=2, dtype="int64").tolist()[1:3] == [big - 1, big]
+    assert nd.one_hot(nd.array([1]), 2, big, -big, dtype="int64").tolist() == [[-big, big]]
+    assert nd.clip(nd.array([0, 2**62], dtype="int64"), big, big + 2).tolist() == [big, big + 2]
+    assert nd.clip(nd.array([-1, 3], dtype="int32"), 0, 2**63 - 1).tolist() == [0, 3]
+    graph = mx.sym.load_json((mx.sym.var("x") + big).tojson())
+    assert graph.eval(x=nd.ones(1, dtype="int64"))[0].tolist() == [big + 1]

@@ -132,7 +132,8 @@ def binary(
 
 def number(value: float, is_int: bool = True) -> Node:
     """Files write every number as a float. A whole one leaves an integer array an integer."""
-    return constant(int(value) if is_int and value.is_integer() and abs(value) < 2**63 else value)
+    whole = is_int and value % 1 == 0 and abs(value) < 2**63
+    return constant(int(value) if whole else float(value))
 
 
 # fmt: off
@@ -178,14 +179,21 @@ def add_n(*args: Node) -> Node:
     return functools.reduce(operator.add, args)
 
 
+def _held(data: Node, bound: Any, choose: Function) -> Node:
+    """Wide integers, held to one bound without being rounded."""
+    bound = bound if isinstance(bound, Node) else constant(bound)
+    if data.dtype == dtypes.INT64 and bound.dtype.kind == "i":
+        return choose(data, bound)
+    wide = data.astype(dtypes.FLOAT64)
+    held = choose(wide, bound)
+    return where(elementwise.equal(held, wide), data, held.astype(data.dtype))
+
+
 @classic("clip", "_npi_clip", numbers=("a_min", "a_max"))
 def clip(data: Node, *, a_min: float, a_max: float) -> Node:
     """The data held between two bounds."""
     if data.dtype.kind in "iu" and data.dtype.itemsize > 2 and not is_sparse(data):
-        # A float would round the integers between the bounds, so those are taken from the data.
-        wide = data.astype(dtypes.FLOAT64)
-        held = elementwise.clip(wide, a_min, a_max)
-        return where(elementwise.equal(held, wide), data, held.astype(data.dtype))
+        return _held(_held(data, a_min, elementwise.maximum), a_max, elementwise.minimum)
     if is_sparse(data):
         return elementwise.minimum(elementwise.maximum(data, a_min), a_max).astype(data.dtype)
     return elementwise.clip(data, a_min, a_max).astype(data.dtype)

@@ -84,6 +84,12 @@ def _whole(value: Any) -> int:
     return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
 
 
+def _real(value: Any) -> float:
+    """A float; but a 64-bit integer stays as it is where floats have gaps."""
+    value = _single(value)
+    return value if type(value) is int and 2**53 <= abs(value) < 2**64 else float(value)
+
+
 def _truth(value: Any) -> bool:
     return {0: False, 1: True}[literal(value)]
 
@@ -112,7 +118,7 @@ def _device(value: Any) -> Device | None:
 _READERS: dict[str, Callable[[Any], Any]] = {
     "bool": _truth,
     "int": _whole,
-    "float": lambda value: float(_single(value)),
+    "float": _real,
     "str": str,
     "Shape": _several(_whole),
     "Floats": _several(float),

@@ -14,7 +14,7 @@ from ndengine.ops.node import Node
 from ndengine.ops.shape import concatenate
 from ndengine.ops.sparse.storage import is_sparse, sparse_zeros
 from ndengine.storage.device import Device
-from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType
+from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType, rank
 from ndengine.storage.spec import Shape
 
 
@@ -47,6 +47,8 @@ def _progression(start: float, step: float, repeat: int, count: int, dtype: DTyp
     if repeat < 1:
         raise ArgumentError(f"repeat must be positive, not {repeat}.")
     steps = core.positions(count) if repeat == 1 else floor_divide(core.positions(count), repeat)
+    if rank(dtype) < 2 and start % 1 == step % 1 == 0:
+        return (steps * int(step) + int(start)).astype(dtype)
     return (steps.astype(FLOAT64) * step + start).astype(dtype)
 
 
@@ -65,7 +67,7 @@ def arange(
     if stop is None and infer_range:
         raise ArgumentError("it cannot work out stop from the rest of a graph. Use arange_like.")
     start, stop = (0.0, start) if stop is None else (start, stop)
-    count = core.arange(start=start, stop=stop, step=step, dtype=FLOAT64).size
+    count = core.arange(start=start, stop=stop, step=step, dtype=dtype).size
     return _progression(start, step, repeat, count * repeat, dtype)
 
 
