@@ -309,3 +309,11 @@ def test_gradient_of_the_space_that_tied_vectors_span():
         return [tied @ tied.T]
 
     check_gradient(projector, [onp.diag([1.0, 1, 3])], [0])
+
+
+def test_a_tall_float32_fit_keeps_its_small_singular_values():
+    a = np.stack([np.ones(50_000), np.linspace(0, 1000, 50_000)], 1)
+    b = a @ np.array([5, 0.002])
+    for solution in (np.linalg.lstsq(a, b)[0], np.linalg.pinv(a) @ b):
+        assert solution.tolist() == pytest.approx([5, 0.002], rel=1e-3)
+    assert np.linalg.matrix_rank(np.concatenate([a, a @ np.array([[0.3], [0.7]])], 1)) == 2

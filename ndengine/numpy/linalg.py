@@ -196,7 +196,8 @@ def _tolerance(function: str, **spellings: Any) -> list[Any]:
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> ndarray:
     """The Moore-Penrose inverse, without the singular values up to rtol times the largest.
 
-    rcond is another name for rtol. The default is max(rows, columns) times the dtype's epsilon.
+    rcond is another name for rtol. The default is min(rows, columns) times the dtype's epsilon, and
+    at least max(rows, columns) times float64's.
     """
     inputs = a, *_tolerance("pinv", rcond=rcond, rtol=rtol)
     return invoke(least_squares.pinv, inputs, (bool(hermitian),), ndarray)

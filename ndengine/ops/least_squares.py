@@ -35,7 +35,10 @@ def _tolerance(a: Node, rtol: Node | None) -> Node:
     """The fraction of the largest singular value at or below which one counts as zero."""
     stack, rows, columns = matrix_shape(a)
     if rtol is None:
-        return constant(max(rows, columns) * float(finfo(real_of(a)).eps), FLOAT64)
+        # The data's own rounding, or the factorisation's, which is in double precision. The longer
+        # side must not scale the former: a million rows of float32 would give a cutoff of 12%.
+        of_data = min(rows, columns) * float(finfo(real_of(a)).eps)
+        return constant(max(of_data, max(rows, columns) * float(finfo(FLOAT64).eps)), FLOAT64)
     check_fits(rtol.shape, stack)
     return rtol.astype(FLOAT64)
 
