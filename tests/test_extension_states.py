@@ -150,3 +150,23 @@ def test_states_within_a_partition_and_a_loop(tally):
     for net in (block_of(tally, backend="everything", **STATIC), shown, looped):
         assert first(net(x) for _ in range(3)) == [1, 2, 3]
     extension.unregister("as_it_is")
+
+
+def test_a_write_to_an_auxiliary_state_in_backward_is_not_dropped():
+    @extension.register("late_writer")
+    class LateWriter(extension.Operator):
+        inputs, mutates = ("x", "total"), ("total",)
+
+        def forward(self, ctx, inputs, outputs):
+            outputs[0][...] = inputs[0]
+
+        def backward(self, ctx, grads, inputs, outputs, input_grads):
+            inputs[1] += grads[0]
+
+    x = leaf([1])
+    with autograd.record():
+        y = npx.late_writer(x, np.zeros(1))
+    extension.unregister("late_writer")
+    with pytest.raises(mx.MXNetError, match="it changed total"):
+        y.backward()
+        x.grad.wait_to_read()

@@ -14,7 +14,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ndengine.engine import ExecType
-from ndengine.errors import ArgumentError, DeviceError, DTypeError, ShapeError, blame
+from ndengine.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    ShapeError,
+    UnsupportedError,
+    blame,
+)
 from ndengine.extension.operators import Context, Operator
 from ndengine.graph import states
 from ndengine.graph.type_inference import STORAGE_CODES
@@ -219,7 +226,15 @@ class _Backward(Operator):
                 x.fill(0)
         device_type = (ctx.device or cpu()).device_type
         backward = _kernel(self.name, self.operator, "backward", device_type)
-        return backward(ctx, grads, inputs[self.span], results, outputs)
+        data = inputs[self.span]
+        mutated = {k: data[k] for k in map(self.operator.inputs.index, self.operator.mutates)}
+        before = {k: x.tobytes() for k, x in mutated.items() if not isinstance(x, Sparse)}
+        pending = backward(ctx, grads, data, results, outputs)
+        if lost := [self.operator.inputs[k] for k in before if mutated[k].tobytes() != before[k]]:
+            raise UnsupportedError(
+                f"it changed {', '.join(lost)}, but only `forward` can update an auxiliary state."
+            )
+        return pending
 
     forward_gpu = forward
 
