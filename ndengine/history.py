@@ -106,6 +106,10 @@ def window_of(x: NDArray) -> tuple[Shape, Shape, int]:
     if x._alias is None:
         return x.shape, x._spec.dense().strides, 0
     root = x._alias.root
+    if root.dtype != x.dtype:
+        raise AutogradError(
+            "a recorded write cannot involve a part of a complex array, which has no gradient."
+        )
     if not root._spec.contiguous:
         raise AutogradError(
             "a recorded write cannot go through a view of a detached, strided array. Copy that"

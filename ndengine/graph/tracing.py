@@ -11,7 +11,7 @@ from ndengine.compiler.reverse import inner_gradients
 from ndengine.deferred import DCInfo, Tracer, deferred_array
 from ndengine.errors import NotTraceable, TraceError
 from ndengine.modes import thread
-from ndengine.ndarray import NDArray, ready
+from ndengine.ndarray import NDArray, Storage, ready
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.ops.node import Graph, Node, ordered, placeholder
 from ndengine.ops.registry import Op, constant
@@ -57,6 +57,7 @@ class Recorder(Tracer):
         self.keys: list[tuple[Device | None, Node]] = []
         #: The values for which the function has taken gradients.
         self.differentiated: set[Node] = set()
+        self._tied: set[Storage] = set()
 
     def variable(self, cls: type[NDArray], spec: Spec) -> tuple[NDArray, Node]:
         """A new input of the graph."""
@@ -82,6 +83,15 @@ class Recorder(Tracer):
             return constant(x)
         paused = self.recording and not thread.modes.recording and x.node.spec is not random.KEY
         return stop_gradient(x.node) if paused else x.node
+
+    def note_tied(self, *arrays: NDArray) -> None:
+        """Hear that these arrays would share memory if the code ran eagerly, but do not here."""
+        self._tied.update(self.operand(x)._var for x in arrays)
+
+    def assign(self, name: str, target: NDArray, value: NDArray) -> None:
+        if self.operand(target)._var in self._tied:
+            raise NotTraceable(f"{name}: it writes to a complex array or to a view of its parts.")
+        super().assign(name, target, value)
 
     def apply_dynamic(self, op: Op, *_: Any) -> Any:
         raise NotTraceable(f"{op.name}: the shape of its result depends on the data.")

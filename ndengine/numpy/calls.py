@@ -12,6 +12,7 @@ import numpy
 
 from ndengine import conversion
 from ndengine.errors import AutogradError, DTypeError, MXNetError, TraceError, blame
+from ndengine.frontend.calls import new_array
 from ndengine.history import needs_gradient
 from ndengine.imperative import invoke, invoke_into
 from ndengine.ndarray import NDArray
@@ -40,6 +41,13 @@ def as_operand(x: Any) -> Any:
     if is_operand(x):
         return x
     return conversion.from_data(multiarray.ndarray, x, None, current_device())
+
+
+def values_for(target: NDArray, values: Any) -> Any:
+    """Values in the dtype of the array that is to hold them, and never rounded to another first."""
+    if is_operand(values):
+        return values.astype(target.dtype, copy=False)
+    return new_array(multiarray.ndarray, values, target.dtype, target.device, None)
 
 
 def apply(op: Op, inputs: Sequence[Any], attrs: Attrs = (), out: Any = None) -> Any:

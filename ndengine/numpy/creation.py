@@ -353,9 +353,13 @@ def meshgrid(
     *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> tuple[ndarray, ...]:
     """The coordinates of the grid that some vectors span. With "xy", the first runs along rows."""
-    return (
-        tuple(apply(grids.meshgrid, tuple(map(as_operand, xi)), (indexing, sparse))) if xi else ()
-    )
+    lines = tuple(map(as_operand, xi))
+    if copy or not lines or any(map(is_symbol, lines)):
+        return tuple(apply(grids.meshgrid, lines, (indexing, sparse))) if lines else ()
+    shapes = [x.shape for x in meshgrid(*lines, sparse=True, indexing=indexing)]
+    views = tuple(x.reshape(shape) for x, shape in zip(lines, shapes, strict=True))
+    whole = numpy.broadcast_shapes(*shapes)
+    return views if sparse else tuple(x.broadcast_to(whole) for x in views)
 
 
 def indices(

@@ -10,13 +10,17 @@ import numpy
 from ndengine.errors import DTypeError
 from ndengine.frontend.array import power_call
 from ndengine.frontend.calls import require_default
+from ndengine.graph.tracing import Recorder
+from ndengine.history import history_of, is_watched
 from ndengine.imperative import invoke
-from ndengine.ndarray import NDArray
+from ndengine.modes import thread
+from ndengine.ndarray import NDArray, is_deferred, settle, share
 from ndengine.numpy import multiarray
-from ndengine.numpy.calls import NUMBERS, apply, named
+from ndengine.numpy.calls import NUMBERS, apply, named, values_for
 from ndengine.numpy.interop import ufunc_method
 from ndengine.ops import (
     arithmetic,
+    creation,
     elementwise,
     indexing,
     logic,
@@ -26,6 +30,7 @@ from ndengine.ops import (
 )
 from ndengine.ops.registry import Op
 from ndengine.storage import dtypes
+from ndengine.storage.spec import Spec
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -71,6 +76,7 @@ def _unary(op: Op) -> _Unary:
             return invoke(op, (x,))
         return _ufunc(op, (x,), out, **kwargs)
 
+    function.at = functools.partial(ufunc_method, op.name, "at")  # type: ignore[attr-defined]
     return named(function, op.name, op.doc)
 
 
@@ -123,7 +129,6 @@ positive = _unary(arithmetic.positive)
 fabs = _unary(arithmetic.fabs)
 reciprocal = _unary(arithmetic.reciprocal)
 conjugate = _unary(arithmetic.conjugate)
-imag = _unary(arithmetic.imag)
 isinf = _unary(logic.isinf)
 isfinite = _unary(logic.isfinite)
 isposinf = _unary(logic.isposinf)
@@ -168,11 +173,39 @@ gcd = _binary(logic.gcd)
 lcm = _binary(logic.lcm)
 
 
+def _part(op: Op, z: ndarray) -> ndarray:
+    """The real or the imaginary part of a complex array, as a view."""
+    tracer = thread.modes.intercept
+    if tracer is not None or is_deferred(z):
+        part = invoke(op, (z,))
+        if isinstance(tracer, Recorder):
+            tracer.note_tied(z, part)
+        return part
+    settle(z)
+    data = getattr(z._data, op.name)
+    part = share(multiarray.ndarray, data, Spec.of(data, z.device), z)
+    part._var.size = -1  # so that no write to it counts as one to the whole storage
+    if is_watched((z,)):  # so that asking for a gradient through it is an error
+        part._ag = history_of(invoke(op, (z,)))
+    return part
+
+
 def real(x: Any, out: Any = None, **kwargs: Any) -> ndarray:
-    """The real part: a copy if x is complex, and otherwise x itself."""
-    if type(x) is multiarray.ndarray and out is None and not kwargs and x._spec.dtype.kind != "c":
-        return x
+    """A view of the real part; x itself, unless it is complex."""
+    if type(x) is multiarray.ndarray and out is None and not kwargs:
+        return _part(arithmetic.real, x) if x._spec.dtype.kind == "c" else x
     return _ufunc(arithmetic.real, (x,), out, **kwargs)
+
+
+def imag(x: Any, out: Any = None, **kwargs: Any) -> ndarray:
+    """A view of the imaginary part; read-only zeros, unless x is complex."""
+    if type(x) is multiarray.ndarray and out is None and not kwargs:
+        if x._spec.dtype.kind == "c":
+            return _part(arithmetic.imag, x)
+        if not is_watched((x,)):
+            zero = apply(creation.full, (0,), ((), x.dtype, x.device))
+            return invoke(creation.broadcast_to, (zero,), (x.shape,))
+    return _ufunc(arithmetic.imag, (x,), out, **kwargs)
 
 
 def power(x1: Any, x2: Any, out: Any = None, **kwargs: Any) -> ndarray:
@@ -256,6 +289,8 @@ def nan_to_num(
     neginf: float | None = None,
 ) -> ndarray:
     """x with NaN replaced by a number, and infinities by the largest finite ones."""
+    if not copy and isinstance(x, numpy.ndarray):
+        return numpy.nan_to_num(x, False, nan, posinf, neginf)  # type: ignore[return-value]
     out = x if not copy and isinstance(x, NDArray) else None
     return apply(arithmetic.nan_to_num, (x,), (nan, posinf, neginf), out)
 
@@ -275,8 +310,13 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     return bool(apply(logic.array_equal, (a1, a2), (equal_nan,)))
 
 
-def copyto(dst: Any, src: Any, where: Any = True) -> None:
+def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     """Write `src` into `dst`, at the elements where `where` holds."""
+    if not (isinstance(casting, str) and casting in ("same_kind", "unsafe")):
+        require_default("copyto", casting=(casting, "same_kind"))
+    if isinstance(dst, NDArray):
+        floats = isinstance(src, list | tuple) and dtypes.rank(dst.dtype) >= 2
+        src = values_for(dst, src) if floats or casting == "unsafe" else src
     value = src if where is True else apply(elementwise.where, (where, src, dst))
     apply(indexing.stored, (dst, value), (False,), dst)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ndengine.errors import DTypeError
 from ndengine.frontend.calls import as_shape
 from ndengine.imperative import invoke
 from ndengine.numpy import creation, elementwise, manipulation, reductions, searching
@@ -23,7 +24,7 @@ class NumpyMethods:
     clip, dot, round = elementwise.clip, elementwise.dot, elementwise.round
     argsort, nonzero, take = searching.argsort, searching.nonzero, searching.take
     searchsorted, choose, put = searching.searchsorted, searching.choose, searching.put
-    sort = searching.sort  # a sorted copy, as in MXNet; NumPy sorts in place
+    sort = searching.sort  # a symbol cannot change, so it gives a sorted copy; arrays override it
     diagonal, ravel, repeat = manipulation.diagonal, manipulation.ravel, manipulation.repeat
     squeeze, swapaxes, tile = manipulation.squeeze, manipulation.swapaxes, manipulation.tile
     broadcast_to, diag = manipulation.broadcast_to, creation.diag
@@ -40,13 +41,23 @@ class NumpyMethods:
 
     @property
     def real(self) -> Any:
-        """The real part: a copy if the array is complex, and otherwise the array itself."""
+        """A view of the real part."""
         return elementwise.real(self)
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
 
     @property
     def imag(self) -> Any:
-        """A copy of the imaginary part."""
+        """A view of the imaginary part. That of a real array is read-only."""
         return elementwise.imag(self)
+
+    @imag.setter
+    def imag(self: Any, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise DTypeError(f"imag: a {self.dtype} array has no imaginary part to set.")
+        self.imag[...] = value
 
     def conjugate(self) -> Any:
         """The complex conjugate."""

@@ -11,8 +11,9 @@ import numpy
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.frontend.array import Array, shown
 from ndengine.frontend.indexing import get_item
+from ndengine.history import is_watched
 from ndengine.imperative import binary_operator, invoke
-from ndengine.numpy import creation, interop, standard
+from ndengine.numpy import creation, interop, searching, standard
 from ndengine.numpy.methods import NumpyMethods
 from ndengine.ops import elementwise
 from ndengine.ops.registry import Op
@@ -28,6 +29,12 @@ def _equality(op: Op) -> Callable[[Any, Any], Any]:
         return NotImplemented if other is None or type(other) is str else compare(self, other)
 
     return method
+
+
+def _one_axis(name: str, axis: int | None) -> int:
+    if axis is None:
+        raise DTypeError(f"{name}: in place, it needs an axis. `np.{name}` takes axis=None.")
+    return axis
 
 
 class ndarray(NumpyMethods, Array):
@@ -98,6 +105,28 @@ class ndarray(NumpyMethods, Array):
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
         self[...] = value
+
+    def sort(  # type: ignore[override]
+        self,
+        axis: int = -1,
+        kind: str | None = None,
+        order: None = None,
+        *,
+        stable: bool | None = None,
+        descending: bool = False,
+    ) -> None:
+        """Sort each line along an axis, in place. `np.sort` gives a sorted copy."""
+        axis = _one_axis("sort", axis)
+        if not isinstance(kind, str | None):  # MXNet has `descending` here
+            raise DTypeError(f"sort: kind must be a name, not {kind!r}. Pass `descending` by name.")
+        source = self.copy() if is_watched((self,)) else self  # the gradient needs the old order
+        self[...] = searching.sort(source, axis, descending, order=order)
+
+    def partition(
+        self, kth: Any, axis: int = -1, kind: str = "introselect", order: None = None
+    ) -> None:
+        """`np.partition`, in place."""
+        self[...] = searching.partition(self, kth, _one_axis("partition", axis), kind, order)
 
     def tobytes(self) -> bytes:
         """The elements' bytes, row by row."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,12 @@ from ndengine.errors import ArgumentError, DTypeError, ShapeError
 from ndengine.frontend.calls import as_shape, require_default
 from ndengine.frontend.indexing import check_range
 from ndengine.ndarray import NDArray
-from ndengine.numpy.calls import apply, as_operand, several
+from ndengine.numpy.calls import apply, as_operand, several, values_for
 from ndengine.numpy.creation import arange, asarray, zeros_like
 from ndengine.numpy.forwarded import argpartition, flatnonzero, unravel_index
 from ndengine.numpy.manipulation import expand_dims, moveaxis, ravel, resize, stack
 from ndengine.ops import arrangement, choosing, elementwise, indexing, sorting
+from ndengine.storage.spec import Shape
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -182,22 +184,39 @@ def _destination(name: str, a: Any) -> ndarray:
     return asarray(a)
 
 
+def _repeated(name: str, target: NDArray, values: Any, shape: Shape) -> ndarray:
+    values = values_for(target, values)
+    if not values.size and all(shape):
+        raise ShapeError(f"{name}: there are no values for the {math.prod(shape)} places.")
+    return resize(values, shape)
+
+
+def _mask_for(name: str, target: NDArray, mask: Any) -> ndarray:
+    with target.device:
+        mask = as_operand(mask)
+    if mask.size != target.size:
+        raise ShapeError(f"{name}: a mask of shape {mask.shape} does not fit shape {target.shape}.")
+    return mask.reshape(target.shape)
+
+
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     """Write values, repeated if need be, at some positions of the flattened array."""
     a = _destination("put", a)
     places = take(arange(a.size, dtype="int64", device=a.device), ravel(ind), mode=mode)
-    (a if a.ndim else a[None])[unravel_index(places, a.shape or 1)] = resize(v, places.shape)
+    values = _repeated("put", a, v, places.shape)
+    (a if a.ndim else a[None])[unravel_index(places, a.shape or 1)] = values
 
 
 def putmask(a: Any, mask: Any, values: Any) -> None:
     """Where a mask holds, write the value at the same position of `values`, repeated to fit."""
     a = _destination("putmask", a)
-    a[...] = where(mask, resize(values, a.shape), a)
+    a[...] = where(_mask_for("putmask", a, mask), _repeated("putmask", a, values, a.shape), a)
 
 
 def place(arr: Any, mask: Any, vals: Any) -> None:
     """Where a mask holds, write values one after another, starting again if they run out."""
-    put(_destination("place", arr), flatnonzero(mask), vals)
+    arr = _destination("place", arr)
+    put(arr, flatnonzero(_mask_for("place", arr, mask)), vals)
 
 
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
@@ -215,7 +234,9 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     rows = numpy.arange(len(a) if wrap else min(a.shape))
     columns = rows % (a.shape[1] + 1)
     rows, columns = (line[columns < a.shape[1]] for line in (rows, columns))
-    a[(rows, *[columns] * (a.ndim - 1))] = val if numpy.isscalar(val) else resize(val, rows.shape)
+    a[(rows, *[columns] * (a.ndim - 1))] = (
+        val if numpy.isscalar(val) else _repeated("fill_diagonal", a, val, rows.shape)
+    )
 
 
 def array_equiv(a1: Any, a2: Any) -> bool:
