@@ -93,12 +93,12 @@ def set_history(x: NDArray, info: AGInfo | None) -> None:
 
 
 def record_only(op: Op, inputs: Sequence[NDArray], attrs: Attrs) -> AGInfo | None:
-    """Record a call whose effect comes about some other way. Its gradient must save nothing."""
+    """Record a call whose effect comes about some other way. It may not save its result."""
     parents, mask = histories(inputs)
     if not mask:
         return None
     plan = plan_for(op, attrs, tuple(x._spec for x in inputs))
-    return tape.record(tape.derivative_for(plan, mask), parents, ())
+    return tape.record(tape.derivative_for(plan, mask), parents, inputs)
 
 
 def window_of(x: NDArray) -> tuple[Shape, Shape, int]:

@@ -317,3 +317,13 @@ def test_a_tall_float32_fit_keeps_its_small_singular_values():
     for solution in (np.linalg.lstsq(a, b)[0], np.linalg.pinv(a) @ b):
         assert solution.tolist() == pytest.approx([5, 0.002], rel=1e-3)
     assert np.linalg.matrix_rank(np.concatenate([a, a @ np.array([[0.3], [0.7]])], 1)) == 2
+
+
+@pytest.mark.parametrize("factor", [la.eigh, lambda a: la.svd(a)[1::-1]])
+def test_a_gradient_that_a_tie_hides_is_not_passed_off_as_a_number(factor):
+    a = leaf(onp.eye(3))
+    with autograd.record():
+        values, vectors = factor(a)
+        root = (vectors * np.sqrt(values)) @ vectors.T
+    root.backward()
+    assert onp.isnan(a.grad.asnumpy()).any()

@@ -176,3 +176,12 @@ def test_truncated_backpropagation_through_time(hybrid):
     assert gradient(as_a_statement) == gradient(lambda state: [s.detach() for s in state])
     with pytest.raises(AutogradError, match="detach"):
         gradient(lambda state: state)
+
+
+def test_a_recorded_write_into_a_complex_array_is_refused_at_backward():
+    x, z = leaf([1, 2]), np.zeros(3, "complex64")
+    with autograd.record():
+        z[1:] = x
+        loss = abs(z)
+    with pytest.raises(AutogradError):
+        loss.backward()

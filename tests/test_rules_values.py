@@ -158,8 +158,14 @@ def test_a_dropped_failure_is_reported_once_and_spoils_nothing_else(form, space,
         lambda m: pickle.loads(pickle.dumps(m)) * 1,
     ],
 )
-@pytest.mark.parametrize("indices", [[1, 0], [1, 1], [0, 2**40], [-1, 0]], ids=str)
-@pytest.mark.parametrize("stype", ["csr", "row_sparse"])
+@pytest.mark.parametrize(
+    ("stype", "indices"),
+    [
+        *((stype, bad) for stype in ("csr", "row_sparse") for bad in ([0, 2**40], [-1, 0], [2, 0])),
+        ("row_sparse", [1, 1]),
+    ],
+    ids=str,
+)
 def test_no_op_computes_with_malformed_sparse_indices(stype, indices, reading):
     if stype == "csr":
         m = nd.sparse.csr_matrix(([1, 2], indices, [0, 0, 2]), shape=(2, 2))

@@ -2,7 +2,8 @@
 
 An op that reads one triangle of a symmetric matrix gives it a symmetric gradient. Where eigenvalues
 or singular values tie, their vectors are not unique, and turning them into each other is given no
-gradient; nor is turning the extra columns that complete a basis.
+gradient; nor is turning the extra columns that complete a basis. If the values count too, the right
+gradient cannot be found from theirs and the vectors', and it is NaN.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ import numpy as np
 
 from ndengine.errors import LinAlgError, ShapeError
 from ndengine.ops.contractions import conjugated, contract
-from ndengine.ops.creation import zeros_like
+from ndengine.ops.creation import positions, zeros_like
 from ndengine.ops.diagonals import tri
 from ndengine.ops.distributions import Source, sample_shape
-from ndengine.ops.elementwise import where
+from ndengine.ops.elementwise import is_literal, where
 from ndengine.ops.families import composite
 from ndengine.ops.linear_systems import lu_solve, square_spec, substitute
 from ndengine.ops.matrices import (
@@ -169,9 +170,17 @@ qr_triangle = lapack(
 )
 
 
-def _gaps(values: Node) -> Node:
-    """1 / (values[j] - values[i]) in row i and column j, and zero at a tie."""
-    return reciprocal_or_zero(as_row(values) - as_column(values))
+def _over_gaps(turns: Node, values: Node, to_values: Node, overlaps: Sequence[Node]) -> Node:
+    """`turns[i, j] / (values[j] - values[i])`. `overlaps` pair each vector with each gradient."""
+    gaps = as_row(values) - as_column(values)
+    result = turns * reciprocal_or_zero(gaps)
+    if is_literal(to_values.source()[0], 0):
+        return result
+    places = positions(values.shape[-1])
+    tied = (gaps == 0) & (places[:, None] != places)
+    for overlap in overlaps:
+        result = where(tied & (overlap != 0), np.nan, result)
+    return result
 
 
 def _svd_specs(a: Spec, full_matrices: bool) -> list[Spec]:
@@ -190,7 +199,7 @@ def _svd_grad(g: Sequence[Node], out: Sequence[Node]) -> Node:
     left, right = u.mT @ to_u, v.mT @ to_v
     turn_u, turn_v = left - left.mT, right - right.mT
     # Turning u against v stays well defined at a tie, so it has a term of its own.
-    together = (turn_u + turn_v) * _gaps(s)
+    together = _over_gaps(turn_u + turn_v, s, g[1], (left, right))
     against = (turn_u - turn_v) * reciprocal_or_zero(as_row(s) + as_column(s))
     result = u @ (on_diagonal(g[1]) + (together + against) / 2)
     scale = as_row(reciprocal_or_zero(s))
@@ -237,7 +246,8 @@ def _eigh_specs(a: Spec) -> list[Spec]:
 
 def _eigh_grad(g: Sequence[Node], out: Sequence[Node]) -> Node:
     values, vectors = out
-    inner = on_diagonal(g[0]) + (vectors.mT @ g[1]) * _gaps(values)
+    turns = vectors.mT @ g[1]
+    inner = on_diagonal(g[0]) + _over_gaps(turns, values, g[0], (turns,))
     return symmetric_part(vectors @ inner @ vectors.mT)
 
 
@@ -291,7 +301,8 @@ def _eig_grad(g: Sequence[Node], a: Node, out: Sequence[Node]) -> Node:
     inner = on_diagonal(g[0])
     if len(out) == 4:
         sideways = g[2] - vectors * sum_(vectors * g[2], -2, True)  # their lengths stay one
-        inner = inner + (vectors.mT @ sideways) * _gaps(values)
+        turns = vectors.mT @ sideways
+        inner = inner + _over_gaps(turns, values, g[0], (turns,))
     return lu_solve(vectors.mT, inner @ vectors.mT)
 
 
