@@ -87,7 +87,7 @@ def get_symbol(x: NDArray) -> Symbol:
     ['var0', 'node_0_output', 'node_1_output']
     """
     head = history_of(x)
-    if head is None:
+    if head is None or head.rule is FREED:
         raise AutogradError("get_symbol: this array has no history, or `backward` has freed it.")
     seen, stack = {head}, [head]
     while stack:
