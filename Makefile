@@ -18,9 +18,9 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For some of it: make stress OPTIONS="threads --seed 7". `tests/stress.py --help` has the rest.
+# For some of it: make stress OPTIONS="threads --seed 7". `OPTIONS=--help` has the rest.
 stress: $(VENV)/dev.installed
-	$(BIN)/python tests/stress.py $(OPTIONS)
+	$(BIN)/python -m tests.stress $(OPTIONS)
 
 # For some of it: make bench SUITES="training --only MLP". `benchmarks/run.py --help` has the rest.
 bench: $(VENV)/bench.installed
@@ -28,7 +28,7 @@ bench: $(VENV)/bench.installed
 
 # These two need an NVIDIA GPU. Where CuPy is installed already, run the scripts directly.
 test-gpu: $(VENV)/dev.installed $(VENV)/examples.installed $(VENV)/gpu.installed
-	$(BIN)/python tests/run_on_gpu.py
+	$(BIN)/python tests/gpu/run.py
 
 bench-gpu: $(VENV)/bench.installed $(VENV)/gpu.installed
 	$(BIN)/python benchmarks/gpu.py
@@ -40,7 +40,7 @@ test-lowest:
 	$(MAKE) test VENV=$(VENV)/lowest PIP_FLAGS="--constraint $(VENV)/lowest/constraints.txt"
 
 check-package: $(VENV)/dev.installed
-	$(BIN)/python tests/check_package.py
+	$(BIN)/python tests/project/check_package.py
 
 reference: $(VENV)/dev.installed
 	mkdir -p build

@@ -3,7 +3,7 @@
 python benchmarks/extension_calls.py [PYTHON]
 
 PYTHON is an interpreter that has MXNet 2, to measure too. The library is that of the tests, so this
-needs what tests/cpp_libraries.py does. Linux only.
+needs what tests/support/cpp_libraries.py does. Linux only.
 """
 
 import gc
@@ -61,7 +61,9 @@ def measure(package, path):
 
 def main(peer=None):
     sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-    path = importlib.import_module("cpp_libraries").library(ROOT / "tests/extension_library.cc")
+    path = importlib.import_module("cpp_libraries").library(
+        ROOT / "tests/support/extension_library.cc"
+    )
     print(f"The median cost of a call, and the growth of the process over {CALLS:,} calls")
     measure("ndengine", path)
     if peer:

@@ -1,4 +1,4 @@
-"""Print the coefficients in ndengine/codegen/vector_math.py. Needs mpmath.
+"""Print the coefficients in ndengine/codegen/llvm/vector_math.py. Needs mpmath.
 
 Each polynomial minimises the largest relative error of the function that it is a part of. That
 error is printed in units of the dtype's epsilon, before the coefficients are rounded.

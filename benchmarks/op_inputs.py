@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import ndengine as mx
+from ndengine.ir.node import registry
+from ndengine.ir.op import Op
 from ndengine.ops.families import Elementwise
-from ndengine.ops.node import registry
-from ndengine.ops.registry import Op
 from ndengine.ops.samples import Draw, Sample, bools, floats
 from ndengine.storage import random
 from ndengine.storage.spec import SCALARS, Spec

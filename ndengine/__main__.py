@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ndengine.aliasing import alias_as_mxnet
+from ndengine.compat.aliasing import alias_as_mxnet
 from ndengine.errors import MXNetError
 
 
@@ -47,7 +47,7 @@ def _run(command: list[str], is_module: bool) -> int:
 
 
 def _inspect(files: Sequence[str]) -> int:
-    from ndengine.inspection import describe
+    from ndengine.cli.inspect import describe
 
     status = 0
     for file in files:
@@ -63,7 +63,7 @@ def _inspect(files: Sequence[str]) -> int:
 
 
 def _info() -> int:
-    from ndengine.installation import describe
+    from ndengine.cli.info import describe
 
     print(describe())
     return 0

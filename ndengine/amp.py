@@ -15,15 +15,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ndengine import modes
+from ndengine.core import modes
+from ndengine.core.modes import OptConstraint
 from ndengine.errors import ArgumentError, DTypeError, UnsupportedError
 from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.loss_scaler import LossScaler
 from ndengine.gluon.trainer import Trainer
 from ndengine.graph.autocast import set_policy
-from ndengine.graph.precision import Policy, named_op
+from ndengine.graph.passes.precision import Policy, named_op
 from ndengine.graph.vertex import Entry, Vertex, rewritten, walk
-from ndengine.modes import OptConstraint
 from ndengine.ops.classic import TABLE, TYPE_CODES
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
@@ -181,3 +181,6 @@ def convert_hybrid_block(
         twin.reset_device(device or ctx)
     twin.hybridize()
     return twin
+
+
+__path__: list[str] = []  # in MXNet it is a package; see `compat.modules`

@@ -18,17 +18,17 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from ndengine import modes
-from ndengine.autograd.gradients import Arrays, as_list
-from ndengine.deferred import DCInfo, origin_of, tracer
+from ndengine.autograd.backward import Arrays, as_list
+from ndengine.core import modes
 from ndengine.errors import ArgumentError, TraceError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.own_ops import constant_entry
 from ndengine.graph.vertex import Entry
-from ndengine.ndarray import ready, settle
-from ndengine.ops.node import Node
+from ndengine.ir.node import Node
+from ndengine.ndarray import materialize, ready
 from ndengine.symbol.symbol import Symbol
 from ndengine.symbol.tracing import symbol_class
+from ndengine.tracing.tracer import DCInfo, origin_of, tracer
 
 __all__ = [
     "DCInfo", "clear", "context", "get_symbol", "is_deferred_compute", "set_deferred_compute",
@@ -98,5 +98,5 @@ def clear(arrays: Arrays) -> None:
     for x in as_list("clear", arrays):
         if x._data is None:
             ready(x)
-        settle(x)
+        materialize(x)
         x._dc = None

@@ -1,10 +1,16 @@
-"""Devices, under the module name that MXNet 2.0 gives them."""
+"""Devices, and waiting for them. MXNet 1 calls this module `context`."""
 
 from ndengine import engine
 from ndengine.storage.device import Device, cpu, current_device, gpu, num_gpus
 from ndengine.storage.gpu import synchronize_all
 
-__all__ = ["Device", "cpu", "cpu_pinned", "current_device", "gpu", "gpu_memory_info", "num_gpus"]
+#: MXNet 1's names.
+Context, current_context = Device, current_device
+
+__all__ = [
+    "Context", "Device", "cpu", "cpu_pinned", "current_context", "current_device", "gpu",
+    "gpu_memory_info", "num_gpus",
+]  # fmt: skip
 
 
 def cpu_pinned(device_id: int = 0) -> Device:

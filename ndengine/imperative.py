@@ -10,23 +10,24 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from ndengine import dispatch, holding, shortcuts, tape
 from ndengine.compiler.plan import Call, check_writable, make_plan
-from ndengine.errors import ArgumentError, DTypeError, NotTraceable, ShapeError
-from ndengine.history import (
+from ndengine.core import dispatch, inline_cache, lazy, tape
+from ndengine.core.inplace import assign, write
+from ndengine.core.modes import NumpyShape, OptConstraint, thread
+from ndengine.core.operands import Completed, builder_among, freeze, prepared
+from ndengine.core.tape import Mark
+from ndengine.core.view_history import (
     histories,
     history_of,
     is_watched,
 )
-from ndengine.modes import NumpyShape, OptConstraint, thread
-from ndengine.ndarray import HELD, NDArray, overlaps, settle, wrap
-from ndengine.operands import Completed, builder_among, freeze, prepared
-from ndengine.ops import elementwise, indexing
-from ndengine.ops.registry import Attrs, Op, OpReq
+from ndengine.errors import ArgumentError, DTypeError, NotTraceable, ShapeError
+from ndengine.ir.op import Attrs, Op, OpReq
+from ndengine.ndarray import HELD, NDArray, materialize, overlaps, wrap
+from ndengine.ops import elementwise
+from ndengine.ops.array import indexing
 from ndengine.storage import dtypes, random
 from ndengine.storage.spec import SCALARS
-from ndengine.tape import Mark
-from ndengine.writes import assign, write
 
 #: Set by `amp.init`. Gives the operands that a call should get instead, or None if it needs no
 #: casts. It is only asked when there is no plan, so a call that needs casts must never leave one.
@@ -101,12 +102,12 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
         if op.dynamic:
             return dispatch.run_dynamic(op, inputs, attrs, cls)
         plan = make_plan(Call(op, attrs, tuple(signature[1:]), len(inputs)), key)
-    holdable = plan.holdable or (held and plan.elementwise and plan.all_loops)
-    if holdable and holding.may_hold(plan, inputs, held):
-        return holding.hold(plan, inputs, cls)
+    deferrable = plan.deferrable or (held and plan.elementwise and plan.all_loops)
+    if deferrable and lazy.may_hold(plan, inputs, held):
+        return lazy.hold(plan, inputs, cls)
     if held:
         return (
-            holding.consume(plan, inputs, cls)
+            lazy.consume(plan, inputs, cls)
             if plan.all_loops
             else _invoke_converted(op, inputs, attrs, cls)
         )
@@ -119,9 +120,9 @@ def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[ND
             plan = derivative.forward
             if any([parent.rule is tape.FREED for parent in parents]):
                 hint = None  # shortcuts leave such calls to this path
-    if ready and shortcuts.is_due(plan) and hint is not None:
+    if ready and inline_cache.is_due(plan) and hint is not None:
         general = functools.partial(_invoke, op, attrs, hint)
-        shortcuts.add(op, hint, general, plan, inputs, cls, derivative, recording)
+        inline_cache.add(op, hint, general, plan, inputs, cls, derivative, recording)
     outputs = dispatch.execute(plan, inputs, buffers, ready, cls)
     if derivative is not None:
         info = tape.record(derivative, parents, (*inputs, *outputs))
@@ -138,7 +139,7 @@ def _invoke_converted(op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDA
     return invoke(op, *prepared(op, inputs, attrs, cls), cls)
 
 
-holding.invoke = invoke
+lazy.invoke = invoke
 
 
 def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
@@ -308,7 +309,7 @@ class Imperative:
             variable.wait_to_read()
         info = history_of(variable)
         if gradient is not None:
-            settle(gradient)
+            materialize(gradient)
         if req is OpReq.kNullOp or gradient is None:
             if info is not None:
                 info.mark = None

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy
 
-from ndengine.catalog import Catalog
+from ndengine._utils.registry import Catalog
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.formats.arrays import load_named
 from ndengine.formats.atomic import FileName

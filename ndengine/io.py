@@ -247,3 +247,6 @@ class ResizeIter(DataIter):
         except StopIteration:
             self.data_iter.reset()
             return self.data_iter.next()
+
+
+__path__: list[str] = []  # in MXNet it is a package; see `compat.modules`

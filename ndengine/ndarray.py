@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ndengine import engine
+from ndengine._utils.exports import resolve
 from ndengine.engine import Var
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.storage import gpu
@@ -29,8 +30,8 @@ from ndengine.storage.sparse import Sparse
 from ndengine.storage.spec import Shape, Spec
 
 if TYPE_CHECKING:
-    from ndengine.deferred import DCInfo
-    from ndengine.tape import AGInfo
+    from ndengine.core.tape import AGInfo
+    from ndengine.tracing.tracer import DCInfo
 
 
 class Storage(Var):
@@ -172,7 +173,7 @@ def wrap(cls: type[Handle], data: Any, spec: Spec) -> Handle:
     return array
 
 
-def settle(array: NDArray) -> None:
+def materialize(array: NDArray) -> None:
     """If the op of an array is held, run or queue it, so that the array has its buffer."""
     if array._var is HELD and (held := array._dc) is not None:
         held.tracer.compute(array)
@@ -186,7 +187,7 @@ def is_deferred(array: NDArray) -> bool:
 def storage_of(array: NDArray) -> Storage:
     """The variable of an array, made now if it has none."""
     if array._var is HELD:
-        settle(array)
+        materialize(array)
     if array._var is FREE:
         var = Storage()
         if array._var is FREE:  # no thread can run between this test and the store
@@ -229,7 +230,7 @@ def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:
 
 def detached(array: Handle, cls: type[Handle] | None = None) -> Handle:
     """Another handle for the same memory, with no history and no tie to the array it came from."""
-    settle(array)
+    materialize(array)
     twin = share(cls or type(array), array._data, array._spec, array)
     twin._alias = None
     return twin
@@ -265,3 +266,13 @@ def snapshot(x: NDArray) -> NDArray:
     data = x.device.xp.lib.stride_tricks.as_strided(memory[start:], x.shape, strides)
     gpu.transfer(x._data, data)
     return wrap(NDArray, data, x._spec)
+
+
+# To MXNet's programs this module is `nd`, as in `from ndengine.ndarray import zeros`.
+__path__: list[str] = []
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("__") and name != "__all__":  # as tools ask of every module
+            raise AttributeError(name)
+        return getattr(resolve("nd"), name)

@@ -18,11 +18,11 @@ from typing import Any
 
 from ndengine import settings
 from ndengine.errors import ArgumentError, DTypeError, MXNetError, ShapeError, blame
-from ndengine.graph import gradient, plans, rewrites
-from ndengine.graph.printing import graph_text
-from ndengine.graph.propagation import Propagation
-from ndengine.graph.shape_inference import Shapes
-from ndengine.graph.type_inference import StorageTypes, Types
+from ndengine.graph.infer.propagation import Propagation
+from ndengine.graph.infer.shapes import Shapes
+from ndengine.graph.infer.types import StorageTypes, Types
+from ndengine.graph.passes import gradient, plans, rewrites
+from ndengine.graph.passes.printing import graph_text
 from ndengine.graph.vertex import Entry, Vertex, all_entries, variables, walk
 from ndengine.ndarray import NDArray
 from ndengine.storage.device import Device, current_device

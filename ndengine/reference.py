@@ -23,15 +23,15 @@ import numpy
 
 from ndengine import npx
 from ndengine import numpy as np
-from ndengine.compiler import backends, fusion, reverse, rewrite
+from ndengine.compiler import autodiff, backends, fusion, rewrite
 from ndengine.errors import AutogradError, MXNetError
 from ndengine.extension.cases import Case, cases_of
+from ndengine.ir.node import Graph, Node, ordered, placeholder, registry
+from ndengine.ir.op import REQUIRED, Function, Op, fallback, literal, output
+from ndengine.ops.array.creation import positions
 from ndengine.ops.classic import TABLE, Classic, mxnet_name
-from ndengine.ops.creation import positions
-from ndengine.ops.distributions import Distribution
 from ndengine.ops.families import Elementwise
-from ndengine.ops.node import Graph, Node, ordered, placeholder, registry
-from ndengine.ops.registry import REQUIRED, Function, Op, fallback, literal, output
+from ndengine.ops.random.distributions import Distribution
 from ndengine.storage import dtypes
 from ndengine.storage.device import cpu
 from ndengine.storage.spec import SCALARS, Spec
@@ -63,7 +63,7 @@ def _has_gradient(case: Case) -> bool:
     graph = rewrite.inline(_traced(case, specs))
     floats = [y for y in graph.outputs if dtypes.rank(y.dtype) == 2]
     seeds = [placeholder(y.spec.copied()) for y in floats]
-    for g in reverse.gradients(floats, seeds, graph.inputs):
+    for g in autodiff.gradients(floats, seeds, graph.inputs):
         if g is not None:
             with contextlib.suppress(AutogradError):  # which is how a missing rule shows
                 rewrite.primitives(Graph([*graph.inputs, *seeds], [g]))

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
+from ndengine.core.modes import NumpyShape, thread
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.imperative import Imperative
-from ndengine.modes import NumpyShape, thread
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import holding_everything
+from helpers import deferring_everything
 from hypothesis import HealthCheck, settings
+from places import ROOT, SUPPORT
 
 import ndengine as mx
 from ndengine.extension.registration import declarations
@@ -64,7 +65,7 @@ def form(request):
         block.hybridize()
         return block
 
-    with holding_everything() if request.param == "held" else contextlib.nullcontext():
+    with deferring_everything() if request.param == "held" else contextlib.nullcontext():
         yield hybridized if request.param == "hybridized" else lambda function: function
 
 
@@ -74,8 +75,7 @@ def launch():
     launcher = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if launcher is None:
         pytest.skip("there is no mpiexec: install the `mpi` extra")
-    tests = Path(__file__).parent
-    path = os.pathsep.join(map(str, (tests.parent, tests)))
+    path = os.pathsep.join(map(str, (ROOT, SUPPORT)))
     # The launcher's own limit ends the ranks too, which killing it might not.
     env = os.environ | {"PYTHONPATH": path, "NDENGINE_THREADS": "1", "MPIEXEC_TIMEOUT": "150"}
 

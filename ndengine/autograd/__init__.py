@@ -10,9 +10,10 @@
 array([2., 4.])
 """
 
+from ndengine._utils.exports import at_first_use
+from ndengine.autograd.backward import backward, grad, mark_variables
 from ndengine.autograd.function import Function
 from ndengine.autograd.functional import check_gradient, hessian, jacobian, value_and_grad
-from ndengine.autograd.gradients import backward, grad, mark_variables
 from ndengine.autograd.scopes import pause, predict_mode, record, train_mode
 from ndengine.imperative import Imperative
 
@@ -25,3 +26,4 @@ __all__ = [
 Imperative.backward = staticmethod(backward)
 is_recording, set_recording = Imperative().is_recording, Imperative().set_is_recording
 is_training, set_training = Imperative().is_training, Imperative().set_is_training
+__getattr__ = at_first_use(globals(), {"get_symbol": "symbol.tracing:get_symbol"})

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ndengine import imperative, modes, tape
+from ndengine import imperative
 from ndengine.autograd.replay import Flows, PlainPass, RecordedPass, check_saved
+from ndengine.core import modes, tape
+from ndengine.core.tape import AGInfo, Part
+from ndengine.core.view_history import histories
 from ndengine.errors import AutogradError, DTypeError, NotTraceable, ShapeError
-from ndengine.history import histories
 from ndengine.ndarray import NDArray, detached, overlaps, storage_of
-from ndengine.ops import creation
+from ndengine.ops.array import creation
 from ndengine.ops.elementwise import copy
 from ndengine.storage.spec import Spec
-from ndengine.tape import AGInfo, Part
 
 
 class Function:

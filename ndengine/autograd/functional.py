@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion, modes
-from ndengine.autograd.gradients import grad
+from ndengine.autograd.backward import grad
+from ndengine.core import conversion, modes
+from ndengine.core.view_history import history_of
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError
-from ndengine.history import history_of
 from ndengine.imperative import Imperative, invoke
+from ndengine.ir.op import OpReq
 from ndengine.ndarray import NDArray
-from ndengine.ops import creation, elementwise, reduction, shape
-from ndengine.ops.registry import OpReq
+from ndengine.ops import elementwise
+from ndengine.ops.array import creation, shape
+from ndengine.ops.reduce import reduction
 from ndengine.storage import dtypes
 
 Function = Callable[..., Any]

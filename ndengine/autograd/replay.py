@@ -12,16 +12,17 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
-from ndengine import engine, imperative, tape
-from ndengine.compiler.derivative import Derivative
+from ndengine import engine, imperative
+from ndengine._utils.hooks import name_recorded_line
 from ndengine.compiler.plan import plan_for
 from ndengine.compiler.pycode import PyCode, listed
+from ndengine.compiler.vjp import Derivative
+from ndengine.core import tape
+from ndengine.core.tape import FREED, AGInfo, LocatedInfo, Part
 from ndengine.errors import AutogradError, MXNetError, blame
 from ndengine.ndarray import FREE, NDArray, ready, wrap
-from ndengine.observing import name_recorded_line
 from ndengine.ops.elementwise import add, copy
 from ndengine.storage.spec import Spec
-from ndengine.tape import FREED, AGInfo, LocatedInfo, Part
 
 #: A gradient in a plain pass: a buffer, its spec, and whether nothing else holds that buffer.
 Raw = tuple[Any, Spec, bool]
@@ -79,7 +80,7 @@ def _plain_step(
     )
     code.add(f"{listed(f'p{k}' for k in rule.parents)} = info.parents", "saved = info.saved")
     call = rule.plan.call
-    for place, k in enumerate(rule.keeps[: rule.needed]):
+    for place, k in enumerate(rule.residuals[: rule.needed]):
         if k >= len(call.specs) or not call.specs[k].weak:
             code.add(f"var, version = info.guards[{place}]")
             code.add("if var.version != version or not var.readable: check(name, [(var, version)])")
@@ -165,7 +166,7 @@ class RecordedPass(PlainPass):
 
     def _restore(self, info: AGInfo, rule: Derivative, position: int) -> Any:
         """An operand or an output of the recorded call, with its history."""
-        place, plan = rule.keeps.index(position), rule.plan
+        place, plan = rule.residuals.index(position), rule.plan
         spec = [*plan.call.specs, *rule.forward.outputs][position]
         if spec.weak:
             return info.saved[place]

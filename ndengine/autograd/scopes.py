@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ContextDecorator
 
-from ndengine.modes import thread
+from ndengine.core.modes import thread
 
 
 class _Scope(ContextDecorator):

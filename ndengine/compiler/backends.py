@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ndengine.codegen import chains, runtime, tiling
+from ndengine.codegen.cpu import runtime, step_fusion, tiling
+from ndengine.codegen.cpu.tiling import Body, Memory
 from ndengine.codegen.cuda import launches
 from ndengine.codegen.cuda import tiling as cuda_tiling
-from ndengine.codegen.tiling import Body, Memory
 from ndengine.compiler.rewrite import is_dense_call
-from ndengine.ops.node import Node
-from ndengine.ops.registry import call_by_name
+from ndengine.ir.node import Node
+from ndengine.ir.op import call_by_name
 from ndengine.storage.device import Device
 from ndengine.storage.spec import Shape
 
@@ -54,7 +54,7 @@ class Backend:
 
     def arranged(self, steps: list[Any]) -> list[Any]:
         """A run of steps in its final form."""
-        return list(chains.chained(steps))
+        return list(step_fusion.chained(steps))
 
     def fault_record(self) -> tuple[int, int]:
         """The slot and the byte offset of `tiling.FAULT`."""

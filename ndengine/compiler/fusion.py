@@ -13,13 +13,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ndengine.codegen import tiling
+from ndengine.codegen.cpu import tiling
 from ndengine.compiler.backends import Backend
-from ndengine.ops.creation import positions
+from ndengine.ir.node import Node
+from ndengine.ir.op import literal, output
+from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, Reduction
-from ndengine.ops.node import Node
-from ndengine.ops.registry import literal, output
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Shape
 
@@ -44,7 +44,7 @@ def loops_over(node: Node) -> bool:
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """One kernel: a `head` with a kernel of its own, or a loop over `shape`, or one then the other.
 
     `members` are the nodes of the loop, inputs first, and `roots` those of them that did not float.
@@ -85,9 +85,9 @@ class _Fuser:
         backend: Backend | None,
     ) -> None:
         self.targets, self.backend = targets, backend
-        self.groups: list[Group] = []
-        self.home: dict[Node, Group] = {}
-        self.last_reader: dict[Node, Group] = {}
+        self.groups: list[FusionGroup] = []
+        self.home: dict[Node, FusionGroup] = {}
+        self.last_reader: dict[Node, FusionGroup] = {}
         self.looped = {node for node in nodes if backend and loops_over(node)}
         self.floating: set[Node] = set()
         consumers: dict[Node, set[Node]] = defaultdict(set)
@@ -134,10 +134,12 @@ class _Fuser:
                     stack.append(x)
         return sorted(members, key=lambda node: node.serial), list(leaves)
 
-    def _latest(self, groups: Iterable[Group | None]) -> Group | None:
+    def _latest(self, groups: Iterable[FusionGroup | None]) -> FusionGroup | None:
         return max(filter(None, groups), key=lambda group: group.position, default=None)
 
-    def _accepts(self, group: Group, root: Node, members: list[Node], leaves: list[Node]) -> bool:
+    def _accepts(
+        self, group: FusionGroup, root: Node, members: list[Node], leaves: list[Node]
+    ) -> bool:
         head = group.head
         if not group.generated or (head is not None and not (head.op and head.op.takes_epilogue)):
             return False
@@ -157,7 +159,7 @@ class _Fuser:
         per_row = group.folds_whole_rows and root.shape == (*group.shape[:-1], 1)
         return root.shape == group.shape or per_row
 
-    def _may_overwrite(self, group: Group, target: Node) -> bool:
+    def _may_overwrite(self, group: FusionGroup, target: Node) -> bool:
         """Each element must be read, if at all, just before that same element is written."""
         read_by_head = () if group.head is None else group.head.inputs
         return (
@@ -166,11 +168,13 @@ class _Fuser:
             and all(x is target or x.source()[0] is not target for x in group.leaves)
         )
 
-    def _new_group(self, shape: Shape, head: Node | None = None, generated: bool = True) -> Group:
-        self.groups.append(Group(len(self.groups), shape, head, generated))
+    def _new_group(
+        self, shape: Shape, head: Node | None = None, generated: bool = True
+    ) -> FusionGroup:
+        self.groups.append(FusionGroup(len(self.groups), shape, head, generated))
         return self.groups[-1]
 
-    def _note_reads(self, group: Group, reads: Iterable[Node]) -> None:
+    def _note_reads(self, group: FusionGroup, reads: Iterable[Node]) -> None:
         for x in reads:
             source = x.source()[0]
             self.last_reader[source] = self._latest([group, self.last_reader.get(source)]) or group
@@ -215,7 +219,7 @@ class _Fuser:
 
 def fuse(
     nodes: list[Node], pinned: set[Node], targets: dict[Node, Node], backend: Backend | None
-) -> list[Group]:
+) -> list[FusionGroup]:
     """Group `nodes`, which are in order. With no backend, each is alone with its reference kernel.
 
     `pinned` nodes must be computed in their turn, not later. `targets` maps the nodes that write an

@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from ndengine.codegen.windows import Window
+from ndengine.codegen.cpu.windows import Window
 from ndengine.compiler import rewrite
-from ndengine.ops.activation import relu
+from ndengine.ir.node import Graph, Node, ordered, rebuild, replay
+from ndengine.ops.array.shape import join
 from ndengine.ops.families import Elementwise, Reduction
-from ndengine.ops.layout import Axiswise, channels_first, channels_last, last_order, reorder
-from ndengine.ops.node import Graph, Node, ordered, rebuild, replay
-from ndengine.ops.pooling import window_max
-from ndengine.ops.shape import join
+from ndengine.ops.nn.activation import relu
+from ndengine.ops.nn.layout import Axiswise, channels_first, channels_last, last_order, reorder
+from ndengine.ops.nn.pooling import window_max
 
 
 def _permuted_attrs(node: Node, order: tuple[int, ...]) -> tuple[Any, ...] | None:

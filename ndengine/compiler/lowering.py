@@ -8,21 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ndengine.codegen import scalar, tiling
-from ndengine.codegen.runtime import do_once
+from ndengine.codegen import scalar
+from ndengine.codegen.cpu import tiling
+from ndengine.codegen.cpu.runtime import hoist
+from ndengine.codegen.cpu.tiling import COUNTER, Body, Memory, Operand
 from ndengine.codegen.scalar import Expr
-from ndengine.codegen.tiling import COUNTER, Body, Memory, Operand
 from ndengine.compiler import rewrite
 from ndengine.compiler.backends import CPU, Backend
-from ndengine.compiler.fusion import Group, fuse
+from ndengine.compiler.fusion import FusionGroup, fuse
 from ndengine.compiler.rewrite import unbroadcast
 from ndengine.engine import thread_budget
-from ndengine.ops.creation import positions
+from ndengine.ir.node import Graph, Node, ordered
+from ndengine.ir.op import call_by_name, literal, output
+from ndengine.ops.array.creation import positions
+from ndengine.ops.array.shape import join
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Composite, Elementwise, Reduction
-from ndengine.ops.node import Graph, Node, ordered
-from ndengine.ops.registry import call_by_name, literal, output
-from ndengine.ops.shape import join
 from ndengine.ops.sparse.storage import is_sparse
 from ndengine.storage.dtypes import FLOAT64
 from ndengine.storage.spec import Shape, Spec
@@ -71,8 +72,9 @@ class Lowering:
     """The actions that compute a graph.
 
     Unless `aliases` is set, each output gets contiguous memory of its own. `owned` says which did.
-    The inputs at the positions `fixed` are the same from one run to the next, as in the turns of a
-    loop. Steps that depend on nothing else are marked `once`, and nothing overwrites their results.
+    The inputs at the positions `invariants` are the same from one run to the next, as in the turns
+    of a loop. Steps that depend on nothing else are marked `invariant`, and nothing overwrites
+    their results.
     """
 
     def __init__(
@@ -83,12 +85,12 @@ class Lowering:
         native: bool,
         aliases: bool,
         spent: Sequence[int] = (),
-        fixed: Sequence[int] = (),
+        invariants: Sequence[int] = (),
     ) -> None:
         graph = rewrite.opened(graph, backend.has_kernel if native else lambda _: False)
         self.inputs, self.backend = graph.inputs, backend
         self.memory = {x: Memory(x.spec.nbytes, x.spec.device is None) for x in graph.inputs}
-        self.fixed = {self.memory[graph.inputs[k]] for k in fixed if backend is CPU}
+        self.invariants = {self.memory[graph.inputs[k]] for k in invariants if backend is CPU}
         self._settle_outputs(graph, aliases)
         self._settle_stores(graph)
         nodes = ordered([*self.outputs, *self.targets, *self._written_in_place])
@@ -205,14 +207,14 @@ class Lowering:
         unused = (Node(output, (head,), (k,), (spec,)) for k, spec in enumerate(head.specs))
         return [self._parts.get((head, k), part) for k, part in enumerate(unused)]
 
-    def _reference(self, group: Group) -> Action:
+    def _reference(self, group: FusionGroup) -> Action:
         assert group.head is not None
         results = self._results(group.head)
         for node in results:
             self.memory_of(node)
         return Action(node=group.head, results=results, nanoseconds=_estimate(group.head))
 
-    def _take_over(self, node: Node, candidates: Sequence[Node], group: Group) -> bool:
+    def _take_over(self, node: Node, candidates: Sequence[Node], group: FusionGroup) -> bool:
         """Let `node` have the memory of a candidate that nothing reads after this group."""
         for x in candidates:
             dies = x in self._reusable and self._last_use.get(x, group) is group
@@ -225,7 +227,7 @@ class Lowering:
                     return True
         return False
 
-    def _generated(self, group: Group) -> Action:
+    def _generated(self, group: FusionGroup) -> Action:
         head = group.head
         results = [] if head is None else self._results(head)
         stored = [
@@ -234,7 +236,7 @@ class Lowering:
             if x in self._last_use or x in self._returned or x in self.targets
         ]
         steps: list[Any] = []
-        once = self._is_fixed(group, [*results, *stored])
+        invariant = self._is_invariant(group, [*results, *stored])
         donors = [] if group.axes is not None else list(group.leaves)
         if head is not None:
             assert head.op is not None
@@ -259,9 +261,9 @@ class Lowering:
         self._reusable.update(
             x for x in stored if x not in self._seen_by_python and x not in self.targets
         )
-        if once:
+        if invariant:
             self._reusable.difference_update(results, stored)
-            self.fixed.update(map(self.memory_of, (*results, *stored)))
+            self.invariants.update(map(self.memory_of, (*results, *stored)))
         moved = sum(x.spec.nbytes for x in (*group.leaves, *stored))
         nanoseconds = (
             moved / tiling.BYTES_PER_NANOSECOND + math.prod(group.shape) * body.nanoseconds()
@@ -272,7 +274,7 @@ class Lowering:
             assert head.op is not None
             scope = head.op.scope([self._operand(x) for x in head.inputs], head.attrs)
             for x in (head.inputs[k] for k in head.op.reuses):
-                if self._reuses[x] >= _SHARED_FROM or self._operand(x).memory in self.fixed:
+                if self._reuses[x] >= _SHARED_FROM or self._operand(x).memory in self.invariants:
                     self._shared.setdefault(self._operand(x), None)
                     self._not_to_reuse.add(x.source()[0])
             outs = [self._operand(x) for x in results]
@@ -281,31 +283,37 @@ class Lowering:
                 "epilogue": body if stored else None,
                 "shared": self._shared,
                 "used": [x in self._last_use or x in self._returned for x in results],
-                "fixed": self.fixed,
+                "invariants": self.invariants,
                 "lower": self._lower_step,
             }
             steps += self.backend.kernel(head, scope)
             looping = isinstance(head.op, Composite)
             nanoseconds += sum(step.nanoseconds for step in steps) if looping else _estimate(head)
-        return Action(do_once(steps) if once else steps, nanoseconds=nanoseconds / thread_budget())
+        return Action(
+            hoist(steps) if invariant else steps, nanoseconds=nanoseconds / thread_budget()
+        )
 
-    def _is_fixed(self, group: Group, results: list[Node]) -> bool:
+    def _is_invariant(self, group: FusionGroup, results: list[Node]) -> bool:
         """Whether a group computes the same each time, into memory that only kernels see."""
-        if not self.fixed:
+        if not self.invariants:
             return False
         sources = (x.source()[0] for x in group.reads)
-        given = all(x.op is literal or self._operand(x).memory in self.fixed for x in sources)
+        given = all(x.op is literal or self._operand(x).memory in self.invariants for x in sources)
         return given and not any(x in self._seen_by_python or x in self.memory for x in results)
 
-    def _lower_step(self, graph: Graph, fixed: Sequence[int]) -> tuple[list[Any], list[Memory]]:
+    def _lower_step(
+        self, graph: Graph, invariants: Sequence[int]
+    ) -> tuple[list[Any], list[Memory]]:
         """The steps of one turn of a loop, and the memories of its inputs and then its outputs."""
-        inner = Lowering(rewrite.primitives(graph), native=True, aliases=False, fixed=fixed)
+        inner = Lowering(
+            rewrite.primitives(graph), native=True, aliases=False, invariants=invariants
+        )
         assert all(action.node is None for action in inner.actions)
         self.memory |= {x: memory for x, memory in inner.memory.items() if x.op is literal}
         ends = (*inner.inputs, *(x.source()[0] for x in inner.outputs))
         return [step for a in inner.actions for step in a.steps], list(map(inner.memory_of, ends))
 
-    def _body(self, group: Group, stored: list[Node]) -> Body:
+    def _body(self, group: FusionGroup, stored: list[Node]) -> Body:
         body = Body([], [])
         exprs: dict[Node, Expr] = {}
         for x in group.leaves:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ndengine import settings
-from ndengine.compiler import chosen_rows
+from ndengine.compiler import sparse_update
 from ndengine.compiler.program import Program
 from ndengine.engine import ExecType, thread_budget
 from ndengine.errors import ArgumentError, MXNetError, blame
+from ndengine.ir.node import Graph, Node, placeholder
+from ndengine.ir.op import Attrs, Op, remember
+from ndengine.ops.array.indexing import stored
 from ndengine.ops.families import Composite
-from ndengine.ops.indexing import stored
-from ndengine.ops.node import Graph, Node, placeholder
-from ndengine.ops.products import gemm
-from ndengine.ops.registry import Attrs, Op, remember
+from ndengine.ops.linalg.products import gemm
 from ndengine.ops.sparse.updates import Compiled
 from ndengine.storage import gpu
 from ndengine.storage.device import Device, cpu
@@ -28,7 +28,7 @@ PARALLEL_WORKER_FROM = 3_000_000
 #: The same if it is also recorded, since `backward` soon waits for it.
 RECORDED_WORKER_FROM = 30_000_000
 #: For a result of this many elements, a pass over memory costs more than holding an op.
-HELD_FROM = 1 << 19
+LAZY_FROM = 1 << 19
 #: A product is held if it takes no more nanoseconds than this for each element of its result.
 _THIN = 1.5
 _FEWEST_ROWS = 8
@@ -125,7 +125,7 @@ class Plan(Program):
             single=self.returns_one,
             aliases=self.is_view,
             hot=op.hot,
-            fixed=op.fixed,
+            invariants=op.invariants,
             devices=devices,
         )
         self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]
@@ -150,11 +150,11 @@ class Plan(Program):
         )
         fusing = settings.current.kernels != "reference" and settings.current.engine != "sync"
         #: It may wait, to be fused with what follows.
-        self.holdable = fusing and plain_op and self._gains_by_waiting()
+        self.deferrable = fusing and plain_op and self._gains_by_waiting()
         #: How often in a row it has been held, and then run alone.
-        self.held_in_vain = 0
+        self.deferred_in_vain = 0
         #: The common case, which dispatch handles with no further question.
-        self.plain = not self.holdable and (
+        self.plain = not self.deferrable and (
             self.inline
             and not self.sparse
             and self.returns_one
@@ -169,11 +169,11 @@ class Plan(Program):
         shape, size = self.output.shape, self.output.size
         if self.all_loops:
             # A statistic of each row that keeps its axis is about to be applied to that row.
-            rows = any(x.size >= HELD_FROM and shape == (*x.shape[:-1], 1) for x in arrays)
-            return size >= HELD_FROM or (rows and size >= _FEWEST_ROWS)
+            rows = any(x.size >= LAZY_FROM and shape == (*x.shape[:-1], 1) for x in arrays)
+            return size >= LAZY_FROM or (rows and size >= _FEWEST_ROWS)
         thin = self.nanoseconds * thread_budget() <= _THIN * size
         product = gemm in self.ops and not self.reference_kernels and not self.device.is_gpu
-        return product and thin and size >= HELD_FROM
+        return product and thin and size >= LAZY_FROM
 
 
 def make_plan(call: Call, key: Sequence[Any]) -> Plan:
@@ -207,4 +207,4 @@ def _run_on_buffers(op: Op, attrs: Attrs, buffers: Sequence[Any]) -> Sequence[An
     return program.run(*buffers)
 
 
-Compiled.run, Compiled.run_on_rows = _run_on_buffers, chosen_rows.update
+Compiled.run, Compiled.run_on_rows = _run_on_buffers, sparse_update.update

@@ -16,18 +16,19 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import observing, settings
+from ndengine import settings
+from ndengine._utils import hooks
 from ndengine.codegen.target import host
 from ndengine.compiler import layout
 from ndengine.compiler.backends import CPU, backend_for
-from ndengine.compiler.fusion import Group, loops_over
+from ndengine.compiler.emit_python import Writer
+from ndengine.compiler.fusion import FusionGroup, loops_over
 from ndengine.compiler.lowering import Lowering
-from ndengine.compiler.writer import Writer
-from ndengine.ops.creation import positions
+from ndengine.ir.node import Graph, Node, ordered
+from ndengine.ir.op import StorageFallbackWarning, fallback, literal
+from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import to_device
 from ndengine.ops.families import Elementwise, Reduction
-from ndengine.ops.node import Graph, Node, ordered
-from ndengine.ops.registry import StorageFallbackWarning, fallback, literal
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 
@@ -54,12 +55,12 @@ if hasattr(os, "register_at_fork"):
 def set_observer(observer: Observer, *, active: bool) -> None:
     """Put `observer` around the `run` of every program, now and to come; or take it away."""
     with _lock:
-        if observing.set_member(_observers, observer, active):
+        if hooks.set_member(_observers, observer, active):
             for program in list(_live):
                 program._set_run()
 
 
-def _ops_of(group: Group) -> tuple[str, ...]:
+def _ops_of(group: FusionGroup) -> tuple[str, ...]:
     nodes = group.members if group.head is None else (group.head, *group.members)
     return tuple(dict.fromkeys(node.op.name for node in nodes if node.op))
 
@@ -94,7 +95,7 @@ class Program:
     Buffers for the outputs may follow the inputs. With `aliases`, outputs may be views of inputs or
     of each other, and `owned` marks those that are not. It may overwrite the inputs at the
     positions `spent`. `devices` says where outputs belong that have no device of their own.
-    For `fixed`, see `Op`. `run` may be replaced, so do not keep it.
+    For `invariants`, see `Op`. `run` may be replaced, so do not keep it.
     """
 
     run: Callable[..., Any]
@@ -109,13 +110,13 @@ class Program:
         aliases: bool = False,
         hot: bool = False,
         spent: Sequence[int] = (),
-        fixed: Sequence[int] = (),
+        invariants: Sequence[int] = (),
         devices: Sequence[Device | None] | None = None,
     ) -> None:
         settings.report(1, lambda: str(graph))
-        self.name, self._options = name, (single, aliases, spent, fixed)
+        self.name, self._options = name, (single, aliases, spent, invariants)
         devices = [x.spec.device for x in graph.outputs] if devices is None else devices
-        with observing.timed("planning", name):
+        with hooks.timed("planning", name):
             self._prepare(graph, hot, devices)
 
     def _prepare(self, graph: Graph, hot: bool, devices: Sequence[Device | None]) -> None:
@@ -162,11 +163,11 @@ class Program:
             self._move_over_later(graph, _HOT // (work + _PER_CALL))
 
     def _build(self, graph: Graph, *, native: bool) -> None:
-        single, aliases, spent, fixed = self._options
+        single, aliases, spent, invariants = self._options
         on_cpu = self._backend is CPU
         native = native and (not on_cpu or host().usable)
         lowering = Lowering(
-            graph, self._backend, native=native, aliases=aliases, spent=spent, fixed=fixed
+            graph, self._backend, native=native, aliases=aliases, spent=spent, invariants=invariants
         )
         settings.report(2, lambda: f"{graph}\n{len(lowering.groups)} kernels")
         writer = Writer(lowering, single=single)
@@ -200,7 +201,7 @@ class Program:
             nonlocal calls
             calls -= 1
             if calls == -1:
-                with observing.timed("planning", program.name):
+                with hooks.timed("planning", program.name):
                     program._build(graph, native=True)
             return reference(*buffers)
 

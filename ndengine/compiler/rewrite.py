@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ndengine.ir.node import Graph, Node, ordered, placeholder, rebuild, replay
+from ndengine.ir.op import Attrs, DispatchMode, Op, constant, fallback, literal
 from ndengine.ops.families import Composite, Elementwise, broadcast_shapes
-from ndengine.ops.node import Graph, Node, ordered, placeholder, rebuild, replay
-from ndengine.ops.registry import Attrs, DispatchMode, Op, constant, fallback, literal
 from ndengine.ops.sparse.storage import is_sparse
 from ndengine.storage.spec import Spec
 

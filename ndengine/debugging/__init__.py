@@ -4,11 +4,13 @@ Each check is swapped in when the setting calls for it, and leaves nothing behin
 docs/debugging.md.
 """
 
-from ndengine import dispatch, engine, settings
+from ndengine import engine, settings
+from ndengine._utils.hooks import NaNError, set_member, set_wrapper
 from ndengine.compiler import program
+from ndengine.core import dispatch
 from ndengine.debugging import lines, nans, stepping
-from ndengine.graph import cached_op, tracing
-from ndengine.observing import NaNError, set_member, set_wrapper
+from ndengine.graph import cached_op
+from ndengine.tracing import trace
 
 __all__ = ["NaNError"]
 
@@ -16,7 +18,7 @@ __all__ = ["NaNError"]
 def _follow_settings() -> None:
     locating, stopping = settings.current.check != "off", settings.current.check == "nan"
     set_member(engine.default.observers, lines.locate_failure, locating)
-    set_wrapper(tracing.Recorder, "apply", stepping.apply_with_line, active=locating)
+    set_wrapper(trace.Recorder, "apply", stepping.apply_with_line, active=locating)
     set_wrapper(cached_op, "invoke", stepping.invoke_op_by_op, active=locating)
     program.set_observer(nans.checked_program, active=stopping)
     set_wrapper(dispatch, "run_dynamic", nans.checked_dynamic_op, active=stopping)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ndengine._utils.hooks import Line, user_line
 from ndengine.engine import ExecType
 from ndengine.engine.dependencies import Task
 from ndengine.errors import MXNetError, blame
-from ndengine.observing import Line, user_line
 
 _CALLED_AT = "\nIt was called at\n"
 

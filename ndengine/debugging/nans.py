@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import dispatch
+from ndengine._utils.hooks import NaNError, user_line
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.program import UNNAMED, Program
+from ndengine.core import dispatch
 from ndengine.debugging.lines import located
+from ndengine.ir.op import Attrs, Op
 from ndengine.ndarray import NDArray
-from ndengine.observing import NaNError, user_line
 from ndengine.ops.families import Elementwise
-from ndengine.ops.registry import Attrs, Op
 from ndengine.storage import dtypes, gpu
 from ndengine.storage.sparse import Sparse
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import writes
-from ndengine.graph.tracing import Recorder
+from ndengine._utils.hooks import Line, traced_line, user_line
+from ndengine.core import inplace
+from ndengine.core.operands import Completed
+from ndengine.ir.node import Node, placeholder, replay
+from ndengine.ir.op import literal, output
 from ndengine.ndarray import NDArray
-from ndengine.observing import Line, traced_line, user_line
-from ndengine.operands import Completed
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Composite
-from ndengine.ops.node import Node, placeholder, replay
-from ndengine.ops.registry import literal, output
+from ndengine.tracing.trace import Recorder
 
 
 class _AttrsWithLine(tuple[Any, ...]):
@@ -67,5 +67,5 @@ def invoke_op_by_op(invoke: Callable[..., Any], op: Composite, operands: Sequenc
     count = len(values) - len(op.mutated)
     outputs = with_own(values[:count], range(count))  # results share memory with nothing
     for k, value in zip(op.mutated, values[count:], strict=True):
-        writes.write(copy, (value,), (), (operands[k],), False)
+        inplace.write(copy, (value,), (), (operands[k],), False)
     return outputs[0] if op.has_one_output(result) else outputs

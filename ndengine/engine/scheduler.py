@@ -27,6 +27,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 
 from ndengine import settings
+from ndengine._utils.hooks import NaNError
 from ndengine.engine.cgroups import usable_memory
 from ndengine.engine.dependencies import (
     ExecType,
@@ -41,7 +42,6 @@ from ndengine.engine.dependencies import (
 )
 from ndengine.engine.lanes import COPY_LANE, Lane, Lanes
 from ndengine.errors import ArgumentError, DTypeError, MXNetError
-from ndengine.observing import NaNError
 
 #: A push waits while unfinished tasks hold more than this.
 QUEUE_BYTES = int(min(64 << 20, usable_memory() / 16))

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from ndengine.core.modes import thread
 from ndengine.engine import ExecType
 from ndengine.errors import (
     ArgumentError,
@@ -24,11 +25,10 @@ from ndengine.errors import (
 )
 from ndengine.extension.operators import Context, Operator
 from ndengine.graph import states
-from ndengine.graph.type_inference import STORAGE_CODES
-from ndengine.modes import thread
+from ndengine.graph.infer.types import STORAGE_CODES
+from ndengine.ir.node import Node
+from ndengine.ir.op import STATE, Attrs, DispatchMode, Function, Inferred, Resource
 from ndengine.ops.classic.table import Bound, signed
-from ndengine.ops.node import Node
-from ndengine.ops.registry import STATE, Attrs, DispatchMode, Function, Inferred, Resource
 from ndengine.storage import dtypes, gpu, sparse
 from ndengine.storage.device import cpu
 from ndengine.storage.sparse import Sparse

@@ -12,9 +12,9 @@ import numpy as np
 
 from ndengine.errors import ArgumentError
 from ndengine.imperative import invoke
+from ndengine.ir.op import Attrs, Op
 from ndengine.numpy import array, ndarray
 from ndengine.ops.families import Elementwise
-from ndengine.ops.registry import Attrs, Op
 from ndengine.ops.samples import Draw, Sample
 from ndengine.storage import random
 from ndengine.storage.device import current_device

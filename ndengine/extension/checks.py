@@ -9,22 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import modes, settings
+from ndengine import settings
 from ndengine.compiler import plan
-from ndengine.deferred import tracer
+from ndengine.core import modes
 from ndengine.errors import ArgumentError, MXNetError
 from ndengine.extension.cases import Case, cases_of, sample_cases
 from ndengine.extension.comparing import assert_close, check_gradient
 from ndengine.extension.registration import declarations
 from ndengine.imperative import invoke_into
+from ndengine.ir.op import OpReq
 from ndengine.numpy import ndarray, ones
 from ndengine.ops.classic import TABLE
 from ndengine.ops.classic.attributes import attribute_texts
 from ndengine.ops.families import Elementwise
-from ndengine.ops.registry import OpReq
 from ndengine.ops.samples import Sample
 from ndengine.storage import random
 from ndengine.storage.dtypes import rank
+from ndengine.tracing.tracer import tracer
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ndengine.errors import ArgumentError
 from ndengine.extension.selection import ANY, UNSUPPORTED, ByLabel, Search, Selector
-from ndengine.graph import json_format
+from ndengine.graph.json import codec
 from ndengine.graph.vertex import Entry, Vertex, mutated_variables, rewritten, variables, walk
 from ndengine.ops.classic.attributes import attribute_texts
 from ndengine.ops.classic.table import BODY, TABLE
@@ -166,12 +166,12 @@ class _Surgery:
         if attrs is None:
             return
         operands = [sources[name] for name in variables(walk(body))]
-        texts = {**_described(results), **attrs, BODY: json_format.dumps(body)}
+        texts = {**_described(results), **attrs, BODY: codec.dumps(body)}
         op = TABLE.get(self.partitioner.subgraph_op)
         if op is None or op.bind is None:
             raise ArgumentError(f"no extension has an op called {self.partitioner.subgraph_op!r}.")
         bound = op.bind(attribute_texts(texts))
-        vertex = json_format.bound_call(bound, f"_op{number}", [use.entry for use in operands])
+        vertex = codec.bound_call(bound, f"_op{number}", [use.entry for use in operands])
         vertex.notes = {key: bound.texts[key] for key in (SHAPES, DTYPES)}
         for use in entering:
             self.readers[use.entry.vertex].discard(use)

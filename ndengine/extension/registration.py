@@ -11,13 +11,13 @@ from ndengine import nd, npx, symbol
 from ndengine.errors import ArgumentError, DTypeError, blame
 from ndengine.extension.binding import bind
 from ndengine.extension.operators import Operator
+from ndengine.ir.node import registry
+from ndengine.ir.op import CACHE_LIMIT, Function
 from ndengine.nd.calls import operator_function
 from ndengine.numpy import ndarray
 from ndengine.ops.classic.attributes import is_annotation, parse_attrs
 from ndengine.ops.classic.table import TABLE, Bound, Classic, Texts, signed
 from ndengine.ops.families import REAL_FLOATING, Elementwise
-from ndengine.ops.node import registry
-from ndengine.ops.registry import CACHE_LIMIT, Function
 from ndengine.ops.sparse.kernels import enrol
 from ndengine.symbol.symbol import operator_function as symbol_function
 

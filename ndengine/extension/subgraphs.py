@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ndengine import conversion
+from ndengine.core import conversion
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError
 from ndengine.extension.operators import Context, Operator
-from ndengine.graph.running import Replay
-from ndengine.graph.shape_inference import Shapes, is_whole
-from ndengine.graph.type_inference import Types
+from ndengine.graph.infer.shapes import Shapes, is_whole
+from ndengine.graph.infer.types import Types
+from ndengine.graph.interpreter import Replay
 from ndengine.graph.vertex import Entry
 from ndengine.nd import NDArray as ClassicArray
 from ndengine.ndarray import NDArray, class_for, expose, wrap

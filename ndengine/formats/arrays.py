@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ndengine.conversion import buffer_on_host
+from ndengine.core.conversion import buffer_on_host
 from ndengine.errors import ArgumentError, DTypeError, FormatError, blame
 from ndengine.formats import ndarray_list, numpy_files
 from ndengine.formats.atomic import FileName, replacing

@@ -9,17 +9,21 @@ from opcode import opmap
 from types import FrameType
 from typing import Any, ClassVar, Self
 
-from ndengine import autograd, conversion, modes
-from ndengine.autograd.gradients import request
+from ndengine import autograd
+from ndengine.autograd.backward import request
+from ndengine.core import conversion, modes
+from ndengine.core.view_history import cut_loose, is_spent, needs_gradient
 from ndengine.errors import AutogradError, DTypeError, ShapeError, TraceError, UnsupportedError
 from ndengine.frontend import indexing
 from ndengine.frontend.calls import recast
-from ndengine.history import cut_loose, is_spent, needs_gradient
 from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
+from ndengine.ir.op import Op, OpReq
 from ndengine.ndarray import NDArray, class_for, detached, expose, is_deferred, ready
-from ndengine.ops import creation, elementwise, logic, products, shape, transcendental
-from ndengine.ops import indexing as indexing_ops
-from ndengine.ops.registry import Op, OpReq
+from ndengine.ops import elementwise
+from ndengine.ops.array import creation, shape
+from ndengine.ops.array import indexing as indexing_ops
+from ndengine.ops.linalg import products
+from ndengine.ops.math import logic, transcendental
 from ndengine.ops.sparse.storage import cast_storage, sparse_zeros
 from ndengine.storage import dlpack, dtypes
 from ndengine.storage.device import Device

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion, modes
+from ndengine.core import conversion, modes
 from ndengine.errors import DTypeError, UnsupportedError
 from ndengine.imperative import invoke, invoke_into
+from ndengine.ir.op import Attrs, Op
 from ndengine.ndarray import Handle, NDArray, class_for
-from ndengine.ops import creation, elementwise, shape
-from ndengine.ops.registry import Attrs, Op
+from ndengine.ops import elementwise
+from ndengine.ops.array import creation, shape
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.spec import Shape

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion, holding
+from ndengine.core import conversion, lazy
+from ndengine.core.modes import thread
+from ndengine.core.view_history import is_watched
 from ndengine.errors import IndexingError, blame
-from ndengine.history import is_watched
 from ndengine.imperative import in_place_operator, invoke, invoke_into
-from ndengine.modes import thread
+from ndengine.ir.op import remember
 from ndengine.ndarray import NDArray, ready, share, storage_of, wrap
-from ndengine.ops import choosing, elementwise, indexing, shape
-from ndengine.ops.indexing import ARRAY, Key, thaw
-from ndengine.ops.registry import remember
+from ndengine.ops import elementwise
+from ndengine.ops.array import indexing, select, shape
+from ndengine.ops.array.indexing import ARRAY, Key, thaw
 from ndengine.storage import dtypes
 from ndengine.storage.spec import SCALARS, Spec
 
@@ -201,11 +202,11 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
         return
     masks = isinstance(key, NDArray) and _is_mask(key) and key.shape == x.shape[: key.ndim]
     if masks and not getattr(value, "ndim", 0):
-        invoke_into(choosing.fill_where, (x, key, value), (), x)
+        invoke_into(select.fill_where, (x, key, value), (), x)
         return
     key, arrays, x = parse(x, key)
-    if holding.waiting and modes.intercept is None:
-        holding.flush([storage_of(x)])  # a held op may be about to save x
+    if lazy.waiting and modes.intercept is None:
+        lazy.flush([storage_of(x)])  # a held op may be about to save x
     if arrays:
         invoke_into(indexing.gather_update, (x, value, *arrays), (key,), x)
     elif x._var.saved and not x._var.shared and is_watched((x, value)):

@@ -1,8 +1,6 @@
 """Gluon: networks as blocks with parameters, and the loop that trains them."""
 
-import importlib
-from typing import Any
-
+from ndengine._utils.exports import at_first_use
 from ndengine.gluon import contrib, data, loss, metric, nn, rnn, utils
 from ndengine.gluon.block import Block, HybridBlock
 from ndengine.gluon.legacy import ParameterDict
@@ -14,8 +12,4 @@ __all__ = [
     "ParameterDict", "Trainer", "contrib", "data", "loss", "metric", "nn", "rnn", "utils",
 ]  # fmt: skip
 
-
-def __getattr__(name: str) -> Any:
-    if name != "SymbolBlock":  # which is loaded at first use, with all that symbols need
-        raise AttributeError(f"module 'ndengine.gluon' has no attribute {name!r}")
-    return importlib.import_module("ndengine.gluon.symbol_block").SymbolBlock
+__getattr__ = at_first_use(globals(), {"SymbolBlock": "gluon.symbol_block:SymbolBlock"})

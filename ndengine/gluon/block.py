@@ -19,8 +19,9 @@ from typing import Any, Self
 
 import numpy
 
-from ndengine import modes
 from ndengine import numpy as np
+from ndengine.core import modes
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, DTypeError, MXNetError, NotTraceable
 from ndengine.formats.atomic import FileName
 from ndengine.gluon.legacy import LegacyBlock, ParameterDict
@@ -28,13 +29,12 @@ from ndengine.gluon.parameter import Devices, Parameter, shape_is_known
 from ndengine.gluon.saving import SavedBlock
 from ndengine.gluon.summary import summarize
 from ndengine.graph.cached_op import CachedOp, invalidate_all
-from ndengine.graph.surroundings import Reading, is_same, readings_of
-from ndengine.graph.tracing import Recorder, flatten
-from ndengine.modes import thread
+from ndengine.ir.node import Graph
 from ndengine.ndarray import NDArray, is_deferred
-from ndengine.ops.node import Graph
 from ndengine.optimizer.base import leaves
 from ndengine.storage.device import cpu
+from ndengine.tracing.guards import Guard, guards_of, is_same
+from ndengine.tracing.trace import Recorder, flatten
 from ndengine.util import is_np_array
 
 _put = object.__setattr__
@@ -359,10 +359,10 @@ class _Compiled(CachedOp):
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.block.forward(*args, **kwargs)
 
-    def _readings(self) -> list[Reading]:
+    def _find_guards(self) -> list[Guard]:
         blocks = [block for _, block in self.block._walk()]
         functions = (x for b in blocks for x in (b.forward, b.hybrid_forward, *vars(b).values()))
-        return readings_of(functions, vigilant=blocks)
+        return guards_of(functions, vigilant=blocks)
 
     def _trace(self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         entry, arrays = super()._trace(key, args, kwargs), list[NDArray]()

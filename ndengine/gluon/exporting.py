@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy
 
-from ndengine import modes
 from ndengine import numpy as np
+from ndengine.core import modes
 from ndengine.errors import TraceError, UnsupportedError, blame
 from ndengine.formats import checkpoints
 from ndengine.formats.atomic import FileName
 from ndengine.gluon.saving import format_for
+from ndengine.graph.json.spelling import mxnet_calls
 from ndengine.graph.own_ops import constant
-from ndengine.graph.spelling import mxnet_calls
-from ndengine.graph.tracing import unflatten
 from ndengine.graph.vertex import Entry, Vertex, rewritten
 from ndengine.ndarray import wrap
 from ndengine.symbol import NumpySymbol, Symbol, var
 from ndengine.symbol.tracing import symbol_of
+from ndengine.tracing.trace import unflatten
 
 _ZEROS, _STATES = (["_zeros"], ["_npi_zeros"]), ("state", "state_cell")
 

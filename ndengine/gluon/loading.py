@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy
 
-from ndengine import modes
 from ndengine import numpy as np
+from ndengine.core import modes
 from ndengine.errors import ArgumentError, DTypeError, ParameterMismatch
 from ndengine.formats.checkpoints import untagged
 from ndengine.gluon.parameter import Devices, Parameter, as_devices

@@ -21,8 +21,8 @@ from ndengine.gluon.block import HybridBlock
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
 from ndengine.ops.families import normal_axis
-from ndengine.ops.labels import counted_labels, excused_labels, regroups, tamed
-from ndengine.ops.losses import (
+from ndengine.ops.nn.labels import counted_labels, excused_labels, regroups, tamed
+from ndengine.ops.nn.losses import (
     binary_cross_entropy,
     log_softmax_for,
     negative_log_likelihood,

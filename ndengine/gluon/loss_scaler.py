@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy
 
-from ndengine import modes
 from ndengine import numpy as np
-from ndengine.conversion import buffer_on_host
+from ndengine.core import modes
+from ndengine.core.conversion import buffer_on_host
 from ndengine.errors import ArgumentError
 from ndengine.gluon.parameter import Parameter
 from ndengine.graph.cached_op import CachedOp

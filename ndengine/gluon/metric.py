@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 import numpy
 
-from ndengine.catalog import Catalog
+from ndengine._utils.registry import Catalog
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ops.labels import VOID, regroups
+from ndengine.ops.nn.labels import VOID, regroups
 from ndengine.storage import dtypes
 
 _catalog = Catalog("metric")

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ndengine import modes
+from ndengine.core import modes
 from ndengine.errors import TraceError, blame
 from ndengine.gluon.parameter import Parameter
 from ndengine.gluon.symbol_block import SymbolBlock
-from ndengine.graph import tracing
 from ndengine.ndarray import NDArray
 from ndengine.optimizer.base import leaves
 from ndengine.symbol import Symbol, var
 from ndengine.symbol.tracing import symbol_of
+from ndengine.tracing import trace
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Optimized:
         results = self.graph.forward(*args)
         if self.layout is None:
             return results
-        return tracing.unflatten(self.layout, iter(leaves([results])))
+        return trace.unflatten(self.layout, iter(leaves([results])))
 
 
 def clear(block: Any) -> None:
@@ -51,8 +51,8 @@ def optimize(block: Any, args: Sequence[Any], backend: str, options: Mapping[str
     earlier = current if isinstance(current, Optimized) else None
     try:
         with modes.changed(recording=False, training=False):
-            tracing.flatten(tuple(args), inputs)
-            tracing.trace(block, args, {})  # which completes deferred parameters
+            trace.flatten(tuple(args), inputs)
+            trace.trace(block, args, {})  # which completes deferred parameters
             held = {name: p for name, p in block.collect_params().items() if p._arrays}
             if block._symbol is None:
                 values = {name: p.beside(inputs[0]) for name, p in held.items()}

@@ -13,15 +13,16 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ndengine import initializer, modes
+from ndengine import initializer
 from ndengine import numpy as np
-from ndengine.autograd.gradients import request
+from ndengine.autograd.backward import request
+from ndengine.core import modes
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, DeviceError, MXNetError, ShapeError
 from ndengine.frontend.array import Array
 from ndengine.frontend.calls import as_shape, new_array, recast
 from ndengine.graph.cached_op import invalidate_all
 from ndengine.imperative import invoke
-from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.ops.sparse.storage import retain, sparse_spec
 from ndengine.storage import dtypes

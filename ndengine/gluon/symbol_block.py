@@ -11,9 +11,9 @@ from ndengine.formats import arrays, checkpoints
 from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.loading import require_match
 from ndengine.gluon.parameter import Devices, Parameter
-from ndengine.graph.running import Replay
-from ndengine.graph.shape_inference import Shapes
-from ndengine.graph.type_inference import Types
+from ndengine.graph.infer.shapes import Shapes
+from ndengine.graph.infer.types import Types
+from ndengine.graph.interpreter import Replay
 from ndengine.graph.vertex import Entry
 from ndengine.numpy import ndarray
 from ndengine.optimizer.base import leaves

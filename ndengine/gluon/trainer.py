@@ -13,8 +13,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ndengine import kvstore as stores
-from ndengine import modes
 from ndengine import optimizer as optimizers
+from ndengine.core import modes
+from ndengine.core.inplace import clear
+from ndengine.core.tape import Mark
 from ndengine.errors import ArgumentError, AutogradError, DTypeError
 from ndengine.formats.arrays import File
 from ndengine.gluon.loss_scaler import LossScaler
@@ -22,9 +24,7 @@ from ndengine.gluon.parameter import Parameter
 from ndengine.gluon.utils import rescale
 from ndengine.kvstore.replicas import Replicas
 from ndengine.optimizer import saving
-from ndengine.optimizer.base import Group
-from ndengine.tape import Mark
-from ndengine.writes import clear
+from ndengine.optimizer.base import UpdateGroup
 
 _revision = Parameter.revision
 
@@ -73,7 +73,7 @@ class Trainer:
         self._updater = optimizers.Updater(self._optimizer)
         self._scale = self._optimizer.rescale_grad
         # What the last step prepared, and the circumstances in which that holds.
-        self._groups: list[Group] = []
+        self._groups: list[UpdateGroup] = []
         self._marks: list[Mark] = []
         self._revision = -1
         self._structure: Any = None

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ndengine import modes
 from ndengine import numpy as np
+from ndengine.core import modes
 from ndengine.errors import ArgumentError, MXNetError, ShapeError
 from ndengine.frontend.calls import require_default
 from ndengine.gluon.block import HookHandle

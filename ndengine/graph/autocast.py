@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndengine import imperative, settings
+from ndengine.core.modes import OptConstraint, thread
+from ndengine.core.operands import Completed
 from ndengine.errors import MXNetError
-from ndengine.graph.attribute_text import find_op
-from ndengine.graph.precision import Need, Policy
-from ndengine.modes import OptConstraint, thread
+from ndengine.graph.json.attribute_text import find_op
+from ndengine.graph.passes.precision import Need, Policy
+from ndengine.ir.node import placeholder
+from ndengine.ir.op import CACHE_LIMIT, Attrs, Op
 from ndengine.ndarray import NDArray
-from ndengine.operands import Completed
-from ndengine.ops import elementwise, indexing
+from ndengine.ops import elementwise
+from ndengine.ops.array import indexing
 from ndengine.ops.classic import TABLE
-from ndengine.ops.node import placeholder
-from ndengine.ops.registry import CACHE_LIMIT, Attrs, Op
 from ndengine.storage.dtypes import FLOAT32, DType
 from ndengine.storage.spec import SCALARS, Spec
 

@@ -3,7 +3,7 @@
 The trace becomes a composite op, so a call is one plan, one engine task and one tape entry, and its
 backward is one program. Arrays that the function finds by itself, such as parameters, become extra
 inputs: each call sees their current values. Python values that it finds by itself are frozen, so it
-is traced again when one that `surroundings` can find has changed.
+is traced again when one that `tracing.guards` can find has changed.
 """
 
 from __future__ import annotations
@@ -17,21 +17,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import settings
+from ndengine.core.modes import thread
+from ndengine.core.operands import draw_key
+from ndengine.core.tape import between
+from ndengine.core.view_history import history_of
 from ndengine.errors import NotTraceable
-from ndengine.graph import repeats, states
-from ndengine.graph.memos import Memos
-from ndengine.graph.surroundings import Reading, holds, readings_of
-from ndengine.graph.tracing import Trace, flatten, trace, unflatten
-from ndengine.history import history_of
+from ndengine.graph import call_cache, states
 from ndengine.imperative import invoke
-from ndengine.modes import thread
+from ndengine.ir.node import Graph, placeholder
+from ndengine.ir.op import STATE, Op, dismantle
 from ndengine.ndarray import NDArray, overlaps
-from ndengine.operands import draw_key
 from ndengine.ops.families import graph_op
-from ndengine.ops.node import Graph, placeholder
-from ndengine.ops.registry import STATE, Op, dismantle
 from ndengine.storage.device import current_device
-from ndengine.tape import between
+from ndengine.tracing.guards import Guard, guards_of, holds
+from ndengine.tracing.trace import Trace, flatten, trace, unflatten
+from ndengine.tracing.weight_cache import WeightCaches
 
 #: How many signatures one `CachedOp` keeps.
 MAX_TRACES = 256
@@ -94,14 +94,14 @@ class CachedOp:
         self.states = states.States() if static else None
         self._traces: dict[Any, tuple[Op, Trace, Any] | None] = {}
         self.caches = (self._traces,)
-        self._memos = Memos()
+        self._weight_caches = WeightCaches()
         self._generation = _generation
-        self._frozen: list[Reading] = []
+        self._guards: list[Guard] = []
         #: One for each process, since a fork may come while another thread is tracing.
         self._locks: dict[int, threading.RLock] = {}
         #: `repeat(self, args)` is a call with no keywords. It is quickest for the last signature.
-        self.repeat: repeats.Repeat = repeats.in_general
-        self._repeats: dict[Any, repeats.Repeat] = {}
+        self.repeat: call_cache.Repeat = call_cache.in_general
+        self._repeats: dict[Any, call_cache.Repeat] = {}
         #: How often each signature has come without having a repeat.
         self._calls: Counter[Any] = Counter()
 
@@ -137,7 +137,7 @@ class CachedOp:
         if (found := self._repeats.get(key)) and key != tried:
             self.repeat = found
             return found(self, args)
-        if self._frozen and not all(map(holds, self._frozen)):
+        if self._guards and not all(map(holds, self._guards)):
             self._generation = -1
         entry = self._traces.get(key) if self._generation == _generation else None
         if entry is None and (entry := self._trace(key, args, kwargs)) is None:
@@ -149,9 +149,11 @@ class CachedOp:
         if traced.differentiated and not _are_independent(operands, traced.differentiated):
             return self.function(*args, **kwargs)
         extras = [functools.partial(draw_key, device) for device in traced.key_devices]
-        if op.fixed:
+        if op.invariants:
             extras.append(
-                functools.partial(self._memos.get, (*map(id, traced.fixed),), traced.fixed)
+                functools.partial(
+                    self._weight_caches.get, (*map(id, traced.invariants),), traced.invariants
+                )
             )
         if extras:
             operands += tuple(make() for make in extras)
@@ -159,29 +161,29 @@ class CachedOp:
         if arrays is args and not (traced.changed or traced.differentiated or key in self._repeats):
             self._calls[key] += not (self.states and self.states.nodes)  # a repeat keeps no states
             if self._calls[key] > _CALLS_BEFORE_REPEAT and settings.current.check == "off":
-                readings: list[Reading] = [(_read_generation, self._generation), *self._frozen]
+                guards: list[Guard] = [(_read_generation, self._generation), *self._guards]
                 usual = cls is type(args[0]) and args[0].stype == "default"
                 finish = None if usual else functools.partial(_shaped, traced.layout)
-                self._repeats[key] = repeats.build(
-                    key, op, operands, len(args), extras, readings, finish
+                self._repeats[key] = call_cache.build(
+                    key, op, operands, len(args), extras, guards, finish
                 )
         result = invoke(op, operands)
         return result if type(result) is cls else _shaped(traced.layout, result)
 
-    def _readings(self) -> list[Reading]:
+    def _find_guards(self) -> list[Guard]:
         """The Python values that a trace may freeze."""
-        return readings_of([self.function])
+        return guards_of([self.function])
 
     def _trace(
         self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Op, Trace, Any] | None:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            self.repeat, self._repeats, self._calls = repeats.in_general, {}, Counter()
+            self.repeat, self._repeats, self._calls = call_cache.in_general, {}, Counter()
             if self._generation != _generation:
                 dismantle(self)
-                self._frozen, self._memos = [], Memos()
+                self._guards, self._weight_caches = [], WeightCaches()
             if key not in self._traces:
-                before = self._readings()
+                before = self._find_guards()
                 try:
                     traced = trace(self.function, args, kwargs)
                 except NotTraceable as reason:
@@ -189,7 +191,7 @@ class CachedOp:
                     entry = None
                 else:
                     # What the function itself changes, such as a count of calls, is left out.
-                    self._frozen = list(filter(holds, before))
+                    self._guards = list(filter(holds, before))
                     kind, content = traced.layout
                     entry = self._op_of(traced), traced, content if kind is NDArray else None
                 if len(self._traces) >= MAX_TRACES:
@@ -201,10 +203,10 @@ class CachedOp:
 
     def _op_of(self, traced: Trace) -> Op:
         graph = self.rewrite(traced.graph) if self.rewrite else traced.graph
-        if thread.modes.recording or not traced.fixed:
+        if thread.modes.recording or not traced.invariants:
             return graph_op(self.name, graph, hot=True)
         first = len(graph.inputs) - len(traced.key_devices) - len(traced.captured)
-        unchanged = set(map(id, traced.fixed))
-        fixed = [k for k, x in enumerate(traced.captured, first) if id(x) in unchanged]
+        unchanged = set(map(id, traced.invariants))
+        invariants = [k for k, x in enumerate(traced.captured, first) if id(x) in unchanged]
         graph = Graph([*graph.inputs, placeholder(STATE)], graph.outputs, graph.stores)
-        return graph_op(self.name, graph, hot=True, fixed=fixed)
+        return graph_op(self.name, graph, hot=True, invariants=invariants)

@@ -6,16 +6,17 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import modes
-from ndengine.deferred import FOLLOWS_MODE_NOTE
+from ndengine.core import modes
 from ndengine.graph.own_ops import assign
 from ndengine.graph.vertex import Entry, Operand, Vertex, walk
 from ndengine.imperative import invoke
-from ndengine.ops import creation, elementwise, indexing, shape
-from ndengine.ops.node import Node, ordered
-from ndengine.ops.registry import literal, output
+from ndengine.ir.node import Node, ordered
+from ndengine.ir.op import literal, output
+from ndengine.ops import elementwise
+from ndengine.ops.array import creation, indexing, shape
 from ndengine.storage import random
 from ndengine.storage.device import current_device
+from ndengine.tracing.tracer import FOLLOWS_MODE_NOTE
 
 
 def portable(vertex: Vertex) -> Vertex:

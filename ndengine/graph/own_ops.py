@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen import tiling
-from ndengine.compiler.reverse import gradients
+from ndengine.codegen.cpu import tiling
+from ndengine.compiler.autodiff import gradients
 from ndengine.compiler.rewrite import inline
 from ndengine.graph.vertex import Entry, Vertex
-from ndengine.ops.creation import zeros_like
+from ndengine.ir.node import Graph, Node, placeholder, replay
+from ndengine.ir.op import Attrs, Op
+from ndengine.ops.array.creation import zeros_like
 from ndengine.ops.families import composite
-from ndengine.ops.node import Graph, Node, placeholder, replay
-from ndengine.ops.registry import Attrs, Op
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.pool import Array

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from ndengine.ops.registry import Op
+from ndengine.ir.op import Op
 
 #: How many pairs of a node and a signature one owner keeps states for.
 _MOST = 1 << 16

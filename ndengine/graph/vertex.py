@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ndengine.errors import MXNetError, blame
+from ndengine.ir.op import Attrs, Op
 from ndengine.ops.classic import Bound, Classic, input_names, mxnet_name
-from ndengine.ops.registry import Attrs, Op
 
 #: A note on a random vertex: it repeats the draw of the first vertex that it comes `after`.
 SAME_SEED = "__same_seed__"

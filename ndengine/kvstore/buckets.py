@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import engine, holding
-from ndengine.conversion import buffer_on_host
+from ndengine import engine
+from ndengine.core import lazy
+from ndengine.core.conversion import buffer_on_host
 from ndengine.engine import ExecType
 from ndengine.kvstore import nccl
 from ndengine.kvstore.channel import Channel, library
@@ -44,7 +45,7 @@ def _overwrite(x: NDArray, values: Any) -> None:
             else:
                 x._data.take_over(values.to(x.device))
 
-    holding.flush([storage_of(x)])
+    lazy.flush([storage_of(x)])
     engine.push(write, writes=[storage_of(x)], exec_type=ExecType.kLocal, name="kvstore")
 
 

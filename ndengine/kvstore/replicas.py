@@ -22,11 +22,11 @@ from typing import Any
 import numpy as np
 
 from ndengine import settings
-from ndengine.autograd.gradients import watchers
+from ndengine.autograd.backward import watchers
+from ndengine.core.tape import Mark
 from ndengine.kvstore import buckets
 from ndengine.kvstore.channel import Channel, library
 from ndengine.ndarray import NDArray, storage_of
-from ndengine.tape import Mark
 
 
 @dataclass

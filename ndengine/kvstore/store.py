@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ndengine import modes
+from ndengine.core import modes
 from ndengine.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from ndengine.formats.arrays import File
 from ndengine.frontend.array import Array

@@ -7,6 +7,7 @@ array([ 3., 12.], dtype=float32)
 
 from ndengine import npx
 from ndengine import numpy as np
+from ndengine._utils.exports import at_first_use
 from ndengine.device import waitall
 from ndengine.nd import contrib, linalg, op, random
 from ndengine.nd import op as _internal  # noqa: F401
@@ -52,7 +53,10 @@ from ndengine.nd.ndarray import NDArray
 from ndengine.nd.utils import load, load_frombuffer, save
 from ndengine.ops.classic import TABLE
 
-__getattr__, __dir__ = namespace(__name__, "", NDArray)
+_operator, __dir__ = namespace(__name__, "", NDArray)
+__getattr__ = at_first_use(
+    globals(), {"CachedOp": "symbol.executor:compiled", "sparse": "sparse"}, _operator
+)
 __all__ = [
     "NDArray", "add", "arange", "array", "concatenate", "contrib", "divide", "empty", "equal",
     "eye", "from_dlpack", "from_numpy", "full", "greater", "greater_equal", "histogram", "lesser",

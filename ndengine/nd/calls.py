@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ndengine.core.modes import thread
 from ndengine.errors import DTypeError
 from ndengine.imperative import invoke, invoke_into
-from ndengine.modes import thread
+from ndengine.ir.op import Attrs, Function, Op
 from ndengine.ndarray import NDArray
 from ndengine.ops.classic import TABLE, Classic, input_names, make_function, mxnet_name
 from ndengine.ops.classic.table import with_number_inputs
-from ndengine.ops.registry import Attrs, Function, Op
 from ndengine.storage.device import current_device
 
 

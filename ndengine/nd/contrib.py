@@ -5,7 +5,7 @@ from ndengine.imperative import invoke
 from ndengine.nd.calls import namespace
 from ndengine.nd.ndarray import NDArray
 from ndengine.npx.control_flow import cond, foreach, while_loop  # noqa: F401
-from ndengine.ops import indexing
+from ndengine.ops.array import indexing
 
 __getattr__, __dir__ = namespace(__name__, "_contrib_", NDArray)
 

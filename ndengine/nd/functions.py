@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion
+from ndengine.core import conversion
 from ndengine.frontend.calls import as_shape, call, new_array, require_default
 from ndengine.imperative import invoke
+from ndengine.ir.op import Function, Op
 from ndengine.nd import op
 from ndengine.nd.calls import operator_function
 from ndengine.nd.ndarray import NDArray
 from ndengine.numpy import forwarded, interop
 from ndengine.numpy.dlpack import from_dlpack as _from_dlpack
-from ndengine.ops import arrangement, creation, elementwise
+from ndengine.ops import elementwise
+from ndengine.ops.array import arrangement, creation
 from ndengine.ops.classic import TABLE
-from ndengine.ops.registry import Function, Op
 from ndengine.ops.sparse.storage import sparse_zeros
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device

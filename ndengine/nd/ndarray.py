@@ -8,12 +8,12 @@ from ndengine.frontend.array import Array, shown
 from ndengine.frontend.calls import as_shape
 from ndengine.frontend.indexing import get_item
 from ndengine.imperative import binary_operator, invoke, invoke_into
+from ndengine.ir.op import Function
 from ndengine.nd.calls import operator_function
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import shape as shape_ops
+from ndengine.ops.array import shape as shape_ops
 from ndengine.ops.classic import METHODS, TABLE
 from ndengine.ops.classic.shapes import reshaped_view
-from ndengine.ops.registry import Function
 
 _divide = TABLE["broadcast_div"]
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, NotTraceable, ShapeError, UnsupportedError
 from ndengine.imperative import invoke
-from ndengine.modes import thread
 from ndengine.ndarray import NDArray
-from ndengine.ops import creation, shape
+from ndengine.ops.array import creation, shape
 from ndengine.ops.classic import TABLE
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError
 from ndengine.imperative import invoke
-from ndengine.modes import thread
+from ndengine.ir.op import Function
 from ndengine.nd.calls import operator_function
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import activation as activations
-from ndengine.ops import indexing, losses, products, random, shape
-from ndengine.ops.registry import Function
+from ndengine.ops.array import indexing, shape
+from ndengine.ops.linalg import products
+from ndengine.ops.nn import activation as activations
+from ndengine.ops.nn import losses
+from ndengine.ops.random import draws
 from ndengine.storage.dtypes import is_half
 
 
@@ -130,7 +133,7 @@ def dropout(
     if mode not in ("training", "always"):
         raise ArgumentError(f"dropout: mode must be 'training' or 'always', not {mode!r}.")
     attrs = p, () if axes is None else axes, True if mode == "always" else None
-    return invoke(random.dropout, (data,), attrs, ndarray)
+    return invoke(draws.dropout, (data,), attrs, ndarray)
 
 
 def fully_connected(

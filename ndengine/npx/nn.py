@@ -7,11 +7,11 @@ from typing import Any
 from ndengine.errors import ArgumentError
 from ndengine.imperative import invoke
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import attention, ctc, normalization, rectifiers, recurrent, resampling
-from ndengine.ops import convolution as convolutions
-from ndengine.ops import embedding as embeddings
-from ndengine.ops import pooling as pools
-from ndengine.ops.layout import Sizes
+from ndengine.ops.nn import attention, ctc, normalization, rectifiers, recurrent, resampling
+from ndengine.ops.nn import convolution as convolutions
+from ndengine.ops.nn import embedding as embeddings
+from ndengine.ops.nn import pooling as pools
+from ndengine.ops.nn.layout import Sizes
 
 __all__ = [
     "adaptive_avg_pooling", "batch_norm", "convolution", "ctc_loss", "deconvolution", "embedding",

@@ -7,13 +7,14 @@ from typing import Any
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import as_shape, call, optional_dtype
 from ndengine.imperative import invoke
+from ndengine.ir.op import Op
 from ndengine.nd.calls import operator_function
 from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import activation, distributions, random
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import broadcast_shapes
-from ndengine.ops.registry import Op
+from ndengine.ops.nn import activation
+from ndengine.ops.random import distributions, draws
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.random import seed
@@ -61,7 +62,7 @@ def uniform_n(
     ctx: Device | None = None,
 ) -> ndarray:
     """Uniform floats, whose shape is batch_shape followed by that of the parameters."""
-    return _batch(random.uniform, (low, high), batch_shape, dtype, device or ctx)
+    return _batch(draws.uniform, (low, high), batch_shape, dtype, device or ctx)
 
 
 def normal_n(
@@ -73,4 +74,4 @@ def normal_n(
     ctx: Device | None = None,
 ) -> ndarray:
     """Normal floats, whose shape is batch_shape followed by that of the parameters."""
-    return _batch(random.normal, (loc, scale), batch_shape, dtype, device or ctx)
+    return _batch(draws.normal, (loc, scale), batch_shape, dtype, device or ctx)

@@ -2,7 +2,6 @@
 # ruff: noqa: F403
 
 import importlib
-import sys
 from typing import Any
 
 # First, because the modules of functions can only be imported from within it.
@@ -68,13 +67,3 @@ def __getattr__(name: str) -> Any:
     if name == "testing":
         return importlib.import_module("numpy.testing")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-# `import ndengine.np` and `import ndengine.np.random` give these same modules.
-sys.modules.update(
-    {
-        "ndengine.np" + name.removeprefix(__name__): module
-        for name, module in sys.modules.copy().items()
-        if name.startswith(__name__)
-    }
-)

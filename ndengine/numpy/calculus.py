@@ -9,7 +9,8 @@ from ndengine.errors import ArgumentError
 from ndengine.numpy.calls import apply, as_operand, plain
 from ndengine.numpy.elementwise import negative
 from ndengine.numpy.manipulation import concatenate, ndim, ravel
-from ndengine.ops import calculus, scans
+from ndengine.ops.math import calculus
+from ndengine.ops.reduce import cumulative
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> ndarray:
     """The n-th differences of neighbours along an axis, after joining any values to its ends."""
     ends = [end for end in (prepend, append) if end is not None]
-    return apply(scans.diff, (a, *ends), (n, axis, prepend is not None))
+    return apply(cumulative.diff, (a, *ends), (n, axis, prepend is not None))
 
 
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> ndarray:

@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 
 import numpy
 
-from ndengine import conversion
+from ndengine.core import conversion
+from ndengine.core.view_history import needs_gradient
 from ndengine.errors import AutogradError, DTypeError, MXNetError, TraceError, blame
 from ndengine.frontend.calls import new_array
-from ndengine.history import needs_gradient
 from ndengine.imperative import invoke, invoke_into
+from ndengine.ir.op import Attrs, Op
 from ndengine.ndarray import NDArray
 
 # The array class has these functions as methods, so it is defined after them and looked up late.
 from ndengine.numpy import multiarray
-from ndengine.ops.forwarding import INPUT, numpy_call
-from ndengine.ops.registry import Attrs, Op
+from ndengine.ops.array.numpy_fallback import INPUT, numpy_call
 from ndengine.storage import dtypes
 from ndengine.storage.device import current_device
 from ndengine.storage.spec import SCALARS

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from ndengine import conversion
-from ndengine.conversion import is_symbol
+from ndengine.core import conversion
+from ndengine.core.conversion import is_symbol
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import as_shape, call, new_array, optional_dtype, require_default
 from ndengine.ndarray import NDArray
 from ndengine.numpy import multiarray
 from ndengine.numpy.calls import apply, as_operand, plain
-from ndengine.ops import arrangement, creation, diagonals, elementwise, grids
+from ndengine.ops import elementwise
+from ndengine.ops.array import arrangement, creation, diagonals, grids
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from ndengine import conversion
+from ndengine.core import conversion
 from ndengine.errors import blame
 from ndengine.frontend.array import Array
 from ndengine.ndarray import NDArray

@@ -7,30 +7,24 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy
 
+from ndengine.core.modes import thread
+from ndengine.core.view_history import history_of, is_watched
 from ndengine.errors import DTypeError
 from ndengine.frontend.array import power_call
 from ndengine.frontend.calls import require_default
-from ndengine.graph.tracing import Recorder
-from ndengine.history import history_of, is_watched
 from ndengine.imperative import invoke
-from ndengine.modes import thread
-from ndengine.ndarray import NDArray, is_deferred, settle, share
+from ndengine.ir.op import Op
+from ndengine.ndarray import NDArray, is_deferred, materialize, share
 from ndengine.numpy import multiarray
 from ndengine.numpy.calls import NUMBERS, apply, named, values_for
 from ndengine.numpy.interop import ufunc_method
-from ndengine.ops import (
-    arithmetic,
-    creation,
-    elementwise,
-    indexing,
-    logic,
-    products,
-    transcendental,
-    trigonometry,
-)
-from ndengine.ops.registry import Op
+from ndengine.ops import elementwise
+from ndengine.ops.array import creation, indexing
+from ndengine.ops.linalg import products
+from ndengine.ops.math import arithmetic, logic, transcendental, trigonometry
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Spec
+from ndengine.tracing.trace import Recorder
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -181,7 +175,7 @@ def _part(op: Op, z: ndarray) -> ndarray:
         if isinstance(tracer, Recorder):
             tracer.note_tied(z, part)
         return part
-    settle(z)
+    materialize(z)
     data = getattr(z._data, op.name)
     part = share(multiarray.ndarray, data, Spec.of(data, z.device), z)
     part._var.size = -1  # so that no write to it counts as one to the whole storage

@@ -15,8 +15,8 @@ from typing import Any
 from ndengine.frontend.calls import optional_dtype
 from ndengine.imperative import invoke
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import fourier
-from ndengine.ops.fourier import Axes, Sizes
+from ndengine.ops.math import fourier
+from ndengine.ops.math.fourier import Axes, Sizes
 from ndengine.storage.device import Device, choose_device
 
 __all__ = [

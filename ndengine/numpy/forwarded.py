@@ -12,7 +12,8 @@ from ndengine.errors import blame
 from ndengine.frontend.calls import require_default
 from ndengine.numpy.calls import apply, as_operand, call_numpy, named, plain
 from ndengine.numpy.manipulation import ravel
-from ndengine.ops import choosing, elementwise
+from ndengine.ops import elementwise
+from ndengine.ops.array import select
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 
@@ -64,7 +65,7 @@ def _as_positions(x: Any) -> Any:
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> ndarray:
     """How often each whole number occurs, or the sum of its weights, which have a gradient."""
     counts = call_numpy("bincount", x := _as_positions(x), minlength=minlength)
-    return counts if weights is None else apply(choosing.tally, (counts, x, weights))
+    return counts if weights is None else apply(select.tally, (counts, x, weights))
 
 
 def histogram(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy
 
-from ndengine import conversion, modes
+from ndengine.core import conversion, modes
+from ndengine.core.view_history import is_watched
 from ndengine.errors import AutogradError, NotTraceable, blame
 from ndengine.frontend.calls import require_default
-from ndengine.history import is_watched
 from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
 from ndengine.storage import dtypes

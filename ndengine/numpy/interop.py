@@ -21,7 +21,7 @@ from numpy import (
 )
 
 from ndengine.errors import DeviceError, UnsupportedError
-from ndengine.ndarray import NDArray, overlaps, settle
+from ndengine.ndarray import NDArray, materialize, overlaps
 from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
 from ndengine.storage import gpu
@@ -38,7 +38,7 @@ def from_numpy(ndarray: Any, zero_copy: bool = True) -> ndarray:
 def _share(test: Callable[..., bool], a: Any, b: Any, max_work: Any) -> bool:
     for x in (a, b):
         if isinstance(x, NDArray):
-            settle(x)
+            materialize(x)
     if isinstance(a, NDArray) and isinstance(b, NDArray) and (a._data is None or b._data is None):
         return overlaps(a, b)
     a, b = (gpu.outline(x._data if isinstance(x, NDArray) else x) for x in (a, b))

@@ -15,26 +15,25 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any, NamedTuple
 
-from ndengine import modes
+from ndengine.core import modes
+from ndengine.core.operands import convert
 from ndengine.errors import ArgumentError, DTypeError, LinAlgError, NotTraceable
 from ndengine.frontend.calls import call
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
 from ndengine.numpy.products import outer, tensordot, vecdot
-from ndengine.operands import convert
-from ndengine.ops import (
+from ndengine.ops.array import diagonals, shape
+from ndengine.ops.linalg import (
     contractions,
     decompositions,
-    diagonals,
     least_squares,
     linear_systems,
     norms,
     products,
-    shape,
 )
-from ndengine.ops.norms import Order
-from ndengine.ops.reduction import Axis
+from ndengine.ops.linalg.norms import Order
+from ndengine.ops.reduce.reduction import Axis
 
 __all__ = [
     "LinAlgError", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals",

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
+from ndengine.core.modes import thread
+from ndengine.core.view_history import is_watched
 from ndengine.errors import ArgumentError, MXNetError, blame
 from ndengine.frontend.calls import as_shape, require_default
 from ndengine.frontend.indexing import get_item, rows_of
-from ndengine.history import is_watched
 from ndengine.imperative import invoke
-from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 from ndengine.numpy import multiarray
 from ndengine.numpy.calls import apply, as_operand, call_numpy, is_operand, plain, several
-from ndengine.ops import arrangement, creation, diagonals, elementwise, families, indexing, padding
-from ndengine.ops import shape as shapes
+from ndengine.ops import elementwise, families
+from ndengine.ops.array import arrangement, creation, diagonals, indexing, padding
+from ndengine.ops.array import shape as shapes
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Shape
 

@@ -8,7 +8,7 @@ from ndengine.errors import DTypeError
 from ndengine.frontend.calls import as_shape
 from ndengine.imperative import invoke
 from ndengine.numpy import creation, elementwise, manipulation, reductions, searching
-from ndengine.ops import shape
+from ndengine.ops.array import shape
 
 
 class NumpyMethods:

@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import numpy
 
+from ndengine.core.view_history import is_watched
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.frontend.array import Array, shown
 from ndengine.frontend.indexing import get_item
-from ndengine.history import is_watched
 from ndengine.imperative import binary_operator, invoke
+from ndengine.ir.op import Op
 from ndengine.numpy import creation, interop, searching, standard
 from ndengine.numpy.methods import NumpyMethods
 from ndengine.ops import elementwise
-from ndengine.ops.registry import Op
 from ndengine.storage import dtypes
 from ndengine.storage.device import cpu
 

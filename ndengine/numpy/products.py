@@ -11,7 +11,7 @@ from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import call, optional_dtype, require_default
 from ndengine.imperative import invoke
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import contractions
+from ndengine.ops.linalg import contractions
 
 __all__ = ["cross", "einsum", "inner", "kron", "outer", "tensordot", "vdot", "vecdot"]
 

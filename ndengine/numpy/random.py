@@ -15,13 +15,14 @@ import numpy
 from ndengine.errors import ArgumentError, DTypeError, blame
 from ndengine.frontend.calls import as_shape, call, optional_dtype
 from ndengine.imperative import invoke, invoke_into
+from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray
 from ndengine.numpy.generator import Generator, RandomState, default_rng
 from ndengine.numpy.multiarray import ndarray
-from ndengine.ops import choices, decompositions
-from ndengine.ops import distributions as laws
-from ndengine.ops import random as basic
-from ndengine.ops.registry import Op
+from ndengine.ops.linalg import decompositions
+from ndengine.ops.random import categorical
+from ndengine.ops.random import distributions as laws
+from ndengine.ops.random import draws as basic
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 from ndengine.storage.random import seed
@@ -310,9 +311,9 @@ def multinomial(
     n: Any, pvals: Any, size: Any = None, device: Where = None, ctx: Where = None
 ) -> ndarray:
     """How often each outcome occurs in n trials. The last takes the probability that is left."""
-    _check_number(choices.multinomial, n, "n", laws.COUNT)
+    _check_number(categorical.multinomial, n, "n", laws.COUNT)
     attrs = _shape(size), _device(device, ctx, n, pvals)
-    return invoke(choices.multinomial, (n, pvals), attrs, ndarray)
+    return invoke(categorical.multinomial, (n, pvals), attrs, ndarray)
 
 
 def multivariate_normal(
@@ -343,8 +344,8 @@ def choice(
     chances = () if p is None else (p,)
     attrs = _shape(size, out) or (), bool(replace), _device(device, ctx, a, p, out)
     if isinstance(a, numbers.Integral):
-        return call(choices.choice, chances, (int(a), *attrs), out, ndarray)
-    return call(choices.choice_from, (a, *chances), attrs, out, ndarray)
+        return call(categorical.choice, chances, (int(a), *attrs), out, ndarray)
+    return call(categorical.choice_from, (a, *chances), attrs, out, ndarray)
 
 
 def permutation(x: Any, device: Where = None, ctx: Where = None) -> ndarray:
@@ -352,13 +353,13 @@ def permutation(x: Any, device: Where = None, ctx: Where = None) -> ndarray:
     if isinstance(x, numbers.Integral):
         return invoke(basic.permutation, (), (int(x), choose_device(device, ctx)), ndarray)
     with choose_device(device, ctx):
-        return invoke(choices.shuffled, (x,), (), ndarray)
+        return invoke(categorical.shuffled, (x,), (), ndarray)
 
 
 def shuffle(x: Any) -> None:
     """Put the rows of an array, or the items of a list, in random order, in place."""
     if isinstance(x, NDArray):
-        invoke_into(choices.shuffled, (x,), (), x)
+        invoke_into(categorical.shuffled, (x,), (), x)
     elif isinstance(x, list | numpy.ndarray):
         order = permutation(len(x)).asnumpy()
         x[:] = [x[k] for k in order] if isinstance(x, list) else x[order]

@@ -9,10 +9,12 @@ import numpy
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import optional_dtype
 from ndengine.imperative import invoke
+from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray
 from ndengine.numpy.calls import apply, is_operand
-from ndengine.ops import diagonals, elementwise, masked, reduction, scans, statistics
-from ndengine.ops.registry import Op
+from ndengine.ops import elementwise
+from ndengine.ops.array import diagonals
+from ndengine.ops.reduce import cumulative, masked, reduction, statistics
 
 if TYPE_CHECKING:
     from ndengine.numpy.multiarray import ndarray
@@ -151,7 +153,7 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> ndarray:
     """`cumsum`, optionally starting with the empty sum, 0."""
-    return apply(scans.cumsum, (x,), (axis, optional_dtype(dtype), include_initial), out)
+    return apply(cumulative.cumsum, (x,), (axis, optional_dtype(dtype), include_initial), out)
 
 
 def cumulative_prod(
@@ -164,7 +166,7 @@ def cumulative_prod(
     include_initial: bool = False,
 ) -> ndarray:
     """`cumprod`, optionally starting with the empty product, 1."""
-    return apply(scans.cumprod, (x,), (axis, optional_dtype(dtype), include_initial), out)
+    return apply(cumulative.cumprod, (x,), (axis, optional_dtype(dtype), include_initial), out)
 
 
 def _spread(

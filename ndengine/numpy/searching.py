@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from ndengine.conversion import arrays_within
+from ndengine.core.conversion import arrays_within
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
 from ndengine.frontend.calls import as_shape, require_default
 from ndengine.frontend.indexing import check_range
@@ -17,7 +17,9 @@ from ndengine.numpy.calls import apply, as_operand, several, values_for
 from ndengine.numpy.creation import arange, asarray, zeros_like
 from ndengine.numpy.forwarded import argpartition, flatnonzero, unravel_index
 from ndengine.numpy.manipulation import expand_dims, moveaxis, ravel, resize, stack
-from ndengine.ops import arrangement, choosing, elementwise, indexing, sorting
+from ndengine.ops import elementwise
+from ndengine.ops.array import arrangement, indexing, sorting
+from ndengine.ops.array import select as choosing
 from ndengine.storage.spec import Shape
 
 if TYPE_CHECKING:

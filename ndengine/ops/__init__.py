@@ -1,52 +1,52 @@
-"""The registry of ops, and one module for each family. Importing this package declares them all."""
+"""The ops, in one module for each family. Importing this package declares them all."""
+# ruff: noqa: F401
 
-from ndengine.ops import (  # noqa: F401
-    activation,
-    arithmetic,
+from ndengine.ops import classic, elementwise, optimizers
+from ndengine.ops.array import (
     arrangement,
-    attention,
-    calculus,
-    choices,
-    choosing,
-    classic,
-    contractions,
-    convolution,
     creation,
-    ctc,
-    decompositions,
     diagonals,
-    distributions,
-    elementwise,
-    embedding,
-    forwarding,
-    fourier,
     grids,
     indexing,
-    labels,
-    layout,
-    least_squares,
-    linear_systems,
-    logic,
-    losses,
-    masked,
-    normalization,
-    norms,
+    numpy_fallback,
     padding,
-    pooling,
-    products,
-    random,
-    rectifiers,
-    recurrent,
-    reduction,
-    resampling,
-    scans,
-    selection,
+    select,
     shape,
     sorting,
+    topk,
+)
+from ndengine.ops.linalg import (
+    contractions,
+    decompositions,
+    least_squares,
+    linear_systems,
+    norms,
+    products,
+)
+from ndengine.ops.math import (
+    arithmetic,
+    calculus,
+    fourier,
+    logic,
     special,
-    statistics,
     transcendental,
     trigonometry,
-    updates,
 )
-from ndengine.ops.sparse import kernels  # noqa: F401  (last, as it adds to the ops above)
+from ndengine.ops.nn import (
+    activation,
+    attention,
+    convolution,
+    ctc,
+    embedding,
+    labels,
+    layout,
+    losses,
+    normalization,
+    pooling,
+    rectifiers,
+    recurrent,
+    resampling,
+)
+from ndengine.ops.random import categorical, distributions, draws
+from ndengine.ops.reduce import cumulative, masked, reduction, statistics
+from ndengine.ops.sparse import kernels  # last, as it adds to the ops above

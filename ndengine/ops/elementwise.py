@@ -13,6 +13,8 @@ import numpy as np
 from ndengine.codegen import scalar
 from ndengine.codegen.scalar import Expr
 from ndengine.engine import ExecType
+from ndengine.ir.node import Node
+from ndengine.ir.op import Attrs, Inferred, literal
 from ndengine.ops.families import (
     ANY,
     FLOATING,
@@ -27,8 +29,6 @@ from ndengine.ops.families import (
     dtype_rule,
     no_gradient,
 )
-from ndengine.ops.node import Node
-from ndengine.ops.registry import Attrs, Inferred, literal
 from ndengine.ops.samples import Sample, bools, floats, integers, uniform
 from ndengine.storage import dtypes
 from ndengine.storage.device import cpu

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -55,3 +56,8 @@ class Sample:
     ) -> None:
         self.inputs, self.attrs, self.expect, self.raises = inputs, attrs, expect, raises
         self.differentiable = differentiable
+
+
+def like(function: Callable[..., Any], *inputs: Any, **attrs: Any) -> Sample:
+    """A call that must give what `function` gives for the same arguments."""
+    return Sample(*inputs, expect=functools.partial(function, **attrs), **attrs)

@@ -1,7 +1,7 @@
 """`Optimizer`: schedules and multipliers, around an update rule that runs fused.
 
 A user's subclass defines `create_state`, and `step`, `fused_step` or `update`. A built-in
-one names an op of `ndengine.ops.updates` instead. Its work is split in two, so that a trainer can
+one names an op of `ops.optimizers` instead. Its work is split in two, so that a trainer can
 `prepare` the operands once and then `run` them at every step.
 """
 
@@ -13,15 +13,15 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
-from ndengine import modes
-from ndengine.catalog import Catalog
+from ndengine._utils.registry import Catalog
+from ndengine.core import modes
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, UnsupportedError
 from ndengine.imperative import invoke
-from ndengine.modes import thread
+from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray
-from ndengine.ops import creation
-from ndengine.ops.registry import Op
-from ndengine.ops.updates import followed, update_all
+from ndengine.ops.array import creation
+from ndengine.ops.optimizers import followed, update_all
 from ndengine.optimizer import saving
 from ndengine.storage.dtypes import FLOAT32, is_half, widened
 from ndengine.storage.spec import Spec
@@ -36,7 +36,7 @@ _STEPPING = (
 )  # fmt: skip
 
 
-class Group(NamedTuple):
+class UpdateGroup(NamedTuple):
     """Weights that share all their hyperparameters, and so are updated by one call of `op`."""
 
     op: Op
@@ -238,7 +238,7 @@ class Optimizer:
 
     def prepare(
         self, indices: Several, weights: Several, grads: Several, states: Several
-    ) -> list[Group]:
+    ) -> list[UpdateGroup]:
         """The operands of an update, which `run` can use any number of times."""
         counts = self._index_update_count
         keys = [
@@ -251,7 +251,7 @@ class Optimizer:
         ]
         return self._grouped(keys, indices, weights, grads, states)
 
-    def run(self, groups: list[Group]) -> None:
+    def run(self, groups: list[UpdateGroup]) -> None:
         """Make one prepared update. This is the hot path of a training step."""
         counts = self._index_update_count
         for group in groups:
@@ -282,7 +282,7 @@ class Optimizer:
 
     def _grouped(
         self, keys: Several, indices: Several, weights: Several, grads: Several, states: Several
-    ) -> list[Group]:
+    ) -> list[UpdateGroup]:
         """Gather the weights by their keys (lr, wd, count), device, and use of a master copy."""
         name, chosen = type(self).__name__, self.rule()
         if chosen is None:
@@ -303,7 +303,7 @@ class Optimizer:
             members.append(index)
             operands += weight, grad, *arrays
         return [
-            Group(
+            UpdateGroup(
                 update_all(rule, attrs, len(members), master, self.lazy_update),
                 members,
                 operands,

@@ -1,4 +1,4 @@
-"""The built-in optimizers. Their arithmetic is in `ndengine.ops.updates`.
+"""The built-in optimizers. Their arithmetic is in `ndengine.ops.optimizers`.
 
 Each takes the keyword arguments of `Optimizer` too. A `learning_rate` of None means that of the
 scheduler, if there is one, and otherwise the class's default.
@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ndengine.ir.op import Op
 from ndengine.numpy.random import normal
-from ndengine.ops import updates
-from ndengine.ops.registry import Op
+from ndengine.ops import optimizers
 from ndengine.optimizer.base import Optimizer, Several, register
 from ndengine.storage.dtypes import FLOAT16
 
@@ -38,7 +38,7 @@ class SGD(Optimizer):
         return self._op(), {}
 
     def _op(self) -> Op:
-        return updates.sgd_mom_update if self._keeps_momentum else updates.sgd_update
+        return optimizers.sgd_mom_update if self._keeps_momentum else optimizers.sgd_update
 
     def structure(self) -> Any:
         return self.clip_gradient, not self.momentum
@@ -59,7 +59,7 @@ class NAG(SGD):
         super().__init__(learning_rate, momentum, **kwargs)
 
     def _op(self) -> Op:
-        return updates.nag_mom_update if self._keeps_momentum else updates.sgd_update
+        return optimizers.nag_mom_update if self._keeps_momentum else optimizers.sgd_update
 
 
 @register
@@ -79,7 +79,7 @@ class Signum(SGD):
         self.wd_lh = wd_lh
 
     def _op(self) -> Op:
-        return updates.signum_update if self._keeps_momentum else updates.signsgd_update
+        return optimizers.signum_update if self._keeps_momentum else optimizers.signsgd_update
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         if self._keeps_momentum:
@@ -105,7 +105,7 @@ class Adam(Optimizer):
         self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
 
     def rule(self) -> Rule:
-        return updates.adam_update, {}
+        return optimizers.adam_update, {}
 
     def _widened_state(self, state: Any) -> Any:
         wide = super()._widened_state(state)
@@ -138,7 +138,7 @@ class AdamW(Adam):
         self.correct_bias = correct_bias
 
     def rule(self) -> Rule:
-        return updates.adamw_update, {}
+        return optimizers.adamw_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         corrected, *shared = super().hyperparameters(lr, wd, count)
@@ -152,7 +152,7 @@ class Adamax(Adam):
     _default_lr = 0.002
 
     def rule(self) -> Rule:
-        return updates.adamax_update, {}
+        return optimizers.adamax_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         lr /= 1 - self.beta1**count
@@ -177,7 +177,7 @@ class Nadam(Adam):
         self._products = [1.0]
 
     def rule(self) -> Rule:
-        return updates.nadam_update, {}
+        return optimizers.nadam_update, {}
 
     def _momentum(self, count: int) -> float:
         return self.beta1 * (1 - 0.5 * 0.96 ** (count * self.schedule_decay))
@@ -219,7 +219,7 @@ class LAMB(Adam):
 
     def rule(self) -> Rule:
         bounds = {"lower_bound": self.lower_bound, "upper_bound": self.upper_bound}
-        return updates.lamb_update, bounds
+        return optimizers.lamb_update, bounds
 
     def structure(self) -> Any:
         return self.clip_gradient, self.lower_bound, self.upper_bound
@@ -248,7 +248,7 @@ class LARS(Optimizer):
         super().__init__(learning_rate=learning_rate, **kwargs)
 
     def rule(self) -> Rule:
-        return updates.lars_update, {}
+        return optimizers.lars_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.momentum, self.eta, self.epsilon
@@ -259,7 +259,7 @@ class AdaBelief(AdamW):
     """Adam with the gradient's variance about its moving mean. Weight decay is as in `Adam`."""
 
     def rule(self) -> Rule:
-        return updates.adabelief_update, {}
+        return optimizers.adabelief_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         _, *shared, rate = super().hyperparameters(lr, wd, count)
@@ -283,7 +283,7 @@ class FTML(Adam):
         super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
 
     def rule(self) -> Rule:
-        return updates.ftml_update, {}
+        return optimizers.ftml_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         betas = self.beta1, self.beta2
@@ -301,7 +301,7 @@ class SGLD(Optimizer):
         super().__init__(learning_rate=learning_rate, **kwargs)
 
     def rule(self) -> Rule:
-        return updates.sgd_update, {}
+        return optimizers.sgd_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr / 2, wd, self.rescale_grad
@@ -323,7 +323,7 @@ class AdaGrad(Optimizer):
         super().__init__(learning_rate=learning_rate, **kwargs)
 
     def rule(self) -> Rule:
-        return updates.adagrad_update, {}
+        return optimizers.adagrad_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.epsilon
@@ -346,7 +346,7 @@ class AdaDelta(Optimizer):
         self.rho, self.epsilon = rho, epsilon
 
     def rule(self) -> Rule:
-        return updates.adadelta_update, {}
+        return optimizers.adadelta_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.rho, self.epsilon
@@ -376,7 +376,7 @@ class RMSProp(Optimizer):
         super().__init__(learning_rate=learning_rate, **kwargs)
 
     def rule(self) -> Rule:
-        op = updates.rmspropalex_update if self.centered else updates.rmsprop_update
+        op = optimizers.rmspropalex_update if self.centered else optimizers.rmsprop_update
         return op, {"clip_weights": self.clip_weights or None}
 
     def structure(self) -> Any:
@@ -405,7 +405,7 @@ class Ftrl(Optimizer):
         self.lamda1, self.beta = lamda1, beta
 
     def rule(self) -> Rule:
-        return updates.ftrl_update, {}
+        return optimizers.ftrl_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.lamda1, self.beta

@@ -1,7 +1,7 @@
 """An optimizer's progress as an npz file: its arrays, and one more that holds a JSON description.
 
 What users have saved must open in every later release. docs/files.md gives the layout, and
-tests/test_resuming.py holds a file of each version.
+tests/optimizer/test_resuming.py holds a file of each version.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from ndengine import modes
 from ndengine import numpy as np
+from ndengine.core import modes
 from ndengine.errors import FormatError, ParameterMismatch, UnsupportedError
 from ndengine.formats import arrays
 from ndengine.formats.arrays import File
 from ndengine.frontend.calls import new_array
-from ndengine.graph.attribute_text import parse_json
+from ndengine.graph.json.attribute_text import parse_json
 from ndengine.ndarray import NDArray
 
 if TYPE_CHECKING:

@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter_ns as now
 from typing import Any
 
-from ndengine import dispatch, engine, observing
+from ndengine import engine
+from ndengine._utils import hooks
 from ndengine.compiler import plan, program
-from ndengine.compiler.derivative import Derivative
+from ndengine.compiler.vjp import Derivative
+from ndengine.core import dispatch
 from ndengine.engine.dependencies import Task
 from ndengine.graph import cached_op
+from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray
-from ndengine.ops.registry import Op
 from ndengine.profiler.log import Table, log
 from ndengine.storage import pool
 
@@ -159,8 +161,8 @@ def switch(active: bool, *, ops: bool = True, memory: bool = True) -> None:
     _last_usage.clear()
     program.set_observer(_timed_program, active=ops)
     program.set_observer(_sampled_program, active=memory)
-    observing.set_member(engine.default.observers, _time_task, ops)
-    observing.set_wrapper(dispatch, "run_dynamic", _time_dynamic_op, active=ops)
+    hooks.set_member(engine.default.observers, _time_task, ops)
+    hooks.set_wrapper(dispatch, "run_dynamic", _time_dynamic_op, active=ops)
     for owner, name, wrapper in _PLANNING:
-        observing.set_wrapper(owner, name, wrapper, active=ops)
-    observing.set_member(observing.timers, _Work, ops)
+        hooks.set_wrapper(owner, name, wrapper, active=ops)
+    hooks.set_member(hooks.timers, _Work, ops)

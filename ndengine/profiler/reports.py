@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from ndengine.columns import aligned, printable
+from ndengine._utils.text import aligned, printable
 from ndengine.profiler.log import Event, Rows, Table
 
 #: {"Time", "Memory" or "Counters": {category: {name: {column: number}}}}

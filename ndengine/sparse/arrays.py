@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ndengine import conversion, modes
+from ndengine.core import conversion, modes
+from ndengine.core.inplace import clear
 from ndengine.errors import ArgumentError, IndexingError, UnsupportedError, blame
 from ndengine.frontend.indexing import get_item, parse
 from ndengine.imperative import invoke, invoke_into
 from ndengine.nd.ndarray import NDArray
 from ndengine.ndarray import CLASS_FOR_STORAGE
-from ndengine.ops import indexing
+from ndengine.ops.array import indexing
 from ndengine.ops.sparse.storage import retain
 from ndengine.storage import dtypes, gpu
 from ndengine.storage.pool import Array
 from ndengine.storage.sparse import Sparse
-from ndengine.writes import clear
 
 
 class BaseSparseNDArray(NDArray):

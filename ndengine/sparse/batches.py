@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion
+from ndengine.core import conversion
 from ndengine.errors import IndexingError, ShapeError
 from ndengine.ndarray import CLASS_FOR_STORAGE, wrap
 from ndengine.ops.sparse.storage import sparse_spec

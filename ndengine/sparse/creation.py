@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion
+from ndengine.core import conversion
 from ndengine.errors import ArgumentError, ShapeError, blame
 from ndengine.frontend.calls import as_shape, new_array
 from ndengine.imperative import invoke

@@ -8,9 +8,9 @@ from typing import Any
 
 from ndengine import nd
 from ndengine.errors import ArgumentError, DTypeError, blame
-from ndengine.graph.shape_inference import Shapes, is_whole
-from ndengine.graph.spelling import in_mxnet_ops
-from ndengine.graph.type_inference import StorageTypes, Types
+from ndengine.graph.infer.shapes import Shapes, is_whole
+from ndengine.graph.infer.types import StorageTypes, Types
+from ndengine.graph.json.spelling import in_mxnet_ops
 from ndengine.graph.vertex import Entry, Vertex, rewritten, variables, walk
 from ndengine.ndarray import NDArray
 from ndengine.ops.classic import TYPE_CODES

@@ -8,16 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+from ndengine.attribute import checked_notes
 from ndengine.errors import ArgumentError, DTypeError, IndexingError
 from ndengine.formats.atomic import replacing
-from ndengine.graph import json_format
-from ndengine.graph.attribute_text import shown_attrs
-from ndengine.graph.json_format import BARE_NOTES, note_key
-from ndengine.graph.printing import graph_text
-from ndengine.graph.propagation import Propagation
-from ndengine.graph.shape_inference import Partial, Shapes, partial_shape
-from ndengine.graph.spelling import in_mxnet_ops
-from ndengine.graph.type_inference import StorageTypes, Types, whole_specs
+from ndengine.graph.infer.propagation import Propagation
+from ndengine.graph.infer.shapes import Partial, Shapes, partial_shape
+from ndengine.graph.infer.types import StorageTypes, Types, whole_specs
+from ndengine.graph.json import codec
+from ndengine.graph.json.attribute_text import shown_attrs
+from ndengine.graph.json.codec import BARE_NOTES, note_key
+from ndengine.graph.json.spelling import in_mxnet_ops
+from ndengine.graph.passes.printing import graph_text
 from ndengine.graph.vertex import (
     Entry,
     Vertex,
@@ -30,14 +31,13 @@ from ndengine.graph.vertex import (
 from ndengine.imperative import Imperative
 from ndengine.ndarray import NDArray
 from ndengine.ops.classic import TABLE
-from ndengine.symbol.naming import checked_notes
 
 #: What is known of the arguments, of the outputs and of the auxiliary states.
 Findings = tuple[Any, Any, Any]
 
 
 def _unpickled(cls: type[SymbolBase], text: str) -> SymbolBase:
-    return cls(json_format.loads(text, exact=True))
+    return cls(codec.loads(text, exact=True))
 
 
 class SymbolBase:
@@ -274,7 +274,7 @@ class SymbolBase:
         specs = (
             whole_specs(walk(entries), self.given_shapes(shapes), dtypes or {}) if shapes else {}
         )
-        return json_format.dumps(in_mxnet_ops(entries, specs), numpy_shapes=self.numpy_shapes)
+        return codec.dumps(in_mxnet_ops(entries, specs), numpy_shapes=self.numpy_shapes)
 
     def save(
         self, fname: str | os.PathLike[str], remove_amp_cast: bool = True, **typed: Any
@@ -285,7 +285,7 @@ class SymbolBase:
             draft.write_text(text, "utf-8")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (type(self), json_format.dumps(self.entries, exact=True))
+        return _unpickled, (type(self), codec.dumps(self.entries, exact=True))
 
 
 def _attributes(vertex: Vertex) -> dict[str, str]:

@@ -9,23 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from ndengine import conversion, modes
-from ndengine.deferred import CONSTRAINT_NOTE
+from ndengine.attribute import current as current_attributes
+from ndengine.core import conversion, modes
+from ndengine.core.operands import freeze
 from ndengine.errors import DTypeError, UnsupportedError
 from ndengine.graph.from_nodes import portable
-from ndengine.graph.json_format import note_key, with_open_shape
+from ndengine.graph.infer.probing import count_outputs, declared_result
+from ndengine.graph.json.codec import note_key, with_open_shape
 from ndengine.graph.own_ops import constant_entry
-from ndengine.graph.probing import count_outputs, declared_result
 from ndengine.graph.vertex import Entry, Operand, Vertex
 from ndengine.imperative import Imperative
+from ndengine.ir.op import Attrs, Op
+from ndengine.name import current as current_names
 from ndengine.ndarray import NDArray
-from ndengine.operands import freeze
 from ndengine.ops.classic import Classic, input_names, is_annotation, mxnet_name, output_count
-from ndengine.ops.registry import Attrs, Op
 from ndengine.storage.device import cpu
 from ndengine.storage.spec import SCALARS
 from ndengine.symbol.base import SymbolBase
-from ndengine.symbol.naming import current_attributes, current_names
+from ndengine.tracing.tracer import CONSTRAINT_NOTE
 
 _STARTS = {"moving_mean": '["zero", {}]', "moving_var": '["one", {}]'}
 

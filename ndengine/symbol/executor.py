@@ -7,19 +7,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ndengine import autograd, modes
-from ndengine.autograd.gradients import as_list, request
+from ndengine import autograd
+from ndengine.autograd.backward import as_list, request
+from ndengine.core import modes
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError, UnsupportedError
 from ndengine.frontend.calls import recast
-from ndengine.graph.rewrites import place_devices
-from ndengine.graph.running import Replay
-from ndengine.graph.shape_inference import Shapes, is_whole
+from ndengine.graph.infer.shapes import Shapes, is_whole
+from ndengine.graph.infer.types import StorageTypes, Types
+from ndengine.graph.interpreter import Replay
+from ndengine.graph.passes.rewrites import place_devices
 from ndengine.graph.states import States, using
-from ndengine.graph.type_inference import StorageTypes, Types
 from ndengine.graph.vertex import Entry, walk
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray, detached, ready
-from ndengine.ops import creation
+from ndengine.ops.array import creation
 from ndengine.ops.classic.attributes import literal
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
@@ -250,10 +251,13 @@ class Executor:
         return self.get_optimized_symbol().debug_str()
 
 
-def compiled(symbol: SymbolBase, flags: Any = ()) -> Callable[..., Any]:
-    """A symbol as one compiled op, which takes an array for each of `list_inputs`."""
+def compiled(sym: SymbolBase, flags: Any = (), thread_safe: bool = False) -> Callable[..., Any]:
+    """A symbol as one compiled op, which takes an array for each of `list_inputs`.
+
+    The flag `static_shape` is `hybridize`'s. Any thread may call it, whatever `thread_safe` says.
+    """
     static = literal(dict(flags or ()).get("static_shape", False))
-    replay = Replay(symbol.entries, symbol.array_class)
+    replay = Replay(sym.entries, sym.array_class)
     names = list(replay.variables)
     function = replay.compiled({}, names, bool(static))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ndengine.errors import ArgumentError, DTypeError, MXNetError, blame
-from ndengine.graph import json_format
-from ndengine.graph.type_inference import STORAGE_CODES
+from ndengine.graph.infer.types import STORAGE_CODES
+from ndengine.graph.json import codec
 from ndengine.graph.vertex import Entry, Vertex
 from ndengine.ops.classic import TYPE_CODES
 from ndengine.storage import dtypes
@@ -63,7 +63,7 @@ def Group(symbols: Sequence[Symbol]) -> Symbol:
 
 def _read(source: str, text: str | bytes) -> Symbol:
     try:
-        return Symbol(json_format.loads(text))
+        return Symbol(codec.loads(text))
     except MXNetError as error:
         raise blame(source, error) from None
 
@@ -79,7 +79,7 @@ def load(fname: str | os.PathLike[str]) -> Symbol:
     """The symbol in a JSON file."""
     try:
         with Path(fname).open("rb") as file:
-            text = file.read(min(os.fstat(file.fileno()).st_size, json_format.MAX_CHARACTERS) + 1)
+            text = file.read(min(os.fstat(file.fileno()).st_size, codec.MAX_CHARACTERS) + 1)
     except OSError as error:
         raise blame(f"load: {fname}", error) from error
     return _read(f"load: {fname}", text)

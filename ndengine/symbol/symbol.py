@@ -14,17 +14,17 @@ from ndengine.frontend import indexing
 from ndengine.frontend.array import power_call
 from ndengine.graph.own_ops import constant_entry
 from ndengine.imperative import invoke
+from ndengine.ir.node import registry
+from ndengine.name import current as current_names
 from ndengine.numpy import ndarray
 from ndengine.numpy.methods import NumpyMethods
 from ndengine.ops.classic import METHODS, TABLE, make_function
-from ndengine.ops.node import registry
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, current_device
 from ndengine.symbol.backends import Request, optimize
 from ndengine.symbol.base import SymbolBase
 from ndengine.symbol.building import Builder, call_classic, is_number, symbolic
 from ndengine.symbol.executor import Executor, allocate_and_bind
-from ndengine.symbol.naming import current_names
 
 #: What arrays have and symbols cannot, because they have neither values nor types.
 _OF_ARRAYS = frozenset(

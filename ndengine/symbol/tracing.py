@@ -6,22 +6,22 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ndengine.compiler.derivative import Derivative
+from ndengine.compiler.vjp import Derivative
+from ndengine.core.tape import FREED, AGInfo, Part
+from ndengine.core.view_history import history_of
 from ndengine.errors import ArgumentError, AutogradError, TraceError
-from ndengine.graph.attribute_text import find_op
 from ndengine.graph.from_nodes import Converter
+from ndengine.graph.json.attribute_text import find_op
 from ndengine.graph.own_ops import constant_entry
-from ndengine.graph.tracing import flatten
-from ndengine.graph.tracing import trace as trace_call
 from ndengine.graph.vertex import Entry, Vertex
-from ndengine.history import history_of
+from ndengine.ir.node import Node, placeholder
 from ndengine.ndarray import NDArray
 from ndengine.numpy import ndarray
 from ndengine.ops.families import Composite
-from ndengine.ops.node import Node, placeholder
 from ndengine.symbol.functions import var
 from ndengine.symbol.symbol import NumpySymbol, Symbol
-from ndengine.tape import FREED, AGInfo, Part
+from ndengine.tracing.trace import flatten
+from ndengine.tracing.trace import trace as trace_call
 
 
 def symbol_class(array_class: type[NDArray]) -> type[Symbol]:
@@ -64,7 +64,7 @@ def symbol_of(
 
 def _recorded_call(info: AGInfo, rule: Derivative, nodes: dict[AGInfo, Any]) -> Any:
     call = rule.plan.call
-    saved = dict(zip(rule.keeps, info.saved, strict=False))
+    saved = dict(zip(rule.residuals, info.saved, strict=False))
     operands = [saved[k] if spec.weak else placeholder(spec) for k, spec in enumerate(call.specs)]
     for k, parent in zip(rule.wanted, info.parents, strict=True):
         # A leaf's spec is known only to the calls that use it.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from ndengine.errors import MXNetError
 from ndengine.formats.atomic import replacing
-from ndengine.graph.attribute_text import shown_attrs
-from ndengine.graph.type_inference import Types
+from ndengine.graph.infer.types import Types
+from ndengine.graph.json.attribute_text import shown_attrs
 from ndengine.graph.vertex import Entry, Vertex
 from ndengine.symbol.symbol import Symbol
 from ndengine.viz.summary import inferred_shapes, shape_text, weights_of

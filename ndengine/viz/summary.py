@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ndengine.errors import DTypeError, ShapeError
-from ndengine.graph.running import optional_labels
-from ndengine.graph.shape_inference import Shapes, is_whole
+from ndengine.graph.infer.shapes import Shapes, is_whole
+from ndengine.graph.interpreter import optional_labels
 from ndengine.graph.vertex import Entry, Vertex, mutated_variables, walk
 from ndengine.symbol.symbol import Symbol
 

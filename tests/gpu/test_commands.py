@@ -5,16 +5,14 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy
 import pytest
+from places import ROOT
 
 import ndengine as mx
 
 from . import stand_ins
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -66,7 +64,7 @@ def test_the_manual(gpu):
     assert mx.imperative.autocast is None
 
 
-@pytest.mark.parametrize("script", ["tests/run_on_gpu.py", "benchmarks/gpu.py"])
+@pytest.mark.parametrize("script", ["tests/gpu/run.py", "benchmarks/gpu.py"])
 def test_the_commands_fail_without_a_gpu(script):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
     done = subprocess.run([sys.executable, ROOT / script], env=env, capture_output=True, text=True)

@@ -10,7 +10,7 @@ from scipy import sparse, stats
 
 import ndengine as mx
 from ndengine import autograd, nd, np, npx
-from ndengine.ops import on_gpu
+from ndengine.ir import on_gpu
 from ndengine.storage import gpu as gpus
 
 

@@ -5,7 +5,6 @@ import zlib
 
 import numpy as np
 import pytest
-import test_classic
 from classic_cases import CASES as CLASSIC
 from classic_cases import run
 from op_cases import all_cases
@@ -13,7 +12,8 @@ from op_cases import all_cases
 import ndengine as mx
 from ndengine.extension import checks
 from ndengine.extension.comparing import assert_close
-from ndengine.ops.on_gpu import HostFallbackWarning
+from ndengine.ir.on_gpu import HostFallbackWarning
+from tests.mxnet import test_classic
 
 
 def can_be_placed(case):

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from ndengine import settings
+from ndengine.codegen.cpu.tiling import Axis, Memory, Operand, merged
 from ndengine.codegen.cuda import tiling
 from ndengine.codegen.cuda.launches import Enqueue, Launch, Locate
-from ndengine.codegen.tiling import Axis, Memory, Operand, merged
 from ndengine.errors import MXNetError
 from ndengine.storage import dtypes
 from ndengine.storage import gpu as gpus

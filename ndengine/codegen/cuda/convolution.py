@@ -1,6 +1,6 @@
 """Convolution as matrix products, on windows that are unfolded for part of the batch at a time.
 
-The arrays are those of `ndengine.ops.convolution`. If each group has one channel, the products
+The arrays are those of `ndengine.ops.nn.convolution`. If each group has one channel, the products
 would be too thin, and a loop does the work. Otherwise cuDNN is asked first.
 """
 
@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterator
 
 from ndengine.codegen import scalar
+from ndengine.codegen.cpu.tiling import Operand
+from ndengine.codegen.cpu.windows import Window
 from ndengine.codegen.cuda import blas, cudnn, tiling
 from ndengine.codegen.cuda.launches import Launch
 from ndengine.codegen.cuda.windows import Sliding
 from ndengine.codegen.scalar import Expr
-from ndengine.codegen.tiling import Operand
-from ndengine.codegen.windows import Window
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Shape, Spec, dense_strides
 

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndengine import settings
+from ndengine.codegen.cpu.tiling import Memory, Operand
+from ndengine.codegen.cpu.windows import Window
 from ndengine.codegen.cuda.launches import Enqueue, Launch, Locate
-from ndengine.codegen.tiling import Memory, Operand
-from ndengine.codegen.windows import Window
 from ndengine.storage.dtypes import FLOAT32
 from ndengine.storage.gpu import Gpu
 from ndengine.storage.spec import Shape

@@ -16,11 +16,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ndengine import settings
-from ndengine.codegen import cache
+from ndengine.codegen.cpu.runtime import FIRST_ARGUMENT_SLOT
+from ndengine.codegen.cpu.tiling import Memory
 from ndengine.codegen.cuda.expressions import OPTIONS, PRELUDE
 from ndengine.codegen.cuda.loops import THREADS, Place
-from ndengine.codegen.runtime import FIRST_ARGUMENT_SLOT
-from ndengine.codegen.tiling import Memory
+from ndengine.codegen.llvm import cache
 from ndengine.storage import gpu as gpus
 from ndengine.storage.gpu import Gpu
 
@@ -36,7 +36,7 @@ extern "C" __global__ void set_scalars(const set_scalars_table w) {{
 }}
 """
 
-#: The slot and the byte offset of each memory; see `ndengine.codegen.runtime`.
+#: The slot and the byte offset of each memory; see `ndengine.codegen.cpu.runtime`.
 Locate = Callable[[Memory], tuple[int, int]]
 #: Takes each slot's address, each slot's bits if it holds a host scalar, and a stream.
 Enqueue = Callable[[Sequence[int], Sequence[int], Any], None]

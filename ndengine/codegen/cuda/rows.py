@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ndengine.codegen import scalar
+from ndengine.codegen.cpu.tiling import Operand
 from ndengine.codegen.cuda import tiling
 from ndengine.codegen.cuda.expressions import bits_of, type_of
 from ndengine.codegen.cuda.launches import Kernel, Launch
 from ndengine.codegen.cuda.loops import THREADS, Place
-from ndengine.codegen.tiling import Operand
 from ndengine.storage.dtypes import INT64, DType
 
 #: Each block reads every row number, so more blocks than run at once would only add work.

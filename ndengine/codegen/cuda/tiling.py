@@ -10,11 +10,12 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from ndengine.codegen import scalar, tiling
+from ndengine.codegen import scalar
+from ndengine.codegen.cpu import tiling
+from ndengine.codegen.cpu.tiling import COUNTER, Axis, Body, Operand
 from ndengine.codegen.cuda.launches import Kernel, Launch
 from ndengine.codegen.cuda.loops import THREADS, Extent, Loop, Place
 from ndengine.codegen.scalar import Expr
-from ndengine.codegen.tiling import COUNTER, Axis, Body, Operand
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Shape
 

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ndengine.codegen import scalar
+from ndengine.codegen.cpu.tiling import Operand
+from ndengine.codegen.cpu.windows import Window
 from ndengine.codegen.cuda import tiling
 from ndengine.codegen.cuda.launches import Launch
 from ndengine.codegen.scalar import Expr
-from ndengine.codegen.tiling import Operand
-from ndengine.codegen.windows import Window
 from ndengine.storage.dtypes import INT32, INT64
 from ndengine.storage.spec import Shape, dense_strides
 
@@ -81,7 +81,7 @@ class Sliding(tiling.Nest):
 def pool(
     x: Operand, chosen: Operand | None, out: Operand, window: Window, backward: bool
 ) -> list[Launch]:
-    """Launches for the sum over each window, or for its transpose. See `ndengine.ops.pooling`."""
+    """Launches for the sum over each window, or for its transpose. See `ops.nn.pooling`."""
     nest = Sliding(window, x.shape[0], x.shape[-1:], backward)
     term = (nest.covering if backward else nest.covered)(x, nest.channels)
     if chosen is not None:

@@ -91,7 +91,7 @@ class Pointer(int):
 NULL = Pointer(0)
 
 
-class Call:
+class LibraryCall:
     """A call of an entry point that can be made many times. It keeps its arguments alive.
 
     An argument is an int, a `Pointer`, a ctypes object (passed by address) or a string.
@@ -152,12 +152,12 @@ class Library:
     def call(self, name: str, *arguments: Any) -> None:
         """Call an entry point that reports success or failure."""
         with lock:
-            Call(self, name, *arguments)()
+            LibraryCall(self, name, *arguments)()
 
     def ask(self, name: str, *arguments: Any) -> int:
         """Call an entry point that returns a number, or nothing."""
         with lock:
-            return Call(self, name, *arguments, void=True)()
+            return LibraryCall(self, name, *arguments, void=True)()
 
     def take(self, kind: Any, address: int | None, count: int) -> list[Any]:
         """The elements of an array that the library has allocated for us, which is then freed."""

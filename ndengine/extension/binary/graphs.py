@@ -31,8 +31,8 @@ from ndengine.extension.binary.calls import (
 from ndengine.extension.binary.kernels import data_address, versions
 from ndengine.extension.partition import Partitioner
 from ndengine.extension.selection import UNSUPPORTED, Selector
-from ndengine.graph import json_format
-from ndengine.graph.attribute_text import parse_json
+from ndengine.graph.json import codec
+from ndengine.graph.json.attribute_text import parse_json
 from ndengine.graph.vertex import Vertex
 from ndengine.storage.device import Device
 from ndengine.symbol import Symbol
@@ -46,7 +46,7 @@ _Allocator = ctypes.CFUNCTYPE(
 
 def graph_text(symbol: Any) -> str:
     """A graph as JSON that the library's reader can take."""
-    text = json_format.dumps(symbol.entries)
+    text = codec.dumps(symbol.entries)
     if '\\\\"' in text.replace('\\\\\\"', ""):
         raise UnsupportedError("a library cannot read a name or an attribute that ends in '\\'.")
     return text
@@ -206,7 +206,7 @@ class GraphPass:
             *pairs(request.options), self.name, *args.arguments, *aux.arguments,
             Pointer(address_of(callback)), NULL,
         )  # fmt: skip
-        entries = json_format.loads(_in_order(self.library.take_text(result.value)))
+        entries = codec.loads(_in_order(self.library.take_text(result.value)))
         args.copy_back()
         aux.copy_back()
         for add, name, values, place in made:

@@ -13,8 +13,8 @@ import numpy as np
 from ndengine.errors import ArgumentError
 from ndengine.extension.binary.calls import (
     NULL,
-    Call,
     Library,
+    LibraryCall,
     Pointer,
     address_of,
     callback_errors,
@@ -25,13 +25,13 @@ from ndengine.extension.binary.calls import (
     type_code,
 )
 from ndengine.extension.operators import Context
-from ndengine.graph.type_inference import STORAGE_CODES
+from ndengine.graph.infer.types import STORAGE_CODES
 from ndengine.storage import pool, random
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import UINT8
 from ndengine.storage.sparse import CSR, Sparse
 
-#: An array's data pointer follows its object header; see `codegen.runtime`.
+#: An array's data pointer follows its object header; see `codegen.cpu.runtime`.
 _DATA = object.__basicsize__
 _word_at = c_void_p.from_address
 #: A library may cache on a tensor's version. No two calls get the same, so it is never misled.
@@ -130,7 +130,7 @@ class _Tensors:
             self.data[k] = _word_at(id(x) + _DATA).value
 
 
-class Kernel:
+class LibraryKernel:
     """A call of `entry` for operands like these. `first` are the arguments before the tensors."""
 
     def __init__(
@@ -144,7 +144,7 @@ class Kernel:
     ) -> None:
         self.inputs, self.outputs = sides = _Tensors(inputs, device), _Tensors(outputs, device)
         fields = "stypes", "indices", "indptr", "entries", "rows"
-        self.call = Call(
+        self.call = LibraryCall(
             library, entry, *first, *self.inputs.arguments, *self.outputs.arguments,
             Pointer(address_of(_WORKSPACE)), NULL, NULL, NULL, NULL,
             Pointer(address_of(_SPARSE)), NULL,

@@ -12,8 +12,8 @@ from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, MXNetError, ShapeError
 from ndengine.extension.binary.calls import (
     NULL,
-    Call,
     Library,
+    LibraryCall,
     Pointer,
     dtype_of,
     lock,
@@ -24,12 +24,12 @@ from ndengine.extension.binary.calls import (
     text_at,
     type_code,
 )
-from ndengine.extension.binary.kernels import Kernel
+from ndengine.extension.binary.kernels import LibraryKernel
 from ndengine.extension.operators import Buffers, Context, Operator
 from ndengine.extension.subgraphs import SubgraphOperator
-from ndengine.graph.type_inference import STORAGE_CODES
+from ndengine.graph.infer.types import STORAGE_CODES
+from ndengine.ir.op import remember
 from ndengine.ops.classic.table import BODY
-from ndengine.ops.registry import remember
 from ndengine.storage.device import Device, cpu
 
 #: More inputs or outputs than this can only come from a count that the library left unset.
@@ -84,7 +84,7 @@ class Declaration:
 class _State:
     """A library's object. Version 10 has no way to destroy one."""
 
-    def __init__(self, address: int, destroy: Call | None) -> None:
+    def __init__(self, address: int, destroy: LibraryCall | None) -> None:
         self.address, self.destroy = address, destroy
 
     def __del__(self) -> None:
@@ -104,7 +104,7 @@ class _Kernels(Operator):
         self._calls: dict[Any, Any] = {}
         self._destroy = None
         if declared.create_state and self.library.version > 10:
-            self._destroy = Call(self.library, "_opCallDestroyOpState", NULL, void=True)
+            self._destroy = LibraryCall(self.library, "_opCallDestroyOpState", NULL, void=True)
 
     def defines(self, method: str) -> bool:
         declared = self.declared
@@ -119,7 +119,7 @@ class _Kernels(Operator):
         key = device, *shapes, *dtypes
         if key not in self._calls:
             made = c_void_p()
-            call = Call(
+            call = LibraryCall(
                 self.library, "_opCallCreateOpState", self.declared.create_state["cpu"],
                 *self.pairs, "cpu", device.device_id, *shape_tables(c_uint, shapes), len(shapes),
                 table(c_int, map(type_code, dtypes)), made,
@@ -143,7 +143,7 @@ class _Kernels(Operator):
                 if "cpu" not in kernels:
                     raise DeviceError(f"it has kernels only for {sorted(kernels)}.")
                 entry, first = "_opCallFCompute", [kernels["cpu"], *self.pairs]
-            kernel = Kernel(self.library, entry, first, inputs, outputs, ctx.device or cpu())
+            kernel = LibraryKernel(self.library, entry, first, inputs, outputs, ctx.device or cpu())
             remember(self._calls, key, kernel)
         kernel(inputs, outputs, 0 if ctx.state is None else ctx.state.address)
 

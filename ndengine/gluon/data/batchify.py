@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy
 
-from ndengine import conversion
 from ndengine import numpy as np
+from ndengine.core import conversion
 from ndengine.errors import ShapeError
 from ndengine.frontend.calls import recast
 from ndengine.ndarray import NDArray, class_for

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy
 
-from ndengine import modes
+from ndengine.core import modes
 from ndengine.device import Device, cpu, cpu_pinned, num_gpus
 from ndengine.errors import ArgumentError, MXNetError
 from ndengine.frontend.array import Array

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from ndengine import modes
+from ndengine.core import modes
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.frontend.calls import recast
 from ndengine.gluon.data.batchify import Stack, class_of, from_host, is_on_gpu

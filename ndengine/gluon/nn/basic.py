@@ -15,8 +15,8 @@ from ndengine.gluon.nn.activations import Activation
 from ndengine.gluon.parameter import Parameter
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
-from ndengine.ops.activation import dense
-from ndengine.ops.products import fully_connected
+from ndengine.ops.linalg.products import fully_connected
+from ndengine.ops.nn.activation import dense
 
 __all__ = [
     "Concatenate", "Dense", "Dropout", "Embedding", "Flatten", "HybridConcatenate", "HybridLambda",

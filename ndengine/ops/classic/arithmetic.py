@@ -8,15 +8,17 @@ import operator
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ops import activation, elementwise, logic, special, trigonometry
+from ndengine.ir.node import Node, registry
+from ndengine.ir.op import Function, constant
+from ndengine.ops import elementwise
 from ndengine.ops.classic.table import TABLE, alias, classic, one_of, signed
 from ndengine.ops.elementwise import absolute, ceil, floor, floor_divide, sign, trunc, where
 from ndengine.ops.families import common_dtype, widening
-from ndengine.ops.node import Node, registry
-from ndengine.ops.reduction import all_
-from ndengine.ops.registry import Function, constant
+from ndengine.ops.math import logic, special, trigonometry
+from ndengine.ops.math.transcendental import SMALL_POWERS, power, small_power, sqrt
+from ndengine.ops.nn import activation
+from ndengine.ops.reduce.reduction import all_
 from ndengine.ops.sparse.storage import is_sparse
-from ndengine.ops.transcendental import SMALL_POWERS, power, small_power, sqrt
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, DType
 

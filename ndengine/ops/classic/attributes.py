@@ -13,8 +13,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ndengine.errors import ArgumentError, DTypeError
+from ndengine.ir.op import REQUIRED, Attrs, call_by_name
 from ndengine.ops.classic.table import Classic, Texts, mxnet_name
-from ndengine.ops.registry import REQUIRED, Attrs, call_by_name
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ArgumentError
-from ndengine.ops import creation as core
-from ndengine.ops import diagonals
+from ndengine.ir.node import Node
+from ndengine.ops.array import creation as core
+from ndengine.ops.array import diagonals
+from ndengine.ops.array.shape import concatenate
 from ndengine.ops.classic.table import classic
 from ndengine.ops.elementwise import floor_divide
 from ndengine.ops.families import normal_axis
-from ndengine.ops.node import Node
-from ndengine.ops.shape import concatenate
 from ndengine.ops.sparse.storage import is_sparse, sparse_zeros
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType, rank

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
+from ndengine.ir.node import Node
+from ndengine.ir.op import Function
 from ndengine.ops.classic.table import classic, signed
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import widening
-from ndengine.ops.node import Node
-from ndengine.ops.reduction import sum_
-from ndengine.ops.registry import Function
-from ndengine.ops.special import gammaln
-from ndengine.ops.transcendental import exp, log
+from ndengine.ops.math.special import gammaln
+from ndengine.ops.math.transcendental import exp, log
+from ndengine.ops.reduce.reduction import sum_
 
 
 def _density(name: str, parameters: str, logarithm: Function, event: int = 0) -> None:

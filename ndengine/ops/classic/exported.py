@@ -5,20 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from ndengine.errors import ArgumentError
-from ndengine.ops import (
-    arithmetic,
-    arrangement,
-    diagonals,
-    padding,
-    random,
-    reduction,
-)
+from ndengine.ir.node import Node
+from ndengine.ir.op import Op
+from ndengine.ops.array import arrangement, diagonals, padding
+from ndengine.ops.array.creation import filled
 from ndengine.ops.classic.creation import linspace
 from ndengine.ops.classic.indexing import gather_nd
 from ndengine.ops.classic.table import classic, one_of, signed
-from ndengine.ops.creation import filled
-from ndengine.ops.node import Node
-from ndengine.ops.registry import Op
+from ndengine.ops.math import arithmetic
+from ndengine.ops.random import draws
+from ndengine.ops.reduce import reduction
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, DType
 from ndengine.storage.spec import Shape
@@ -133,5 +129,5 @@ def _distribution(name: str, core: Op, *parameters: str) -> None:
     classic(f"_npi_{name}", doc=core.doc)(signed(body, ["seed", "*data"], attrs))
 
 
-_distribution("normal", random.normal, "loc", "scale")
-_distribution("uniform", random.uniform, "low", "high")
+_distribution("normal", draws.normal, "loc", "scale")
+_distribution("uniform", draws.uniform, "low", "high")

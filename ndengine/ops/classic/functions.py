@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ndengine.errors import DTypeError
+from ndengine.ir.op import Attrs, Function, remember
 from ndengine.ops.classic.attributes import attribute_texts, parse_attrs
 from ndengine.ops.classic.table import Classic, input_names, mxnet_name
-from ndengine.ops.registry import Attrs, Function, remember
 
 #: `(op, inputs, attrs, keywords)`. `inputs` follow `input_names`, with None for each one left out.
 #: `keywords` are the other arguments as they were given, `out` and `name` included.

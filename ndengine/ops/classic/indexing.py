@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ops import indexing as core
+from ndengine.ir.node import Node
+from ndengine.ir.op import Op
+from ndengine.ops.array import indexing as core
+from ndengine.ops.array.creation import broadcast_to, filled, positions, positions_along
+from ndengine.ops.array.indexing import ARRAY
+from ndengine.ops.array.shape import along, stack
+from ndengine.ops.array.topk import constraint_check
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank, one_of
-from ndengine.ops.creation import broadcast_to, filled, positions, positions_along
 from ndengine.ops.elementwise import floor_divide, remainder, where
 from ndengine.ops.families import normal_axes
-from ndengine.ops.indexing import ARRAY
-from ndengine.ops.node import Node
-from ndengine.ops.registry import Op
-from ndengine.ops.selection import constraint_check
-from ndengine.ops.shape import along, stack
 from ndengine.storage.dtypes import FLOAT32, INT64, DType
 from ndengine.storage.spec import Shape
 

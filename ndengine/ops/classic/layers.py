@@ -6,15 +6,17 @@ import math
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ops import activation, products, random
+from ndengine.ir.node import Node
+from ndengine.ir.op import Function, call_by_name
+from ndengine.ops.array.creation import filled, positions_along
+from ndengine.ops.array.indexing import check_fits
 from ndengine.ops.classic.table import classic, need_rank, one_of, signed
-from ndengine.ops.creation import filled, positions_along
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import normal_axis
-from ndengine.ops.indexing import check_fits
-from ndengine.ops.node import Node
-from ndengine.ops.reduction import any_
-from ndengine.ops.registry import Function, call_by_name
+from ndengine.ops.linalg import products
+from ndengine.ops.nn import activation
+from ndengine.ops.random import draws
+from ndengine.ops.reduce.reduction import any_
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.spec import Shape, Spec
@@ -67,7 +69,7 @@ def dropout(
 ) -> Node:
     """Zero each element with probability p and scale up the rest: in "training", or "always"."""
     one_of("mode", mode, ("training", "always"))
-    return random.dropout.body(seed, data, p=p, axes=axes, train=train)
+    return draws.dropout.body(seed, data, p=p, axes=axes, train=train)
 
 
 def _tempered(data: Node, temperature: float | None, dtype: DType | None = None) -> Node:

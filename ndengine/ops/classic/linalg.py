@@ -7,19 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ops import contractions, decompositions, linear_systems, norms
-from ndengine.ops.arrangement import moveaxis
+from ndengine.ir.node import Node
+from ndengine.ir.op import Function
+from ndengine.ops.array.arrangement import moveaxis
+from ndengine.ops.array.creation import filled, positions
+from ndengine.ops.array.diagonals import diagonal, with_diagonal
+from ndengine.ops.array.indexing import ARRAY, scatter, take
 from ndengine.ops.classic.table import Classic, at_least_1d, classic, one_of
-from ndengine.ops.creation import filled, positions
-from ndengine.ops.diagonals import diagonal, with_diagonal
 from ndengine.ops.elementwise import floor_divide, where
 from ndengine.ops.families import widening
-from ndengine.ops.indexing import ARRAY, scatter, take
-from ndengine.ops.matrices import identity, matrix_shape, triangle
-from ndengine.ops.node import Node
-from ndengine.ops.reduction import argmax, sum_
-from ndengine.ops.registry import Function
-from ndengine.ops.transcendental import log
+from ndengine.ops.linalg import contractions, decompositions, linear_systems, norms
+from ndengine.ops.linalg.matrices import identity, matrix_shape, triangle
+from ndengine.ops.math.transcendental import log
+from ndengine.ops.reduce.reduction import argmax, sum_
 from ndengine.storage.dtypes import INT64
 from ndengine.storage.spec import Shape
 

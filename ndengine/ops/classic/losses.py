@@ -1,6 +1,6 @@
 """Outputs that are losses too. Their gradient is that of the loss, whatever comes from above.
 
-Gradients are worked out in at least float32. `ndengine.ops.labels` says which labels are padding.
+Gradients are worked out in at least float32. `ops.nn.labels` says which labels are padding.
 """
 
 from __future__ import annotations
@@ -8,15 +8,15 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ops.activation import sigmoid, softmax
+from ndengine.ir.node import Node
+from ndengine.ir.op import Function
+from ndengine.ops.array.creation import filled, positions_along
 from ndengine.ops.classic.table import classic, one_of
-from ndengine.ops.creation import filled, positions_along
 from ndengine.ops.elementwise import maximum, sign, where
-from ndengine.ops.labels import VOID, counted_labels, excused_labels, regroups
-from ndengine.ops.losses import sparse_cross_entropy, wide
-from ndengine.ops.node import Node
-from ndengine.ops.reduction import sum_
-from ndengine.ops.registry import Function
+from ndengine.ops.nn.activation import sigmoid, softmax
+from ndengine.ops.nn.labels import VOID, counted_labels, excused_labels, regroups
+from ndengine.ops.nn.losses import sparse_cross_entropy, wide
+from ndengine.ops.reduce.reduction import sum_
 from ndengine.storage.dtypes import INT64
 from ndengine.storage.spec import Shape, Spec
 

@@ -8,7 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine.errors import ArgumentError, ShapeError, UnsupportedError
-from ndengine.ops import (
+from ndengine.ir.node import Node
+from ndengine.ir.op import Function
+from ndengine.ops.array.shape import transpose
+from ndengine.ops.classic.table import classic, one_of
+from ndengine.ops.families import Composite
+from ndengine.ops.nn import (
     convolution,
     ctc,
     embedding,
@@ -18,12 +23,7 @@ from ndengine.ops import (
     recurrent,
     resampling,
 )
-from ndengine.ops.activation import relu
-from ndengine.ops.classic.table import classic, one_of
-from ndengine.ops.families import Composite
-from ndengine.ops.node import Node
-from ndengine.ops.registry import Function
-from ndengine.ops.shape import transpose
+from ndengine.ops.nn.activation import relu
 from ndengine.storage.spec import Shape
 
 _SPELLINGS = {"x": "data", "indices": "data"}

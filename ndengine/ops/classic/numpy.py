@@ -6,23 +6,16 @@ import functools
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ops import (
-    arithmetic,
-    arrangement,
-    creation,
-    diagonals,
-    products,
-    reduction,
-    scans,
-    shape,
-    statistics,
-)
+from ndengine.ir.node import Node, registry
+from ndengine.ir.op import REQUIRED, Op
+from ndengine.ops.array import arrangement, creation, diagonals, shape
 from ndengine.ops.classic.arithmetic import binary, number, unary
 from ndengine.ops.classic.table import TABLE, alias, classic, one_of, signed
 from ndengine.ops.elementwise import maximum, minimum, where
 from ndengine.ops.families import Composite
-from ndengine.ops.node import Node, registry
-from ndengine.ops.registry import REQUIRED, Op
+from ndengine.ops.linalg import products
+from ndengine.ops.math import arithmetic
+from ndengine.ops.reduce import cumulative, reduction, statistics
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Shape
@@ -95,7 +88,7 @@ _direct(
     {"source": _NEEDED, "destination": _NEEDED},
 )
 _direct("_npi_roll _np_roll", arrangement.roll, "data", {"shift": _NEEDED, "axis": _AXES})
-_direct("_npi_cumsum _np_cumsum cumsum", scans.cumsum, "a", {"axis": _AXIS, "dtype": _DTYPE})
+_direct("_npi_cumsum _np_cumsum cumsum", cumulative.cumsum, "a", {"axis": _AXIS, "dtype": _DTYPE})
 _direct("_npi_tril", diagonals.tril, "data", {"k": 0})
 _direct("_npi_triu", diagonals.triu, "data", {"k": 0})
 _direct("_npi_diag _np_diag", diagonals.diag, "data", {"k": 0})
@@ -103,7 +96,7 @@ _direct(
     "_npi_diagonal _np_diagonal", diagonals.diagonal, "data", {"offset": 0, "axis1": 0, "axis2": 1}
 )
 _direct("_npi_around", arithmetic.round_, "x", {"decimals": 0}, renames={"decimal": "decimals"})
-_direct("_npi_diff", scans.diff, "a", {"n": 1, "axis": -1})
+_direct("_npi_diff", cumulative.diff, "a", {"n": 1, "axis": -1})
 _direct("_npi_matmul", products.matmul, "a b", {})
 _direct("_npi_dot _np_dot", products.dot, "a b", {})
 _direct("_npi_copy _np_copy", registry["copy"], "a", {})

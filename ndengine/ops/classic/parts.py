@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 
 from ndengine.errors import ShapeError
-from ndengine.ops import shape as core
+from ndengine.ir.node import Node, check_count, freeze_key
+from ndengine.ir.op import Function, constant
+from ndengine.ops.array import shape as core
+from ndengine.ops.array.indexing import index_update
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank
 from ndengine.ops.families import normal_axes, normal_axis
-from ndengine.ops.indexing import index_update
-from ndengine.ops.node import Node, check_count, freeze_key
-from ndengine.ops.registry import Function, constant
 from ndengine.storage.spec import Shape
 
 

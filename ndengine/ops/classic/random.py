@@ -11,14 +11,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ndengine.ops import choices, distributions, random
+from ndengine.ir.node import Node
+from ndengine.ir.op import Function, constant
+from ndengine.ops.array.creation import positions
+from ndengine.ops.array.indexing import ARRAY, gather
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank, signed
-from ndengine.ops.creation import positions
 from ndengine.ops.families import broadcast_shapes, common_dtype
-from ndengine.ops.indexing import ARRAY, gather
-from ndengine.ops.node import Node
-from ndengine.ops.registry import Function, constant
-from ndengine.ops.transcendental import log
+from ndengine.ops.math.transcendental import log
+from ndengine.ops.random import categorical as choices
+from ndengine.ops.random import distributions, draws
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, INT32, DType
@@ -58,10 +59,8 @@ def _distribution(
     classic(f"_sample_{name}", f"sample_{name}", doc=doc)(from_arrays)
 
 
-_distribution("uniform", random.uniform.doc, random.uniform, {"low": 0.0, "high": 1.0})
-_distribution(
-    "normal", random.normal.doc, random.normal, {"loc": 0.0, "scale": 1.0}, ("mu", "sigma")
-)
+_distribution("uniform", draws.uniform.doc, draws.uniform, {"low": 0.0, "high": 1.0})
+_distribution("normal", draws.normal.doc, draws.normal, {"loc": 0.0, "scale": 1.0}, ("mu", "sigma"))
 _distribution(
     "exponential",
     "Floats from the exponential distribution with rate lam.",
@@ -101,7 +100,7 @@ def randint(
     dtype: DType = INT32,
 ) -> Node:
     """Whole numbers spread evenly from low up to, but not including, high."""
-    return random.randint(seed, low, high, shape or (1,), dtype)
+    return draws.randint(seed, low, high, shape or (1,), dtype)
 
 
 # MXNet 1.x calls this multinomial. In 2.0 that name went to `multinomial` below.

@@ -6,19 +6,20 @@ import functools
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ops import products, reduction
+from ndengine.ir.node import Node
+from ndengine.ir.op import Function
+from ndengine.ops.array.creation import filled, positions_along
+from ndengine.ops.array.indexing import ARRAY, gather, scatter
+from ndengine.ops.array.shape import stack, swapaxes, transpose
+from ndengine.ops.array.topk import top_positions
 from ndengine.ops.classic.table import TABLE, at_least_1d, classic, need_rank, one_of
-from ndengine.ops.creation import filled, positions_along
 from ndengine.ops.elementwise import absolute, isnan, where
 from ndengine.ops.families import normal_axes, normal_axis, widening
-from ndengine.ops.indexing import ARRAY, gather, scatter
-from ndengine.ops.node import Node
-from ndengine.ops.registry import Function
-from ndengine.ops.selection import top_positions
-from ndengine.ops.shape import stack, swapaxes, transpose
+from ndengine.ops.linalg import products
+from ndengine.ops.math.transcendental import sqrt
+from ndengine.ops.reduce import reduction
 from ndengine.ops.sparse.products import has_sparse_product, sparse_product
 from ndengine.ops.sparse.storage import with_storage
-from ndengine.ops.transcendental import sqrt
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import FLOAT32, DType
 from ndengine.storage.spec import Shape

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ops import arrangement, creation, diagonals, padding
-from ndengine.ops import shape as core
+from ndengine.ir.node import Node
+from ndengine.ops.array import arrangement, creation, diagonals, padding
+from ndengine.ops.array import shape as core
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank, one_of
 from ndengine.ops.families import composite, normal_axes, normal_axis
-from ndengine.ops.node import Node
 from ndengine.ops.samples import Sample, floats
 from ndengine.storage.spec import Shape
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ndengine.ops import reduction, updates
+from ndengine.ir.node import Node
+from ndengine.ops import optimizers
 from ndengine.ops.classic.table import at_least_1d, classic
 from ndengine.ops.families import widening
-from ndengine.ops.node import Node
+from ndengine.ops.reduce import reduction
 from ndengine.ops.sparse import storage
 from ndengine.storage.spec import Shape
 
@@ -48,4 +49,4 @@ def adagrad_update(
 ) -> list[Node]:
     """AdaGrad. With a row-sparse gradient, only its rows are updated."""
     inputs = weight, grad, history, lr, wd, rescale_grad, epsilon
-    return updates.updated(updates.adagrad_update, inputs, (clip_gradient,), True)
+    return optimizers.updated(optimizers.adagrad_update, inputs, (clip_gradient,), True)

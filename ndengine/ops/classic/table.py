@@ -14,9 +14,9 @@ from typing import Any
 
 from ndengine import settings
 from ndengine.errors import ArgumentError, ShapeError
+from ndengine.ir.node import Node, check_count
+from ndengine.ir.op import Attrs, Function, Op, call_by_name
 from ndengine.ops.families import Composite
-from ndengine.ops.node import Node, check_count
-from ndengine.ops.registry import Attrs, Function, Op, call_by_name
 
 #: Every operator, under each of its names.
 TABLE: dict[str, Classic] = {}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ndengine.ops import updates
+from ndengine.ir.node import Node
+from ndengine.ir.op import REQUIRED
+from ndengine.ops import optimizers
 from ndengine.ops.classic.table import classic, signed
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import Composite
-from ndengine.ops.logic import isfinite
-from ndengine.ops.node import Node
-from ndengine.ops.registry import REQUIRED
+from ndengine.ops.math.logic import isfinite
 from ndengine.storage.dtypes import FLOAT32
 
 _LIMIT = -1.0  # none
@@ -29,7 +29,7 @@ def _update(
 
     def body(*inputs: Node, **given: Any) -> Any:
         lazy, operands = given.pop("lazy_update"), (*inputs, *map(given.pop, numbers))
-        results = updates.updated(rule, operands, rule.pack(**given), lazy)
+        results = optimizers.updated(rule, operands, rule.pack(**given), lazy)
         return results if rule.mutates else results[0]
 
     def with_master(weight: Node, grad: Node, *states: Node, **given: Any) -> list[Node]:
@@ -51,20 +51,20 @@ def _update(
 
 _RENAMED = {"gamma1": "rho", "gamma2": "momentum"}
 
-_update(updates.sgd_update, {}, mixed=True)
-_update(updates.sgd_mom_update, {"momentum": 0.0}, mixed=True)
-_update(updates.nag_mom_update, {"momentum": 0.0}, mixed=True)
-_update(updates.signsgd_update, {})
+_update(optimizers.sgd_update, {}, mixed=True)
+_update(optimizers.sgd_mom_update, {"momentum": 0.0}, mixed=True)
+_update(optimizers.nag_mom_update, {"momentum": 0.0}, mixed=True)
+_update(optimizers.signsgd_update, {})
 _update(
-    updates.signum_update,
+    optimizers.signum_update,
     {"momentum": 0.0, "wd": 0.0, "rescale_grad": 1.0, "clip_gradient": _LIMIT, "wd_lh": 0.0},
 )
-_update(updates.adam_update, {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8})
-_update(updates.rmsprop_update, {"rho": 0.95, "epsilon": 1e-8}, renames=_RENAMED)
+_update(optimizers.adam_update, {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8})
+_update(optimizers.rmsprop_update, {"rho": 0.95, "epsilon": 1e-8}, renames=_RENAMED)
 _update(
-    updates.rmspropalex_update, {"rho": 0.95, "momentum": 0.9, "epsilon": 1e-8}, renames=_RENAMED
+    optimizers.rmspropalex_update, {"rho": 0.95, "momentum": 0.9, "epsilon": 1e-8}, renames=_RENAMED
 )
-_update(updates.ftrl_update, {"lamda1": 0.01, "beta": 1.0})
+_update(optimizers.ftrl_update, {"lamda1": 0.01, "beta": 1.0})
 
 
 @classic(
@@ -78,6 +78,6 @@ def adamw_update(
     """Adam with decoupled weight decay. Nothing changes if rescale_grad is 0, infinite or NaN."""
     scale = rescale_grad.reshape(())
     operands = weight, grad, mean, var, lr, wd, scale, beta1, beta2, epsilon, eta
-    new = updates.updated(updates.adamw_update, operands, (clip_gradient,))
+    new = optimizers.updated(optimizers.adamw_update, operands, (clip_gradient,))
     usable = isfinite(scale) & (scale != 0)
     return [where(usable, *pair) for pair in zip(new, (weight, mean, var), strict=True)]

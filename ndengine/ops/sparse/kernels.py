@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import IndexingError, MXNetError
-from ndengine.ops import elementwise, embedding, indexing, reduction, shape
+from ndengine.ir.node import registry
+from ndengine.ir.op import Op
+from ndengine.ops import elementwise
+from ndengine.ops.array import indexing, shape
 from ndengine.ops.families import Elementwise
-from ndengine.ops.node import registry
-from ndengine.ops.registry import Op
+from ndengine.ops.nn import embedding
+from ndengine.ops.reduce import reduction
 from ndengine.ops.sparse.storage import checked_rows, is_sparse
 from ndengine.storage.sparse import CSR, RowSparse, Sparse, running_counts
 from ndengine.storage.spec import SCALARS, Spec

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from ndengine import settings
-from ndengine.codegen import segments
+from ndengine.codegen.cpu import spmm
 from ndengine.codegen.target import host
+from ndengine.ir.like_numpy import scipy_module
+from ndengine.ir.node import Node, registry
+from ndengine.ir.op import Op
 from ndengine.ops.families import common_dtype
-from ndengine.ops.like_numpy import scipy_module
-from ndengine.ops.node import Node, registry
-from ndengine.ops.registry import Op
 from ndengine.ops.sparse.storage import is_sparse, with_storage
 from ndengine.storage import dtypes, pool
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType
@@ -34,7 +34,7 @@ def _prepared(rows: int, tail: Shape, dtype: DType, magnitude: int) -> tuple[Any
     entries = (1 << magnitude) // 2
     wanted = mode == "generated" or (mode == "auto" and entries * width >= _GENERATED_FROM)
     if entries * width and wanted and dtype in (FLOAT32, FLOAT64) and host().usable:
-        kernel = segments.product(dtype, width, entries * (width + 16) >= _PARALLEL_FROM)
+        kernel = spmm.product(dtype, width, entries * (width + 16) >= _PARALLEL_FROM)
     return pool.allocator((rows, *tail), dtype), kernel, np.array([rows, width], INT64)
 
 
@@ -87,9 +87,9 @@ def _scattered(a: CSR, b: Any, sizes: Any) -> RowSparse:
     """`a.T @ b` with no sort. If most columns are empty, the others are numbered afresh first."""
     shape = (a.shape[1], *b.shape[1:])
     wide = shape[0] > a.data.size
-    columns, places = segments.ranked(a.indices, shape[0]) if wide else (range(shape[0]), a.indices)
+    columns, places = spmm.ranked(a.indices, shape[0]) if wide else (range(shape[0]), a.indices)
     out, touched = np.zeros((len(columns), *shape[1:]), b.dtype), np.zeros(len(columns), bool)
-    kernel = segments.transposed_product(b.dtype, bool(sizes[1] == 1))
+    kernel = spmm.transposed_product(b.dtype, bool(sizes[1] == 1))
     kernel(sizes, a.indptr, places, a.data, np.ascontiguousarray(b), out, touched)
     used = np.asarray(columns) if wide else np.flatnonzero(touched)
     return RowSparse(out if len(used) == len(out) else out.take(used, 0), used, shape)

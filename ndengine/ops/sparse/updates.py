@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ops.node import Node
-from ndengine.ops.registry import Attrs, Op, constant
+from ndengine.ir.node import Node
+from ndengine.ir.op import Attrs, Op, constant
 from ndengine.ops.sparse.storage import with_storage
 from ndengine.storage import pool
 from ndengine.storage.sparse import RowSparse

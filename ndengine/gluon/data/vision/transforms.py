@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy
 
-from ndengine import conversion
 from ndengine import numpy as np
+from ndengine.core import conversion
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, NotTraceable, ShapeError
 from ndengine.gluon.block import Block, HybridBlock
 from ndengine.gluon.data.dataset import on_host, stages_of, works_on_host
 from ndengine.gluon.data.sampler import happens, host_generator, uniform
 from ndengine.gluon.nn import HybridSequential, Sequential
-from ndengine.modes import thread
 from ndengine.ndarray import NDArray
 
 Size = int | Sequence[int]

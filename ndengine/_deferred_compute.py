@@ -1,3 +1,0 @@
-"""MXNet's name for `deferred_compute`."""
-
-from ndengine.deferred_compute import *  # noqa: F403

@@ -1,9 +1,0 @@
-"""What `import mxnet` finds in a worker whose parent has called `alias_as_mxnet`."""
-
-import sys
-
-from ndengine.aliasing import alias_as_mxnet
-
-if __name__ == "mxnet":
-    del sys.modules["mxnet"]
-    alias_as_mxnet()

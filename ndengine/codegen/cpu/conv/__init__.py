@@ -1,0 +1,1 @@
+"""Convolution on a CPU. Start reading at `planning`."""

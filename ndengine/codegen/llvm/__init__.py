@@ -1,0 +1,1 @@
+"""From scalar expressions to machine code, through LLVM and a disk cache."""

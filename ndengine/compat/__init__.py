@@ -1,0 +1,1 @@
+"""The names that MXNet's programs, and files saved earlier, expect to find."""

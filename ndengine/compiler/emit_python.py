@@ -1,0 +1,335 @@
+"""Write the Python function that carries out a `Lowering`.
+
+The function is straight-line code: allocate, call, delete. Neighbouring generated steps become one
+native call, whose temporaries share an arena.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ndengine.codegen.cpu import runtime
+from ndengine.codegen.cpu.tiling import COUNTER, FAULT, Memory
+from ndengine.compiler import memory_planner as arenas
+from ndengine.compiler.lowering import Action, Lowering
+from ndengine.compiler.pycode import PyCode, listed
+from ndengine.engine import ExecType
+from ndengine.errors import MXNetError
+from ndengine.ir.node import Node
+from ndengine.ir.op import literal
+from ndengine.storage import faults, pool, sparse
+from ndengine.storage.device import Device
+from ndengine.storage.dtypes import UINT8
+from ndengine.storage.gpu import address_of, transfer
+from ndengine.storage.spec import Shape, Spec
+
+#: A temporary this large is a block of the pool, where programs with the same arrays can share it.
+_APART_FROM = 2 << 20
+#: What is made of weights can be a few times their size, so a cache keeps only a few versions.
+_MOST_RECIPES = 4
+
+# Kernels overflow and divide by zero without a warning. Entering a copy of a context in which
+# NumPy was told so costs a tenth of `np.errstate`.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+def _adopt(xp: Any, result: Any, spec: Spec, shape: Shape, destination: Any, *others: Any) -> Any:
+    """Make what a reference kernel returned into a contiguous buffer that nothing else holds."""
+    if spec.stype != "default":
+        if destination is None:
+            return result.astype(spec.dtype)
+        destination.take_over(result.astype(spec.dtype))
+        return destination
+    array = (np if spec.dtype.kind == "O" else xp).asarray(result, spec.dtype, order="C")
+    if array.shape != spec.shape:
+        raise MXNetError(f"its kernel returned shape {array.shape}, but {spec.shape} was inferred.")
+    if destination is not None:
+        destination[...] = array.reshape(shape)
+        return destination
+    for x in others:
+        if x is array or (type(x) is type(array) and xp.may_share_memory(array, x)):
+            return array.reshape(shape).copy()
+    return array if shape == spec.shape else array.reshape(shape)
+
+
+def _keep(cache: dict[bytes, Any], recipe: bytes, kept: Any) -> None:
+    for oldest in list(cache)[: 1 - _MOST_RECIPES]:
+        cache.pop(oldest, None)
+    cache[recipe] = kept
+
+
+class Writer:
+    """Builds `function(*inputs, *outputs)`. It allocates the outputs that it is not given."""
+
+    def __init__(self, lowering: Lowering, *, single: bool) -> None:
+        self.lowering, self.backend = lowering, lowering.backend
+        self.arena_bytes, self.parallel = 0, False
+        self.code = PyCode(quiet=_QUIET.copy)
+        self._names: dict[Memory, str] = {}
+        self._shapes: dict[Memory, Shape] = {}
+        self._weak: set[Memory] = set()
+        self._owner = {
+            m: node for node, m in lowering.memory.items() if node not in lowering.within
+        }
+        for k, node in enumerate(lowering.inputs):
+            self._names[lowering.memory[node]], self._shapes[lowering.memory[node]] = (
+                f"a{k}",
+                node.shape,
+            )
+            self._weak.update([lowering.memory[node]] * node.spec.weak)
+        self._outputs: dict[Memory, tuple[str, Spec]] = {
+            self._memory(node): (f"o{k}", node.spec)
+            for k, (node, owned) in enumerate(zip(lowering.outputs, lowering.owned, strict=True))
+            if owned
+        }
+        parameters = [*self._names.values(), *(f"o{k}=None" for k in range(len(lowering.outputs)))]
+        #: The offsets of what the steps marked `invariant` leave for the others, in the buffer
+        #: `kept`.
+        self._kept: dict[Memory, int] = {}
+        if lowering.invariants:
+            self._write_preparation(f"a{len(lowering.inputs) - 1}")
+        self._write_actions()
+        results = [self._value(node, f"r{k}") for k, node in enumerate(lowering.outputs)]
+        self.code.add(f"return {results[0] if single else listed(results)}")
+        self.function = self.code.function(*parameters)
+        if self.backend.device is not None:
+            self.function = self.backend.device.gpu.within(self.function)
+
+    def _device(self, spec: Spec) -> Device | None:
+        return spec.device or self.backend.device
+
+    def _allocation(self, spec: Spec) -> str:
+        """An expression for a new buffer."""
+        return f"{self.code.refer(sparse.allocator(spec.on(self._device(spec))))}()"
+
+    def _memory(self, node: Node) -> Memory:
+        return self.lowering.memory_of(node.source()[0])
+
+    def _touched(self, action: Action) -> list[Memory]:
+        if action.node is not None:
+            return [self._memory(x) for x in (*action.node.inputs, *action.results)]
+        return [memory for step in action.steps for memory in step.memories]
+
+    def _write_preparation(self, cache: str) -> None:
+        """Take out the steps marked `invariant`. They run only if the cache lacks their results."""
+        actions = self.lowering.actions
+        invariant = [
+            Action([step], nanoseconds=math.inf)
+            for a in actions
+            for step in a.steps
+            if step.invariant
+        ]
+        for action in actions:
+            action.steps = [step for step in action.steps if not step.invariant]
+        later = {memory for action in actions for memory in self._touched(action)}
+        touched = dict.fromkeys(memory for action in invariant for memory in self._touched(action))
+        literals = {memory for memory, node in self._owner.items() if node.op is literal}
+        later -= {COUNTER, FAULT, *literals, *self._names}
+        kept = [memory for memory in touched if memory in later]
+        if not kept:
+            return
+        places, total = arenas.pack([kept], {memory: memory.nbytes for memory in kept})
+        self._kept = {memory: offset for memory, (_, offset) in places.items()}
+        recipe = self.code.refer(
+            self._recipe([action.steps[0] for action in invariant], [*touched])
+        )
+        self.code.add(f"if (kept := {cache}[()].get({recipe})) is None:")
+        with self.code.indented():
+            self.code.add(f"kept = {self._allocation(Spec((total,), UINT8))}")
+            self._write_native(invariant, touched, set(touched))
+            self.code.add(f"{self.code.refer(_keep)}({cache}[()], {recipe}, kept)")
+
+    def _recipe(self, steps: list[runtime.Step], memories: list[Memory]) -> bytes:
+        """What is the same for programs whose preparations give the same bytes."""
+        inputs = map(self.lowering.memory.__getitem__, self.lowering.inputs)
+        weights = {m: k for k, m in enumerate(m for m in inputs if m in self.lowering.invariants)}
+        described: list[Any] = []
+        for memory in memories:
+            node = self._owner.get(memory)
+            value = (
+                (node.attrs[0].value, node.dtype)
+                if node is not None and node.op is literal
+                else None
+            )
+            source = weights.get(memory), value, memory is COUNTER
+            described.append((*source, memory.nbytes, self._kept.get(memory)))
+        numbers = {memory: (k, 0) for k, memory in enumerate(memories)}
+        described += [runtime.encode(step, numbers.__getitem__) for step in steps]
+        return hashlib.sha256(repr(described).encode()).digest()
+
+    def _write_actions(self) -> None:
+        blocks: list[list[Action]] = []
+        for generated, actions in itertools.groupby(
+            self.lowering.actions, lambda a: a.node is None
+        ):
+            run = list(actions)
+            blocks += [run] if generated else [[action] for action in run]
+        touched = [
+            dict.fromkeys(m for action in block for m in self._touched(action)) for block in blocks
+        ]
+        last_block = {
+            memory: number for number, memories in enumerate(touched) for memory in memories
+        }
+        last_block |= {self._memory(node): len(blocks) for node in self.lowering.outputs}
+        for number, (block, memories) in enumerate(zip(blocks, touched, strict=True)):
+            ending = [memory for memory in memories if last_block[memory] == number]
+            if block[0].node is None:
+                self._write_native(block, memories, set(ending))
+            else:
+                self._write_reference(block[0])
+            names = [name for m in ending if (name := self._names.get(m, "")).startswith("m")]
+            if names and number + 1 < len(blocks):
+                self.code.add(f"del {', '.join(names)}")
+
+    def _name(self, memory: Memory, spec: Spec) -> tuple[str, Spec]:
+        fresh = self._names.get(memory, f"m{len(self._names)}")
+        name, spec = self._outputs.get(memory) or (fresh, spec)
+        self._names[memory], self._shapes[memory] = name, spec.shape
+        return name, spec
+
+    def _allocate(self, memory: Memory) -> None:
+        if memory not in self._names:
+            owner = self._owner.get(memory)
+            name, spec = self._name(
+                memory, Spec((memory.nbytes,), UINT8) if owner is None else owner.spec
+            )
+            line = f"{name} = {self._allocation(spec)}"
+            self.code.add(f"if {name} is None: {line}" if memory in self._outputs else line)
+
+    def _constant(self, node: Node) -> Any:
+        """A literal as a 0-d buffer."""
+        values = _QUIET.copy().run(np.array, node.attrs[0].value, node.dtype)
+        return values if self.backend.device is None else self.backend.device.put(values)
+
+    def _value(self, node: Node, temporary: str) -> str:
+        """An expression for the array that `node` stands for."""
+        if (held := self._outputs.get(self._memory(node))) and held[1] is node.spec:
+            return held[0]
+        views = []
+        while node.offset is not None:
+            views.append(node)
+            node = node.inputs[0]
+        if node.op is literal:
+            text = self.code.refer(node.attrs[0].value if node.spec.weak else self._constant(node))
+        else:
+            memory = self._memory(node)
+            text = self._names[memory]
+            if self._shapes[memory] != node.shape:
+                text = f"{text}.reshape({self.code.refer(node.shape)})"
+        # A random key stays on the host until a kernel needs it.
+        device = node.spec.device if node.op is None else self._device(node.spec)
+        for view in reversed(views):
+            assert view.op is not None
+            kernel = self.code.refer(view.op.reference([view.inputs[0].spec], view.attrs, device))
+            self.code.add(f"{temporary} = {kernel}({text})")
+            text = temporary
+        return text
+
+    def _write_reference(self, action: Action) -> None:
+        node, results = action.node, action.results
+        assert node is not None and node.op is not None
+        op, single = node.op, results[0] is node
+        args = [self._value(x, f"x{k}") for k, x in enumerate(node.inputs)]
+        specs = [x.spec for x in node.inputs]
+        device = self._device(node.spec)
+        kernel = self.code.refer(op.reference(specs, node.attrs, device))
+        call = f"quiet().run({', '.join([kernel, *args])}"
+        if op.overwritten or (op.takes_out and all(spec.stype == "default" for spec in specs)):
+            in_place = [self._memory(result) in self._names for result in results]
+            for result in results:
+                self._allocate(self._memory(result))
+            outs = [self._value(result, "") for result in results]
+            for out, k, there in zip(outs, op.overwritten, in_place, strict=False):
+                if not there and device and device.is_gpu and specs[k].stype == "default":
+                    self.code.add(f"{self.code.refer(transfer)}({args[k]}, {out})")
+                elif not there:
+                    self.code.add(f"{out}[...] = {args[k]}")
+            waiting = ".result()" if op.exec_type is ExecType.kAsync else ""
+            self.code.add(f"{call}, out={outs[0] if single else listed(outs)}){waiting}")
+        else:
+            self.code.add(f"t = {call})")
+            adopt: Any = functools.partial(_adopt, device.xp if device else np)
+            others = args
+            adopt = device.gpu.within(adopt) if device and device.is_gpu else adopt
+            for k, result in enumerate(results):
+                exists = (
+                    self._memory(result) in self._outputs or self._memory(result) in self._names
+                )
+                name, held = self._name(self._memory(result), result.spec)
+                given = name if exists else "None"
+                terms = [
+                    "t" if single else f"t[{k}]",
+                    self.code.refer(result.spec),
+                    self.code.refer(held.shape),
+                    given,
+                ]
+                self.code.add(f"{name} = {self.code.refer(adopt)}({', '.join(terms + others)})")
+                others = [*others, name]
+            self.code.add("del t")
+        self.code.add(*(f"del {name}" for name in args if name.startswith("x")))
+
+    def _write_native(
+        self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
+    ) -> None:
+        steps = self.backend.arranged([step for action in actions for step in action.steps])
+        self.parallel |= self.backend.device is None and any(step.parallel for step in steps)
+        places = {COUNTER: (runtime.ZERO_SLOT, 0)}
+        args = ["kept"] * bool(self._kept)
+        sizes: dict[Memory, int] = {}
+        fresh = [m for m in memories if m in self._outputs and m not in self._names]
+        for memory in memories:
+            owner = self._owner.get(memory)
+            if memory is COUNTER:
+                continue
+            if memory is FAULT:
+                places[memory] = self.backend.fault_record()
+            elif owner is not None and owner.op is literal:
+                self.code.refer(array := self._constant(owner))
+                places[memory] = runtime.ZERO_SLOT, address_of(array)
+            elif memory in self._kept:
+                places[memory] = runtime.FIRST_ARGUMENT_SLOT, self._kept[memory]
+            elif memory in ending and memory not in self._names:
+                sizes[memory] = memory.nbytes
+            else:
+                self._allocate(memory)
+                places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
+                args.append(
+                    f"float({self._names[memory]})" if memory in self._weak else self._names[memory]
+                )
+        uses = [step.memories for step in steps]
+        # Smaller buffers do not come from the pool, so they may not be aligned.
+        spare = {
+            m: m.nbytes
+            for m in memories
+            if m in ending and m in self.lowering.spare and m.nbytes >= pool.SMALLEST
+        }
+        offsets: dict[Memory, tuple[Memory | None, int]]
+        results = {m: m.nbytes for m in fresh if m.nbytes >= pool.SMALLEST}
+        offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM, results)
+        for memory in (m for m in offsets if offsets[m][0] is m):
+            places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
+            args.append(self._allocation(Spec((memory.nbytes + 63 & -64,), UINT8)))
+        self.arena_bytes = max(self.arena_bytes, total)
+        slot = runtime.STACK_SLOT
+        if total > self.backend.stack_bytes:
+            slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
+            args.append(self._allocation(Spec((total,), UINT8)))
+        places |= {
+            memory: (slot if host is None else places[host][0], offset)
+            for memory, (host, offset) in offsets.items()
+        }
+        nanoseconds = sum(action.nanoseconds for action in actions)
+        on_stack = total if slot == runtime.STACK_SLOT else 0
+        function = self.backend.bind(steps, places.__getitem__, on_stack, nanoseconds)
+        call = f"{self.code.refer(function)}({', '.join(args)})"
+        report = self.code.refer(faults.report) if FAULT in places else None
+        self.code.add(f"if fault := {call}: {report}(fault)" if report else call)

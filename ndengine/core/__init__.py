@@ -1,0 +1,1 @@
+"""The parts of the imperative runtime. `ndengine.imperative` puts them together."""

@@ -1,0 +1,176 @@
+"""Shortcuts: `invoke` with its loops unrolled, for a call that keeps coming back.
+
+For small arrays, the general path costs more than the arithmetic. A shortcut checks that a call is
+just like the one it was made from, with nothing pending, and then runs and records it in
+straight-line code. It decides nothing for itself: on any surprise it hands the call to `otherwise`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ndengine import engine
+from ndengine.compiler.plan import Plan
+from ndengine.compiler.pycode import PyCode, listed
+from ndengine.compiler.vjp import Derivative
+from ndengine.core import lazy, tape
+from ndengine.core.dispatch import SPARSE_WORKER_FROM
+from ndengine.errors import blame
+from ndengine.ir.op import Op, remember
+from ndengine.ndarray import FREE, Alias, NDArray, class_for, shared_storage, storage_of
+
+#: Takes the operands, and the class for a result that has no array operand to follow.
+Shortcut = Callable[[Sequence[Any], type[NDArray]], Any]
+
+_CALLS_PER_SHORTCUT, _LONGEST_CHAIN = 8, 8
+
+
+def _checks(
+    code: PyCode, plan: Plan, operands: Sequence[Any], wanted: Sequence[int] | None
+) -> list[str]:
+    """What has to hold. `wanted` lists the operands with a history, if the call is recorded."""
+    checks = []
+    written = listed(f"v{k}" for k in plan.written)
+    for k, x in enumerate(operands):
+        checks.append(f"type(a{k}) is {code.refer(type(x))}")
+        if not isinstance(x, NDArray):
+            continue
+        checks += [f"a{k}._spec is {code.refer(x._spec)}", f"(v{k} := a{k}._var).readable"]
+        if x.stype != "default":
+            checks.append(f"a{k}._data.data.nbytes < {SPARSE_WORKER_FROM}")
+        if wanted is not None:
+            checks.append(f"(a{k}._alias is None or a{k}._alias.history is a{k}._alias.root._ag)")
+            live = f"(g{k} := a{k}._ag) is not None and g{k}.rule is not FREED"
+            checks.append(live if k in wanted else f"a{k}._ag is None")
+    checks += ["not waiting"] * bool(plan.written)
+    checks += [f"v{k} is not FREE and not v{k}.readers" for k in plan.written]
+    checks += [f"v{k}.borrowers is None" for k in plan.written]
+    foreign = " or ".join(f"v{k}.exposed" for k in plan.written)
+    for k in plan.only_read if plan.written else ():
+        checks.append(f"(v{k} is FREE or not (v{k} in {written} or v{k}.exposed and ({foreign})))")
+    return checks
+
+
+def _recording(code: PyCode, derivative: Derivative, operands: Sequence[Any]) -> list[str]:
+    """Lines that do what `tape.record` does. Hidden outputs need no handle and no variable."""
+    lines, saved, guards = [], [], []
+    for k in derivative.residuals:
+        number = k - len(operands)
+        if number >= derivative.plan.visible or (
+            number < 0 and not isinstance(operands[k], NDArray)
+        ):
+            saved.append(f"a{k}" if number < 0 else f"d{number}")
+            guards.append("UNGUARDED")
+            continue
+        array = f"a{k}" if number < 0 else f"o{number}"
+        lines += [
+            f"if (v{k} := {array}._var) is FREE: v{k} = storage_of({array})",
+            f"v{k}.saved = True",
+        ]
+        saved.append(f"{array}._data")
+        guards.append(f"(v{k}, v{k}.version)")
+    parents = listed(f"g{k}" for k in derivative.wanted)
+    entry = f"entry({code.refer(derivative)}, {parents}, {listed(saved)}, {listed(guards)})"
+    outputs = listed(f"o{k}" for k in range(derivative.plan.visible))
+    return [
+        *lines,
+        f"o0._ag = {entry}" if derivative.plan.single else f"attach_outputs({entry}, {outputs})",
+    ]
+
+
+def _build(
+    plan: Plan,
+    operands: Sequence[Any],
+    cls: type[NDArray],
+    derivative: Derivative | None,
+    recording: bool,
+    otherwise: Shortcut,
+) -> Shortcut:
+    """A shortcut for running `plan`, which is inline, on operands like these."""
+    code = PyCode(
+        plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame,
+        new=object.__new__, Alias=Alias, shared_storage=shared_storage, storage_of=storage_of,
+        entry=tape.entry, attach_outputs=tape.attach_outputs, FREE=FREE,
+        waiting=lazy.waiting, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
+    )  # fmt: skip
+    wanted = derivative.wanted if derivative else () if recording else None
+    checks = _checks(code, plan, operands, wanted)
+    for k in derivative.residuals if derivative else ():
+        if k < len(operands) and isinstance(operands[k], NDArray):
+            checks.append(f"not v{k}.exposed")
+    if not any(type(x) is cls for x in operands):
+        checks.append("default is cls")
+    buffers = ", ".join(
+        f"a{k}._data" if isinstance(x, NDArray) else f"a{k}" for k, x in enumerate(operands)
+    )
+    results = "d0" if plan.returns_one else listed(f"d{k}" for k in range(len(plan.outputs)))
+    give_up = "return otherwise(operands, default)"
+    code.add(
+        f"try: {listed(f'a{k}' for k in range(len(operands)))} = operands",
+        f"except ValueError: {give_up}",
+    )
+    if plan.written:
+        code.add(
+            "with engine.lock:",
+            f"    if usual := {' and '.join(checks)}:",
+            *(f"        v{k}.version += 1" for k in plan.written),
+            f"        try: {results} = plan.run({buffers})",
+            "        except Exception as error: raise blame(plan.call.op.name, error) from error",
+            f"if not usual: {give_up}",
+        )
+    else:
+        code.add(
+            f"if not ({' and '.join(checks)}): {give_up}",
+            f"try: {results} = plan.run({buffers})",
+            f"except Exception: {give_up}",
+        )
+    for k, output in enumerate(plan.outputs[: plan.visible]):
+        spec, kind = code.refer(output), code.refer(class_for(cls, output))
+        # What `wrap` does, or `share`.
+        code.add(f"o{k} = new({kind}); o{k}._data = d{k}; o{k}._spec = {spec}")
+        if plan.is_view:
+            code.add("o0._var = v0 if v0.shared else shared_storage(a0); o0._ag = o0._dc = None")
+            code.add(
+                "o0._alias = alias = new(Alias)",
+                "alias.root = root = a0 if a0._alias is None else a0._alias.root",
+                "alias.history = root._ag; alias.trace = root._dc",
+            )
+        else:
+            code.add(f"o{k}._var = FREE; o{k}._alias = o{k}._ag = o{k}._dc = None")
+    if derivative:
+        code.add(*_recording(code, derivative, operands))
+    code.add(
+        "return o0"
+        if plan.single
+        else f"return [{', '.join(f'o{k}' for k in range(plan.visible))}]"
+    )
+    return code.function("operands", "default")
+
+
+def is_due(plan: Plan) -> bool:
+    """Count a call that took the general path, and say whether to make a shortcut for it."""
+    plan.calls += 1
+    if plan.written and plan.exec_type is engine.ExecType.kLocal:
+        return False  # a shortcut would run it under the engine's lock
+    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline and not plan.deferrable
+
+
+def add(
+    op: Op,
+    hint: Any,
+    general: Shortcut,
+    plan: Plan,
+    operands: Sequence[Any],
+    cls: type[NDArray],
+    derivative: Derivative | None,
+    recording: bool,
+) -> None:
+    """Keep a shortcut under `hint`. Calls with one hint try each in turn, and then `general`."""
+    earlier = op.shortcuts.get(hint)
+    depth = getattr(earlier, "depth", 0) % _LONGEST_CHAIN
+    shortcut: Any = _build(
+        plan, operands, cls, derivative, recording, earlier if earlier and depth else general
+    )
+    shortcut.depth = depth + 1
+    remember(op.shortcuts, hint, shortcut)

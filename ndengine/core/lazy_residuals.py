@@ -1,0 +1,55 @@
+"""Copy a fused run's saved inputs before they are overwritten.
+
+Backward of a fused run may compute again from the inputs what the ops, one by one, would have
+saved. The user cannot know that, and so has to stay free to change those inputs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from ndengine.core.tape import UNGUARDED, AGInfo
+from ndengine.errors import MXNetError
+from ndengine.ndarray import FREE, NDArray, Storage, before_change, snapshot, wrap
+
+
+class _Saved(list[Any]):
+    """What an entry has saved. It dies when backward frees the entry, and is then forgotten."""
+
+    def __init__(self, info: AGInfo) -> None:
+        super().__init__(info.saved)
+        self.guards, specs = list(info.guards), info.rule.plan.call.specs
+        #: The spec of each input, by its place here.
+        self.specs = {n: specs[k] for n, k in enumerate(info.rule.residuals) if k < len(specs)}
+
+    def copy_from(self, var: Storage) -> None:
+        for place, spec in self.specs.items():
+            if self.guards[place] == (var, var.version):
+                array = wrap(NDArray, self[place], spec)
+                array._var = var
+                self[place], self.guards[place] = snapshot(array)._data, UNGUARDED
+
+
+def borrow(info: AGInfo) -> None:
+    """Protect the inputs that the entry of a fused run has saved."""
+    info.saved = saved = _Saved(info)
+    info.guards = saved.guards
+    for var in {saved.guards[place][0] for place in saved.specs} - {FREE}:
+        if var.borrowers is None:
+            var.borrowers = WeakValueDictionary()
+        var.borrowers[info.order] = saved
+
+
+def _copy_borrowed(written: Sequence[Storage]) -> None:
+    for var in written:
+        if var.borrowers is not None:
+            for saved in list(var.borrowers.values()):
+                with contextlib.suppress(MXNetError):  # an input that failed has spoilt the run too
+                    saved.copy_from(var)
+            var.borrowers = None
+
+
+before_change.append(_copy_borrowed)

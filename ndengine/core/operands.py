@@ -1,0 +1,90 @@
+"""Prepare the operands of a call: convert them, compute deferred ones, and add a random key."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndengine.core import conversion
+from ndengine.core.modes import thread
+from ndengine.errors import DTypeError
+from ndengine.ir.op import Attrs, Op
+from ndengine.ndarray import NDArray, materialize, wrap
+from ndengine.storage import dtypes, random
+from ndengine.storage.device import current_device
+from ndengine.storage.spec import SCALARS
+
+_UNUSED_KEY = np.zeros((), dtypes.UINT64)
+
+
+class Completed(tuple[Any, ...]):
+    """Operands that already include the random key, if their op takes one."""
+
+
+def freeze(op: Op, attrs: Any) -> Any:
+    """Attributes in hashable form."""
+    if isinstance(attrs, np.ndarray):
+        attrs = attrs.tolist()
+    if isinstance(attrs, list | tuple):
+        return tuple(freeze(op, value) for value in attrs)
+    if type(attrs).__hash__ is None:
+        raise DTypeError(f"{op.name}: a {type(attrs).__name__} cannot be an attribute.")
+    return attrs
+
+
+def convert(inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:
+    """Turn operands into arrays and Python scalars. A NumPy scalar counts as a Python one."""
+    first = next((x for x in inputs if isinstance(x, NDArray)), None)
+
+    def converted(x: Any) -> Any:
+        if isinstance(x, NDArray) or type(x) in SCALARS:
+            return x
+        if isinstance(x, np.generic) and type(x.item()) in SCALARS:
+            return x.item()
+        if first is None:
+            return conversion.from_data(cls, x, None, current_device())
+        return conversion.from_data(type(first), x, None, first.device)
+
+    return list(map(converted, inputs))
+
+
+def complete(
+    op: Op, inputs: Sequence[Any], attrs: Attrs, new_key: Callable[[Any], Any]
+) -> tuple[Completed, Attrs]:
+    """Add what an op takes from its surroundings: the training mode, and a key for a device."""
+    if isinstance(inputs, Completed) or not op.implicit:
+        return Completed(inputs), attrs
+    named = op.unpack(attrs)
+    if named.get("train", False) is None:
+        named["train"] = thread.modes.training
+    if op.random:
+        devices = (x.device for x in inputs if isinstance(x, NDArray))
+        device = named.get("device") or next(devices, None) or current_device()
+        inputs = (new_key(device if named.get("train", True) else None), *inputs)
+    return Completed(inputs), tuple(named.values())
+
+
+def draw_key(device: Any) -> NDArray:
+    """The next key of a device's random stream, as an operand. With no device, one never used."""
+    return wrap(NDArray, _UNUSED_KEY if device is None else random.next_key(device), random.KEY)
+
+
+def builder_among(inputs: Sequence[Any]) -> Any:
+    """What builds graphs for a symbolic operand, if there is one."""
+    return next((x.builder for x in inputs if hasattr(type(x), "builder")), None)
+
+
+def prepared(
+    op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]
+) -> tuple[Completed, Attrs]:
+    operands = convert(inputs, cls)
+    for x in operands:
+        if isinstance(x, NDArray):
+            materialize(x)
+            if x._data is None:
+                x._dc.tracer.compute(x)  # type: ignore[union-attr]
+    return complete(
+        op, Completed(operands) if isinstance(inputs, Completed) else operands, attrs, draw_key
+    )

@@ -1,0 +1,167 @@
+"""`AGInfo`: what recording leaves on an array. `ndengine.autograd` replays it.
+
+An entry refers to raw buffers and to earlier entries, never to arrays. So whatever backward does
+not need is freed as soon as the user lets go of it, and the tape makes no reference cycles.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ndengine import settings
+from ndengine._utils.hooks import Line, user_line
+from ndengine.compiler.plan import Plan
+from ndengine.compiler.vjp import Derivative
+from ndengine.ndarray import FREE, NDArray, Storage, materialize, snapshot, storage_of
+
+#: The `rule` of an entry whose history backward has freed, or that comes only from such entries.
+FREED = "freed"
+
+#: The guard of something that cannot change.
+UNGUARDED = FREE, FREE.version
+
+_new: Callable[[type[AGInfo]], AGInfo]
+#: Counts down, so that a heap gives the latest entry first.
+next_order = itertools.count(0, -1).__next__
+_order_of = operator.attrgetter("order")
+
+
+class AGInfo:
+    """One recorded value, or the hub of an op with several outputs.
+
+    Attributes:
+        rule: None for a leaf; a `Derivative`; a custom function's rule; the `Part` that an output
+            is
+            of its hub; or `FREED`.
+        parents: The entries of the inputs that have history.
+        saved: The buffers that the rule needs.
+        guards: For each of those, its storage's variable and the version that was saved.
+        mark: The `Mark` that says where this value's gradient is kept, if it is.
+    """
+
+    __slots__ = ("guards", "mark", "order", "parents", "rule", "saved")
+    rule: Any
+    parents: Sequence[AGInfo]
+    saved: Sequence[Any]
+    guards: Any
+    mark: Mark | None
+    order: int
+
+
+class LocatedInfo(AGInfo):
+    """An entry made under the `check` setting. `line` is the user's line that recorded it."""
+
+    __slots__ = ("line",)
+    line: Line | None
+
+
+def _new_located(_: type[AGInfo]) -> AGInfo:
+    info = LocatedInfo()
+    info.line = user_line()
+    return info
+
+
+def _follow_settings() -> None:
+    global _new
+    _new = object.__new__ if settings.current.check == "off" else _new_located
+
+
+_follow_settings()
+settings.on_change.append(_follow_settings)
+
+
+class Mark:
+    """The array that receives a gradient, and whether it is written or added to."""
+
+    __slots__ = ("adding", "fresh", "grad")
+
+    def __init__(self, grad: NDArray, adding: bool) -> None:
+        self.grad, self.adding = grad, adding
+        #: Backward has delivered a gradient that no trainer has used yet.
+        self.fresh = False
+
+
+class Part:
+    """The rule of output `number` of a hub that has `count` outputs."""
+
+    __slots__ = ("count", "number")
+
+    def __init__(self, number: int, count: int) -> None:
+        self.number, self.count = number, count
+
+
+def entry(
+    rule: Any = None, parents: Sequence[AGInfo] = (), saved: Sequence[Any] = (), guards: Any = ()
+) -> AGInfo:
+    """A new entry, later than all others."""
+    info = _new(AGInfo)
+    info.rule = rule
+    info.parents = parents
+    info.saved = saved
+    info.guards = guards
+    info.mark = None
+    info.order = next_order()
+    return info
+
+
+def derivative_for(plan: Plan, mask: int) -> Derivative:
+    """The derivative for the operands whose bits are set in `mask`, the first in the lowest bit."""
+    derivative = plan.derivatives.get(mask)
+    if derivative is None:
+        wanted = [k for k in range(mask.bit_length()) if mask >> k & 1]
+        derivative = plan.derivatives[mask] = Derivative(plan, wanted)
+    return derivative
+
+
+def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[Any]) -> AGInfo:
+    """The entry for one call. `values` are its operands, then all the outputs of `forward`."""
+    for parent in parents:
+        if parent.rule is not FREED:
+            break
+    else:  # no gradient can come of it, so a running total of losses builds no chain
+        return entry(FREED)
+    saved, guards = [], []
+    for k in derivative.residuals:
+        x = values[k]
+        if isinstance(x, NDArray) and x._var.exposed:  # no version would show a change to it
+            saved.append(snapshot(x)._data)
+            guards.append(UNGUARDED)
+        elif isinstance(x, NDArray):
+            var: Storage = x._var
+            if var is FREE:
+                var = storage_of(x)
+            var.saved = True
+            saved.append(x._data)
+            guards.append((var, var.version))
+        else:
+            saved.append(x)
+            guards.append(UNGUARDED)
+    return entry(derivative, parents, saved, guards)
+
+
+def attach_outputs(hub: AGInfo, outputs: Sequence[NDArray]) -> None:
+    """Give each of several outputs an entry of its own, whose parent is `hub`."""
+    for number, x in enumerate(outputs):
+        materialize(x)
+        x._ag = entry(FREED) if hub.rule is FREED else entry(Part(number, len(outputs)), (hub,))
+
+
+def between(heads: Sequence[AGInfo], targets: set[AGInfo]) -> set[AGInfo]:
+    """The targets, and the entries on a path from a head to one of them."""
+    oldest = max([info.order for info in targets])
+    seen, stack, inner = set(heads), list(heads), []
+    while stack:
+        if (info := stack.pop()).rule is not None:
+            inner.append(info)
+            for parent in info.parents:
+                if parent.order <= oldest and parent not in seen:
+                    seen.add(parent)
+                    stack.append(parent)
+    needed = set(targets)
+    for info in sorted(inner, key=_order_of, reverse=True):
+        if info.rule is FREED or not needed.isdisjoint(info.parents):
+            needed.add(info)
+    return needed

@@ -1,0 +1,1 @@
+"""Shapes, dtypes and storage types of a symbol, from what little is given."""

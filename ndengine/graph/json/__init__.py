@@ -1,0 +1,1 @@
+"""Symbols as MXNet's JSON files."""

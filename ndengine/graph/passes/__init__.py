@@ -1,0 +1,1 @@
+"""Analyses and rewrites of a symbol's graph."""

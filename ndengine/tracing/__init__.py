@@ -1,0 +1,1 @@
+"""Run array code on stand-ins, to get its graph."""

@@ -1,0 +1,55 @@
+"""Checks that several test modules share."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+from unittest import mock
+
+import pytest
+
+import ndengine as mx
+from ndengine.compiler import plan
+from ndengine.extension.checks import on_workers
+from ndengine.extension.comparing import TOLERANCES, assert_close, check_gradient
+
+__all__ = [
+    "TOLERANCES",
+    "assert_close",
+    "check_gradient",
+    "each",
+    "deferring_everything",
+    "leaf",
+    "on_workers",
+    "run_program",
+]
+
+
+def leaf(values, dtype="float32", grad_req="write"):
+    """An array with an attached gradient."""
+    array = mx.np.array(values, dtype=dtype)
+    array.attach_grad(grad_req)
+    return array
+
+
+@contextlib.contextmanager
+def deferring_everything():
+    """Hold and fuse elementwise ops, however small their arrays."""
+    with mock.patch.object(plan, "LAZY_FROM", 1), mx.settings.override(engine="threaded"):
+        yield
+
+
+def each(table):
+    """Parametrize a test by the entries of a table. Names that start with "nd" get `nd` arrays."""
+    rows = [(mx.nd if name.startswith("nd") else mx.np, entry) for name, entry in table.items()]
+    return pytest.mark.parametrize("space, entry", rows, ids=list(table))
+
+
+def run_program(source, timeout=60, **options):
+    """Run source in a new interpreter, with `np` and `mx` imported; it must exit with status 0."""
+    program = "import numpy as np\nimport ndengine as mx\n" + textwrap.dedent(source)
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == 0, f"status {done.returncode}\n{done.stderr[-3000:]}"
+    return done
