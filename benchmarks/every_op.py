@@ -28,7 +28,7 @@ from op_inputs import IDIOMS, arguments, sample_of
 from processes import Peer
 from tables import duration
 
-from ndengine.ir.node import registry
+from ndengine.ir.op import registry
 
 LIMITS = {"tiny": 1.5, "large": 1.2}
 #: Their vectors are fixed only up to sign, so only sizes are compared; as for random ops.

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 import ndengine as mx
-from ndengine.ir.node import registry
-from ndengine.ir.op import Op
+from ndengine.ir.op import Op, registry
 from ndengine.ops.families import Elementwise
 from ndengine.ops.samples import Draw, Sample, bools, floats
 from ndengine.storage import random

@@ -87,7 +87,7 @@ class Ours(NumPy):
     def __init__(self) -> None:
         import ndengine
         from ndengine.imperative import invoke
-        from ndengine.ir.node import registry
+        from ndengine.ir.op import registry
 
         self.mx, self.xp, self.invoke, self.registry = ndengine, ndengine.np, invoke, registry
 

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 from ndengine.autograd.backward import Arrays, as_list
 from ndengine.core import modes
@@ -24,11 +23,11 @@ from ndengine.errors import ArgumentError, TraceError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.own_ops import constant_entry
 from ndengine.graph.vertex import Entry
-from ndengine.ir.node import Node
-from ndengine.ndarray import materialize, ready
+from ndengine.ir.op import Node
+from ndengine.ndarray import DCInfo, materialize, ready
 from ndengine.symbol.symbol import Symbol
 from ndengine.symbol.tracing import symbol_class
-from ndengine.tracing.tracer import DCInfo, origin_of, tracer
+from ndengine.tracing.tracer import origin_of, tracer
 
 __all__ = [
     "DCInfo", "clear", "context", "get_symbol", "is_deferred_compute", "set_deferred_compute",
@@ -38,23 +37,23 @@ __all__ = [
 
 def is_deferred_compute() -> bool:
     """Whether this thread's ops are traced instead of run."""
-    return modes.thread.modes.intercept is not None
+    return bool(modes.thread.modes.interceptors)
 
 
-def _interceptor(state: bool) -> Any:
-    return (modes.thread.modes.intercept or tracer) if state else None
+def _interceptors(state: bool) -> tuple[modes.Interceptor, ...]:
+    return (modes.thread.modes.interceptors or (tracer,)) if state else ()
 
 
 def set_deferred_compute(state: bool) -> bool:
     """Set that flag, and return its old value."""
     previous = is_deferred_compute()
-    modes.thread.modes.intercept = _interceptor(state)
+    modes.thread.modes.interceptors = _interceptors(state)
     return previous
 
 
 def context(state: bool = True) -> contextlib.AbstractContextManager[None]:
     """Set that flag until the `with` block ends."""
-    return modes.changed(intercept=_interceptor(state))
+    return modes.changed(interceptors=_interceptors(state))
 
 
 def set_variable(arrays: Arrays, variables: Symbol | Sequence[Symbol]) -> None:

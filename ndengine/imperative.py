@@ -1,7 +1,10 @@
-"""The Imperative singleton, and `invoke`: the one road from a call to the engine and the tape.
+"""The Imperative singleton: the one road from a call to the engine and the tape, and back.
 
-`invoke` looks up the plan for its operands' specs, runs it, and records it if asked to. That is all
-that happens on the hot path; everything else was done once, when the plan was made.
+`invoke` finds the plan for its operands' specs, runs it, and records it if asked to. Everything
+else was done once, when the plan was made. A call that keeps coming back gets an inline cache,
+which does the same with the loops unrolled.
+
+Start reading at `_dispatch`. Its parts are in `ndengine.core`.
 """
 
 from __future__ import annotations
@@ -10,226 +13,37 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from ndengine.compiler.plan import Call, check_writable, make_plan
-from ndengine.core import dispatch, inline_cache, lazy, tape
-from ndengine.core.inplace import assign, write
+from ndengine.compiler.plan import Call, check_destinations, check_writable, make_plan, plans_of
+from ndengine.compiler.vjp import Derivative
+from ndengine.core import delivery, dispatch, inline_cache, inplace, lazy, tape
+from ndengine.core.backprop import PlainPass, walk
 from ndengine.core.modes import NumpyShape, OptConstraint, thread
 from ndengine.core.operands import Completed, builder_among, freeze, prepared
-from ndengine.core.tape import Mark
-from ndengine.core.view_history import (
-    histories,
-    history_of,
-    is_watched,
-)
-from ndengine.errors import ArgumentError, DTypeError, NotTraceable, ShapeError
-from ndengine.ir.op import Attrs, Op, OpReq
-from ndengine.ndarray import HELD, NDArray, materialize, overlaps, wrap
-from ndengine.ops import elementwise
+from ndengine.core.view_history import histories, history_of, is_watched
+from ndengine.errors import DTypeError, NotTraceable, ShapeError
+from ndengine.ir.op import Attrs, Node, Op, OpReq
+from ndengine.ndarray import FREED, AGInfo, Computer, DCInfo, Mark, NDArray, materialize, storage_of
 from ndengine.ops.array import indexing
 from ndengine.storage import dtypes, random
 from ndengine.storage.spec import SCALARS
 
-#: Set by `amp.init`. Gives the operands that a call should get instead, or None if it needs no
-#: casts. It is only asked when there is no plan, so a call that needs casts must never leave one.
-autocast: Callable[[Op, Sequence[Any], Attrs], Sequence[Any] | None] | None = None
+#: Notes on a node: the constraints it was traced under, and that it follows the training mode.
+CONSTRAINT_NOTE, FOLLOWS_MODE_NOTE = "__opt_constraint__", "follows_mode"
 
-
-def invoke(op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] = NDArray) -> Any:
-    """Apply `op` to arrays and Python scalars. Gives an array, or a list if the op has several.
-
-    `attrs` is what `op.pack` gives. Results take the class of the first array, or else `cls`.
-    """
-    modes = thread.modes
-    if modes.intercept is not None:
-        return modes.intercept.apply(op, inputs, attrs, cls)
-    hint: Any
-    try:
-        first, last = getattr(inputs[0], "_spec", None), getattr(inputs[-1], "_spec", None)
-        hint = attrs, modes.recording, first, last
-        shortcut = op.shortcuts.get(hint)
-    except (TypeError, IndexError):  # an attribute is a list, or there are no operands
-        hint = shortcut = None
-    return shortcut(inputs, cls) if shortcut else _invoke(op, attrs, hint, inputs, cls)
-
-
-def hint_for(attrs: Attrs, inputs: Sequence[Any]) -> Any:
-    """The key under which `invoke` would now look for a shortcut."""
-    first, last = (getattr(inputs[k], "_spec", None) for k in (0, -1))
-    return attrs, thread.modes.recording, first, last
-
-
-def _invoke(op: Op, attrs: Attrs, hint: Any, inputs: Sequence[Any], cls: type[NDArray]) -> Any:
-    """The general path. Now and then it leaves a shortcut under `hint`."""
-    recording = thread.modes.recording
-    if op.implicit and not isinstance(inputs, Completed):
-        return _invoke_converted(op, inputs, attrs, cls)
-    signature: list[Any] = [attrs]
-    buffers, ready, held, first = [], True, False, None
-    for x in inputs:
-        if isinstance(x, NDArray):
-            signature.append(x._spec)
-            buffers.append(x._data)
-            if not x._var.readable:
-                ready = False
-                if x._var is HELD:
-                    held = True
-                elif x._data is None:
-                    return _invoke_converted(op, inputs, attrs, cls)
-            if first is None and x._spec is not random.KEY:
-                first = x
-        elif type(x) in SCALARS:
-            signature.append(SCALARS[type(x)])
-            buffers.append(x)
-        else:
-            return _invoke_converted(op, inputs, attrs, cls)
-    if first is not None:
-        cls = type(first)
-    key = tuple(signature)
-    try:
-        plan = op.plans[key]
-    except TypeError:  # an attribute is a list
-        return invoke(op, inputs, freeze(op, attrs), cls)
-    except KeyError:
-        plan = None
-    if plan is None and autocast and (cast := autocast(op, inputs, attrs)) is not None:
-        if cast is not inputs:
-            return invoke(op, cast, attrs, cls)
-        key, hint = (*key, autocast), None  # this call is exempt, but the next may not be
-        plan = op.plans.get(key)
-    if plan is None:
-        if op.dynamic and held:
-            return _invoke_converted(op, inputs, attrs, cls)
-        if op.dynamic:
-            return dispatch.run_dynamic(op, inputs, attrs, cls)
-        plan = make_plan(Call(op, attrs, tuple(signature[1:]), len(inputs)), key)
-    deferrable = plan.deferrable or (held and plan.elementwise and plan.all_loops)
-    if deferrable and lazy.may_hold(plan, inputs, held):
-        return lazy.hold(plan, inputs, cls)
-    if held:
-        return (
-            lazy.consume(plan, inputs, cls)
-            if plan.all_loops
-            else _invoke_converted(op, inputs, attrs, cls)
-        )
-
-    derivative = None
-    if recording:
-        parents, mask = histories(inputs)
-        if mask:
-            derivative = tape.derivative_for(plan, mask)
-            plan = derivative.forward
-            if any([parent.rule is tape.FREED for parent in parents]):
-                hint = None  # shortcuts leave such calls to this path
-    if ready and inline_cache.is_due(plan) and hint is not None:
-        general = functools.partial(_invoke, op, attrs, hint)
-        inline_cache.add(op, hint, general, plan, inputs, cls, derivative, recording)
-    outputs = dispatch.execute(plan, inputs, buffers, ready, cls)
-    if derivative is not None:
-        info = tape.record(derivative, parents, (*inputs, *outputs))
-        if plan.single:
-            outputs[0]._ag = info
-        else:
-            tape.attach_outputs(info, outputs[: plan.visible])
-    return outputs[0] if plan.single else outputs[: plan.visible]
-
-
-def _invoke_converted(op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
-    if (builder := builder_among(inputs)) is not None:
-        return builder.apply(op, inputs, attrs, cls)
-    return invoke(op, *prepared(op, inputs, attrs, cls), cls)
-
-
-lazy.invoke = invoke
-
-
-def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
-    """The method for `a += b` and its kin."""
-
-    def method(self: NDArray, other: Any) -> Any:
-        modes = thread.modes
-        if not modes.recording and modes.intercept is None:
-            shortcut = op.shortcuts.get((self._spec, getattr(other, "_spec", None)))
-            if shortcut:
-                shortcut((self, other), type(self))
-                return self
-        return invoke_into(op, (self, other), (), self)
-
-    return method
-
-
-def binary_operator(op: Op, *, swap: bool = False) -> Callable[[Any, Any], Any]:
-    """A method that applies `op` to an array and another operand: `invoke`, unrolled for speed."""
-    plans = op.plans
-
-    def method(self: NDArray, other: Any) -> Any:
-        modes = thread.modes
-        if not modes.recording and modes.intercept is None and self._var.readable:
-            if isinstance(other, NDArray):
-                spec, buffer = other._spec if other._var.readable else None, other._data
-            else:
-                spec, buffer = SCALARS.get(type(other)), other
-            plan = plans.get(((), spec, self._spec) if swap else ((), self._spec, spec))
-            if plan is not None and plan.plain:
-                try:
-                    data = plan.run(buffer, self._data) if swap else plan.run(self._data, buffer)
-                except Exception as error:
-                    return dispatch.failed(plan, error, type(self))[0]
-                return wrap(type(self), data, plan.output)
-        return invoke(op, (other, self) if swap else (self, other))
-
-    return method
-
-
-def invoke_into(
-    op: Op, inputs: Sequence[Any], attrs: Attrs, out: Any, req: OpReq = OpReq.kWriteTo
-) -> Any:
-    """Apply `op` and put its results in `out`, an array or a list of arrays, which is returned.
-
-    The result is as if every input were read before anything is written. So kWriteInplace needs no
-    care from the caller, and is the same as kWriteTo.
-    """
-    outs = (out,) if isinstance(out, NDArray) else out
-    if outs is out and not (
-        isinstance(outs, list | tuple) and all(isinstance(x, NDArray) for x in outs)
-    ):
-        raise DTypeError(f"{op.name}: `out` must be an ndengine array, not {type(out).__name__}.")
-    adding = req is OpReq.kAddTo
-    if req is OpReq.kNullOp:
-        if op.mutated:
-            invoke(op, inputs, attrs)
-    elif op.dynamic or is_watched((*inputs, *outs)):
-        results = invoke(op, [_shielded(x, outs) for x in inputs], attrs, type(outs[0]))
-        results = [results] if isinstance(results, NDArray) else results
-        if len(results) != len(outs):
-            raise ArgumentError(
-                f"{op.name}: it has {len(results)} outputs, but got {len(outs)} destinations."
-            )
-        for target, value in zip(outs, results, strict=True):
-            check_writable(op.name, target._spec)
-            if adding or value._spec is not target._spec or value._var.shared:
-                value = invoke(indexing.stored, (target, value), (adding,))
-            assign(op.name, target, value)
-    else:
-        write(op, inputs, attrs, outs, adding)
-    return out
-
-
-def _shielded(x: Any, outs: Sequence[NDArray]) -> Any:
-    """A copy of an input that is about to be overwritten, in case the tape wants to keep it."""
-    at_risk = isinstance(x, NDArray) and x._var.shared and any(overlaps(x, out) for out in outs)
-    return invoke(elementwise.copy, (x,)) if at_risk and x._data is not None else x
+#: Gives the operands that a call should get instead, or None if it needs no casts.
+Autocast = Callable[[Op, Sequence[Any], Attrs], Sequence[Any] | None]
 
 
 class Imperative:
-    """The runtime's one object: this thread's modes, and the ways to run and differentiate ops."""
+    """The runtime's one object: it runs ops, records them, and takes gradients back."""
 
     _instance: ClassVar[Imperative | None] = None
     _numpy_shape_everywhere = False
-    #: `backward(heads, head_grads, retain_graph, train_mode)`. `ndengine.autograd` supplies it.
-    backward: ClassVar[Callable[..., None]]
-
-    invoke = staticmethod(invoke)
-    invoke_into = staticmethod(invoke_into)
+    #: The policy of `amp.init`. It is asked only when there is no plan, so a call that needs casts
+    #: must never leave one.
+    autocast: Autocast | None = None
+    #: Each is shown every traced value as it is recorded.
+    trace_observers: ClassVar[list[Callable[[DCInfo], None]]] = []
 
     def __new__(cls) -> Imperative:
         if cls._instance is None:
@@ -240,6 +54,259 @@ class Imperative:
     def get(cls) -> Imperative:
         """The singleton."""
         return cls()
+
+    # Running ops
+
+    def invoke(
+        self, op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] = NDArray
+    ) -> Any:
+        """Apply `op` to arrays and Python scalars. Gives an array, or a list if it has several.
+
+        `attrs` is what `op.pack` gives. Results take the class of the first array, or else `cls`.
+        """
+        modes = thread.modes
+        if modes.interceptors:
+            return modes.interceptors[0].apply(op, inputs, attrs, cls)
+        hint: Any
+        try:  # this is `inline_cache.hint_for`, without the cost of a call
+            first, last = getattr(inputs[0], "_spec", None), getattr(inputs[-1], "_spec", None)
+            hint = attrs, modes.recording, first, last
+            cache = op.inline_caches.get(hint)
+        except (TypeError, IndexError):  # an attribute is a list, or there are no operands
+            hint = cache = None
+        return cache(inputs, cls) if cache else self._dispatch(op, attrs, hint, inputs, cls)
+
+    def invoke_now(self, op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
+        """`invoke`, for the run behind a lazy array: its result must not be lazy in turn."""
+        return self._dispatch(op, attrs, None, inputs, NDArray, may_defer=False)
+
+    def invoke_into(
+        self, op: Op, inputs: Sequence[Any], attrs: Attrs, out: Any, req: OpReq = OpReq.kWriteTo
+    ) -> Any:
+        """Apply `op` and put its results in `out`, an array or a list of arrays, which is returned.
+
+        The result is as if every input were read before anything is written. So kWriteInplace needs
+        no care from the caller, and is the same as kWriteTo.
+        """
+        outs = (out,) if isinstance(out, NDArray) else out
+        if outs is out and not (
+            isinstance(outs, list | tuple) and all(isinstance(x, NDArray) for x in outs)
+        ):
+            kind = type(out).__name__
+            raise DTypeError(f"{op.name}: `out` must be an ndengine array, not {kind}.")
+        if req is OpReq.kNullOp:
+            if op.mutated:
+                self.invoke(op, inputs, attrs)
+        elif op.dynamic or is_watched((*inputs, *outs)):
+            inputs = [inplace.shielded(self, x, outs) for x in inputs]
+            results = self.invoke(op, inputs, attrs, type(outs[0]))
+            results = [results] if isinstance(results, NDArray) else results
+            check_destinations(op.name, len(results), len(outs))
+            for target, value in zip(outs, results, strict=True):
+                check_writable(op.name, target._spec)
+                if req is OpReq.kAddTo or value._spec is not target._spec or value._var.shared:
+                    value = self.invoke(indexing.stored, (target, value), (req is OpReq.kAddTo,))
+                inplace.assign(self, op.name, target, value)
+        else:
+            self.write(op, inputs, attrs, outs, req)
+        return out
+
+    def write(
+        self, op: Op, inputs: Sequence[Any], attrs: Attrs, outs: Sequence[NDArray], req: OpReq
+    ) -> None:
+        """Run `op` straight into `outs`, with no recording."""
+        if req is not OpReq.kAddTo and inplace.is_self_assignment(op, inputs, outs):
+            return check_writable(op.name, outs[0]._spec)
+        if lazy.waiting:
+            lazy.flush([storage_of(out) for out in outs])
+        hint = None
+        if len(inputs) == 2 and outs[0] is inputs[0] and not attrs and req is OpReq.kWriteTo:
+            hint = outs[0]._spec, getattr(inputs[1], "_spec", None)  # `a += b` looks here
+        return self._dispatch(op, attrs, hint, inputs, type(outs[0]), outs, req)
+
+    def _dispatch(
+        self,
+        op: Op,
+        attrs: Attrs,
+        hint: Any,
+        inputs: Sequence[Any],
+        cls: type[NDArray],
+        outs: Sequence[NDArray] = (),
+        req: OpReq = OpReq.kWriteTo,
+        may_defer: bool = True,
+    ) -> Any:
+        """Find or make the plan, run it, and record it. It may leave an inline cache at `hint`."""
+        if op.implicit and not isinstance(inputs, Completed):
+            return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
+        operands, writes = inplace.with_destinations(inputs, outs, req) if outs else (inputs, None)
+
+        # One pass finds the key of the plan, the buffers, and whether any operand is pending.
+        signature: list[Any] = [attrs]
+        buffers, ready, some_lazy, first = [], True, False, None
+        for x in operands:
+            if isinstance(x, NDArray):
+                signature.append(x._spec)
+                buffers.append(x._data)
+                if not x._var.readable:
+                    ready = False
+                    if x._var.lazy is not None:
+                        some_lazy = True
+                    elif buffers[-1] is None:
+                        return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
+                elif buffers[-1] is None:  # another thread has just computed it
+                    buffers[-1] = x._data
+                if first is None and x._spec is not random.KEY:
+                    first, cls = x, type(x)
+            elif type(x) in SCALARS:
+                signature.append(SCALARS[type(x)])
+                buffers.append(x)
+            else:
+                return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
+        key: Any = (*signature, writes) if writes else tuple(signature)
+        try:
+            plan = plans_of(op).get(key)
+        except TypeError:  # an attribute is a list
+            return self._prepare_and_retry(op, freeze(op, attrs), inputs, cls, outs, req)
+        if plan is None and self.autocast and not outs:
+            if (cast := self.autocast(op, inputs, attrs)) is inputs:
+                key, hint = (*key, OptConstraint.DisableAMP), None  # the next may not be exempt
+                plan = plans_of(op).get(key)
+            elif cast is not None:
+                return self.invoke(op, cast, attrs, cls)
+        plan = plan or make_plan(Call(op, attrs, tuple(signature[1:]), writes), key)
+        if plan.dynamic:
+            return dispatch.execute_dynamic(plan, operands, cls)
+
+        # On large arrays, an op may wait to be fused with later ones, or join those that wait.
+        if plan.deferrable or some_lazy:
+            deferrable = plan.deferrable or (plan.elementwise and plan.all_loops and not outs)
+            if deferrable and may_defer and lazy.may_defer(plan, inputs, some_lazy):
+                return lazy.defer(self, plan, inputs, cls)
+            if some_lazy and not plan.all_loops:
+                return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
+            if some_lazy and outs:
+                return self.write(*lazy.composed_with_operands(self, plan, inputs), (), outs, req)
+            if some_lazy:
+                return lazy.consume(self, plan, inputs, cls)
+
+        derivative, recording = None, thread.modes.recording and not outs
+        if recording:
+            parents, mask = histories(inputs)
+            if mask:
+                derivative = tape.derivative_for(plan, mask)
+                plan = derivative.forward
+                if any([parent.rule is FREED for parent in parents]):
+                    hint = None  # inline caches leave such calls to this path
+        if ready and hint is not None and inline_cache.is_due(plan):
+            general = self._general_path(op, attrs, hint, bool(outs))
+            inline_cache.add(op, hint, general, plan, operands, cls, derivative, recording)
+        outputs = dispatch.execute(plan, operands, buffers, ready, cls)
+        if derivative is not None:
+            self.record_op(derivative, parents, inputs, outputs)
+        elif outs and not thread.modes.recording:
+            for k in plan.written:
+                if k not in plan.reads:
+                    inplace.forget_spent(operands[k])
+        return outputs[0] if plan.single else outputs[: plan.visible]
+
+    def _general_path(
+        self, op: Op, attrs: Attrs, hint: Any, in_place: bool
+    ) -> inline_cache.InlineCache:
+        """Where an inline cache sends a call that is not like its own."""
+        if in_place:
+            return lambda inputs, _: self.write(op, inputs, (), inputs[:1], OpReq.kWriteTo)
+        return functools.partial(self._dispatch, op, attrs, hint)
+
+    def _prepare_and_retry(
+        self,
+        op: Op,
+        attrs: Attrs,
+        inputs: Sequence[Any],
+        cls: type[NDArray],
+        outs: Sequence[NDArray],
+        req: OpReq,
+    ) -> Any:
+        """Convert the operands, compute those that have no buffer, and start again."""
+        if outs:
+            prepared(self, op, Completed(outs), attrs, cls)
+            return self.write(op, *prepared(self, op, inputs, attrs, cls), outs, req)
+        if (builder := builder_among(inputs)) is not None:
+            return builder.apply(op, inputs, attrs, cls)
+        return self.invoke(op, *prepared(self, op, inputs, attrs, cls), cls)
+
+    # Recording, and gradients
+
+    def record_op(
+        self,
+        derivative: Derivative,
+        parents: Sequence[AGInfo],
+        inputs: Sequence[Any],
+        outputs: Sequence[NDArray],
+    ) -> None:
+        """Put a call on the tape. `outputs` are those of `derivative.forward`."""
+        info = tape.record(derivative, parents, (*inputs, *outputs))
+        if derivative.plan.single:
+            outputs[0]._ag = info
+        else:
+            tape.attach_outputs(info, outputs[: derivative.plan.visible])
+
+    def record_deferred_compute(
+        self, tracer: Computer, node: Node, inputs: Sequence[Any], follows_mode: bool
+    ) -> DCInfo:
+        """Put a call in a trace. `inputs` are traced values and Python scalars."""
+        notes = {FOLLOWS_MODE_NOTE: "1"} if follows_mode else {}
+        if constraint := thread.modes.constraint:
+            notes[CONSTRAINT_NOTE] = str(int(constraint))
+        node.notes, info = notes or None, DCInfo(tracer, node, inputs)
+        for observer in self.trace_observers:
+            observer(info)
+        return info
+
+    def mark_variable(self, variable: NDArray, gradient: NDArray | None, req: OpReq) -> None:
+        """Have backward put the gradient of `variable` in `gradient`; with kNullOp, nowhere.
+
+        An array that was computed under `record` keeps its history. Any other becomes a leaf.
+        """
+        if variable._data is None:
+            if thread.modes.interceptors:
+                raise NotTraceable("attach_grad: gradients cannot be attached to a traced array.")
+            variable.wait_to_read()
+        info = history_of(variable)
+        if gradient is not None:
+            materialize(gradient)
+        if req is OpReq.kNullOp or gradient is None:
+            if info is not None:
+                info.mark = None
+                variable._ag = None if info.rule is None else info
+            return
+        if gradient.shape != variable.shape or gradient.device is not variable.device:
+            raise ShapeError(
+                f"mark_variables: a variable of shape {variable.shape} on {variable.device} cannot"
+                f" have a gradient of shape {gradient.shape} on {gradient.device}."
+            )
+        variable._ag = tape.entry() if info is None or info.rule is FREED else info
+        variable._ag.mark = Mark(gradient, req if req is OpReq.kAddTo else OpReq.kWriteTo)
+
+    def backward(
+        self,
+        heads: Sequence[NDArray],
+        head_grads: Sequence[NDArray | None],
+        retain_graph: bool = False,
+        train_mode: bool = True,
+    ) -> None:
+        """Walk the tape on this thread, and deliver the gradient of every marked array.
+
+        A head gradient has the spec of its head, and is not written by this pass. None means ones.
+        """
+        mode, flows = _plain_pass(self, type(heads[0]), train_mode), []
+        for k, head in enumerate(heads):
+            flows.append(mode.start("backward", head, head_grads[k]))
+        found: dict[AGInfo, Any] = {}
+        if delivery.watchers:
+            flows += delivery.early_deliveries([info for info, _ in flows], found)
+        delivery.deliver(self, walk(flows, mode, retain_graph, None, None, found))
+
+    # This thread's modes
 
     def _swap(self, flag: str, value: Any) -> Any:
         previous = getattr(thread.modes, flag)
@@ -264,7 +331,7 @@ class Imperative:
 
     def is_deferred_compute(self) -> bool:
         """Whether this thread's ops are traced instead of run."""
-        return thread.modes.intercept is not None
+        return bool(thread.modes.interceptors)
 
     def opt_constraints(self) -> OptConstraint:
         """The constraints that nodes traced on this thread get."""
@@ -298,27 +365,8 @@ class Imperative:
         dtypes.set_default_float(dtypes.FLOAT64 if is_np_default_dtype else dtypes.FLOAT32)
         return previous
 
-    def mark_variable(self, variable: NDArray, gradient: NDArray | None, req: OpReq) -> None:
-        """Have backward put the gradient of `variable` in `gradient`; with kNullOp, nowhere.
 
-        An array that was computed under `record` keeps its history. Any other becomes a leaf.
-        """
-        if variable._data is None:
-            if thread.modes.intercept is not None:
-                raise NotTraceable("attach_grad: gradients cannot be attached to a traced array.")
-            variable.wait_to_read()
-        info = history_of(variable)
-        if gradient is not None:
-            materialize(gradient)
-        if req is OpReq.kNullOp or gradient is None:
-            if info is not None:
-                info.mark = None
-                variable._ag = None if info.rule is None else info
-            return
-        if gradient.shape != variable.shape or gradient.device is not variable.device:
-            raise ShapeError(
-                f"mark_variables: a variable of shape {variable.shape} on {variable.device} cannot"
-                f" have a gradient of shape {gradient.shape} on {gradient.device}."
-            )
-        variable._ag = tape.entry() if info is None or info.rule is tape.FREED else info
-        variable._ag.mark = Mark(gradient, req is OpReq.kAddTo)
+_plain_pass: Callable[..., PlainPass] = functools.cache(PlainPass)
+
+runtime = Imperative()
+invoke, invoke_into = runtime.invoke, runtime.invoke_into

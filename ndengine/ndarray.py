@@ -1,11 +1,12 @@
 """`NDArray`: the handle. The front ends subclass it to add their operators and methods.
 
 A handle is a NumPy buffer and its `Spec`, plus three things that most arrays never need, and so get
-only on demand: an engine variable, an entry on the tape, and an entry in a deferred trace.
+only on demand: an engine variable (`Storage`), an entry on the tape (`AGInfo`), and an entry in a
+deferred trace (`DCInfo`). `Imperative` fills in the last two.
 
 Invariants:
   * The buffer's memory exists as soon as the handle does, though its values may be pending. Only
-    a deferred or a held array has no buffer; its variable is then not `readable`.
+    a deferred or a lazy array has no buffer; its variable is then not `readable`.
   * All views of one storage share one variable. `FREE` stands in while there is none, which means
     that nothing is pending and that this is the storage's only handle.
   * A handle whose storage is not `shared` may be given a new buffer instead of being overwritten.
@@ -13,15 +14,18 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from ndengine import engine
 from ndengine._utils.exports import resolve
+from ndengine.compiler.vjp import Derivative
 from ndengine.engine import Var
 from ndengine.errors import ArgumentError, ShapeError
+from ndengine.ir.op import Node, OpReq
 from ndengine.storage import gpu
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
@@ -29,9 +33,12 @@ from ndengine.storage.pool import Array
 from ndengine.storage.sparse import Sparse
 from ndengine.storage.spec import Shape, Spec
 
-if TYPE_CHECKING:
-    from ndengine.core.tape import AGInfo
-    from ndengine.tracing.tracer import DCInfo
+
+class Computer(Protocol):
+    """Whatever stands behind an array that has no buffer yet."""
+
+    def compute(self, array: NDArray) -> None:
+        """Give the array its buffer."""
 
 
 class Storage(Var):
@@ -40,21 +47,105 @@ class Storage(Var):
     shared = False
     #: The tape has saved it, so giving the handle a new buffer is better than overwriting this one.
     saved = False
-    #: What fused runs have saved of it, to be copied before a write; see `borrowing`.
-    borrowers: Any = None
+    #: What fused runs have saved of it, to be copied before a write; see `lazy_residuals`.
+    residuals: Any = None
     #: Another library can read or write it at any time, so no op on it may be left pending.
     exposed = False
     #: How many elements it has, if it is shared by views.
     size = -1
+    #: The op of a lazy array, which has not run yet. Such a variable is replaced when it has.
+    lazy: Computer | None = None
 
 
 FREE = Storage()
-FREE.readable, FREE.exposed = True, False  # on the instance too, where Python finds them sooner
-#: The variable of an array whose op is held, to be fused with later ones; see `holding`.
-HELD = Storage()
-HELD.readable = False
+FREE.readable, FREE.exposed, FREE.lazy = True, False, None  # Python finds these sooner here
 #: Called with the storages that are about to be written.
 before_change: list[Callable[[Sequence[Storage]], None]] = []
+
+
+class Mark:
+    """The array that receives a gradient, and the request to write or to add it."""
+
+    __slots__ = ("fresh", "grad", "req")
+
+    def __init__(self, grad: NDArray, req: OpReq) -> None:
+        self.grad, self.req = grad, req
+        #: Backward has delivered a gradient that no trainer has used yet.
+        self.fresh = False
+
+
+class Part(NamedTuple):
+    """The rule of output `number` of a hub, an entry for an op with `of` outputs."""
+
+    number: int
+    of: int
+
+
+class CustomRule(Protocol):
+    """A rule that is not compiled, such as that of an `autograd.Function`."""
+
+    def through(
+        self, info: AGInfo, g: Any, which: Sequence[int], mode: Any
+    ) -> Iterable[tuple[AGInfo, Any]]:
+        """The parents numbered `which`, each with its gradient in the form that `mode` uses."""
+
+
+class _Freed(enum.Enum):
+    FREED = "freed"
+
+
+#: The rule of an entry whose history backward has freed, or that comes only from such entries.
+FREED: Final = _Freed.FREED
+
+
+class AGInfo:
+    """An entry on the tape: one recorded value, or the hub of an op with several outputs.
+
+    Attributes:
+        rule: How to take a gradient to the parents. A leaf has None.
+        parents: The entries of the inputs that have history.
+        saved: The residuals: the buffers that the rule needs.
+        guards: For each of those, its storage's variable and the version that was saved.
+        mark: Where this value's gradient is kept, if it is.
+        order: An even number, lower for later entries.
+    """
+
+    __slots__ = ("guards", "mark", "order", "parents", "rule", "saved")
+    rule: Derivative | Part | CustomRule | _Freed | None
+    parents: Sequence[AGInfo]
+    saved: Sequence[Any]
+    guards: Sequence[tuple[Storage, int]]
+    mark: Mark | None
+    order: int
+
+
+class DCInfo:
+    """A traced value: its `node`, and either its `value` or the `inputs` to compute that from.
+
+    `value` is an array, or a list of them for a hub. `version` is its storage's version at the
+    time, so that a later change is noticed.
+    """
+
+    __slots__ = ("inputs", "node", "tracer", "value", "version")
+
+    def __init__(self, tracer: Computer, node: Node, inputs: Sequence[Any] = ()) -> None:
+        self.tracer, self.node, self.inputs = tracer, node, inputs
+        self.value: Any = None
+        self.version = 0
+
+    def set_value(self, value: Any) -> None:
+        """Keep the value, and let the inputs go."""
+        self.value, self.inputs = value, ()
+        if isinstance(value, NDArray):
+            self.value = detached(value)
+            self.version = value._var.version
+
+    def describes(self, array: NDArray) -> bool:
+        """Whether a computed array still holds this value."""
+        value = self.value
+        return (
+            value is not None and value._data is array._data and self.version == array._var.version
+        )
 
 
 class Alias:
@@ -146,8 +237,9 @@ class NDArray:
 def ready(array: NDArray) -> Any:
     """The buffer of an array, once kernels may read it. On a GPU, that does not wait for values."""
     if not array._var.readable:
-        if (array._data is None or array._var is HELD) and (pending := array._dc) is not None:
-            pending.tracer.compute(array)
+        materialize(array)
+        if array._data is None and array._dc is not None:
+            array._dc.tracer.compute(array)
         if not array._var.readable:
             engine.wait_for_var(array._var)
     return array._data
@@ -174,19 +266,19 @@ def wrap(cls: type[Handle], data: Any, spec: Spec) -> Handle:
 
 
 def materialize(array: NDArray) -> None:
-    """If the op of an array is held, run or queue it, so that the array has its buffer."""
-    if array._var is HELD and (held := array._dc) is not None:
-        held.tracer.compute(array)
+    """If an array is lazy, run or queue its op, so that it has its buffer."""
+    if (lazy := array._var.lazy) is not None:
+        lazy.compute(array)
 
 
 def is_deferred(array: NDArray) -> bool:
     """Whether an array stands for a traced value that has not been computed."""
-    return array._data is None and array._var is not HELD
+    return array._data is None and array._var.lazy is None
 
 
 def storage_of(array: NDArray) -> Storage:
     """The variable of an array, made now if it has none."""
-    if array._var is HELD:
+    if array._var.lazy is not None:
         materialize(array)
     if array._var is FREE:
         var = Storage()
@@ -252,6 +344,12 @@ def class_for(cls: type[NDArray], spec: Spec) -> type[NDArray]:
     """The class of a result that would follow `cls`, were it not for their storage types."""
     dense = spec.stype == "default" and cls not in CLASS_FOR_STORAGE.values()
     return cls if dense else CLASS_FOR_STORAGE[spec.stype]
+
+
+def recast(array: NDArray, cls: type[Handle]) -> Handle:
+    """Give a handle that nobody else has seen yet another front end's class."""
+    array.__class__ = class_for(cls, array._spec)
+    return array  # type: ignore[return-value]
 
 
 def snapshot(x: NDArray) -> NDArray:

@@ -26,8 +26,18 @@ from ndengine import numpy as np
 from ndengine.compiler import autodiff, backends, fusion, rewrite
 from ndengine.errors import AutogradError, MXNetError
 from ndengine.extension.cases import Case, cases_of
-from ndengine.ir.node import Graph, Node, ordered, placeholder, registry
-from ndengine.ir.op import REQUIRED, Function, Op, fallback, literal, output
+from ndengine.ir.graph import Graph, ordered
+from ndengine.ir.op import (
+    REQUIRED,
+    Function,
+    Node,
+    Op,
+    fallback,
+    literal,
+    output,
+    placeholder,
+    registry,
+)
 from ndengine.ops.array.creation import positions
 from ndengine.ops.classic import TABLE, Classic, mxnet_name
 from ndengine.ops.families import Elementwise
@@ -105,7 +115,7 @@ def _abilities(op: Op) -> list[str]:
     """The columns Gradient, Kernels and Sparse."""
     if op.dynamic:  # it cannot be traced
         rules = op.grad.values() if isinstance(op.grad, Mapping) else [op.grad]
-        return ["yes" * any(rules), "NumPy", ""]
+        return [("yes" if any(rules) else ""), "NumPy", ""]
     cases = [case for case in cases_of(op) if not case.sample.raises and not case.known]
     usual = [case for case in cases if case.dtype == "float32"] or cases
     kernels = sorted(set().union(*map(_kernels, usual)), key=str.lower)
@@ -113,7 +123,11 @@ def _abilities(op: Op) -> list[str]:
     sparse = (op.kernel_ex is not None and not isinstance(op, Elementwise)) or any(
         _takes_sparse(case, stype) for case in cases for stype in ("csr", "row_sparse")
     )
-    return ["yes" * any(map(_has_gradient, cases)), ", ".join(kernels), "yes" * sparse]
+    return [
+        ("yes" if any(map(_has_gradient, cases)) else ""),
+        ", ".join(kernels),
+        ("yes" if sparse else ""),
+    ]
 
 
 # What it is called

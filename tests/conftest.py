@@ -56,7 +56,7 @@ def extensions():
         table.update(contents)
 
 
-@pytest.fixture(params=["eager", "held", "hybridized"])
+@pytest.fixture(params=["eager", "lazy", "hybridized"])
 def form(request):
     """A decorator that makes a function of arrays run in one way."""
 
@@ -65,7 +65,7 @@ def form(request):
         block.hybridize()
         return block
 
-    with deferring_everything() if request.param == "held" else contextlib.nullcontext():
+    with deferring_everything() if request.param == "lazy" else contextlib.nullcontext():
         yield hybridized if request.param == "hybridized" else lambda function: function
 
 

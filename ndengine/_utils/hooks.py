@@ -1,18 +1,17 @@
 """What the lower layers offer to the profiler and to the debugging checks, which lie above them.
 
-Nothing here is on the path of an op that has its plan. An observer swaps its own functions in
-when it starts and out when it stops, so it costs nothing in between.
+Each hook is a list that is empty until an observer joins it: `timers` here, and
+`program.set_observer`, `Engine.observers`, `Imperative.trace_observers` and `cached_op.runners`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import linecache
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import FrameType
@@ -25,8 +24,7 @@ from ndengine.errors import MXNetError
 #: Each is entered around slow work, such as compiling, and is given its category and its name.
 timers: list[Callable[[str, str], AbstractContextManager[Any]]] = []
 
-_wrapped: dict[tuple[Any, str], tuple[Any, list[Any]]] = {}
-
+_UNTIMED = contextlib.nullcontext()
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(np.__file__) + os.sep,
@@ -52,7 +50,7 @@ class Line(NamedTuple):
     def quoted(self) -> str:
         """The line as a traceback shows it."""
         text = linecache.getline(self.file, self.number).strip()
-        return f'  File "{self.file}", line {self.number}' + f"\n    {text}" * bool(text)
+        return f'  File "{self.file}", line {self.number}' + (f"\n    {text}" if text else "")
 
 
 #: While an op of a trace runs, the line that was traced.
@@ -86,23 +84,11 @@ def set_member(items: list[Any], item: Any, present: bool) -> bool:
     return True
 
 
-def set_wrapper(owner: Any, name: str, wrapper: Callable[..., Any], *, active: bool) -> None:
-    """Have calls of `owner.name` go to `wrapper(function, *args, **kwargs)`; or no longer."""
-    function, wrappers = _wrapped.pop((owner, name), (getattr(owner, name), []))
-    if set_member(wrappers, wrapper, active):
-        setattr(owner, name, functools.reduce(_around, wrappers, function))
-    if wrappers:
-        _wrapped[owner, name] = function, wrappers
-
-
-def _around(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: wrapper(function, *args, **kwargs)  # a partial is no method
-
-
-@contextlib.contextmanager
-def timed(category: str, name: str) -> Iterator[None]:
-    """Let the `timers` see the work in this block."""
-    with contextlib.ExitStack() as stack:
-        for timer in tuple(timers):
-            stack.enter_context(timer(category, name))
-        yield
+def timed(category: str, name: str) -> AbstractContextManager[Any]:
+    """Let the `timers` see the work in a `with` block."""
+    if not timers:
+        return _UNTIMED
+    stack = contextlib.ExitStack()
+    for timer in tuple(timers):
+        stack.enter_context(timer(category, name))
+    return stack

@@ -15,7 +15,7 @@ from ndengine.autograd.backward import backward, grad, mark_variables
 from ndengine.autograd.function import Function
 from ndengine.autograd.functional import check_gradient, hessian, jacobian, value_and_grad
 from ndengine.autograd.scopes import pause, predict_mode, record, train_mode
-from ndengine.imperative import Imperative
+from ndengine.imperative import runtime
 
 __all__ = [
     "Function", "backward", "check_gradient", "grad", "hessian", "is_recording", "is_training",
@@ -23,7 +23,6 @@ __all__ = [
     "set_training", "train_mode", "value_and_grad",
 ]  # fmt: skip
 
-Imperative.backward = staticmethod(backward)
-is_recording, set_recording = Imperative().is_recording, Imperative().set_is_recording
-is_training, set_training = Imperative().is_training, Imperative().set_is_training
+is_recording, set_recording = runtime.is_recording, runtime.set_is_recording
+is_training, set_training = runtime.is_training, runtime.set_is_training
 __getattr__ = at_first_use(globals(), {"get_symbol": "symbol.tracing:get_symbol"})

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ndengine import imperative
-from ndengine.autograd.replay import Flows, PlainPass, RecordedPass, check_saved
+from ndengine.autograd.replay import RecordedPass
 from ndengine.core import modes, tape
-from ndengine.core.tape import AGInfo, Part
+from ndengine.core.backprop import Flows, PlainPass, check_saved
 from ndengine.core.view_history import histories
 from ndengine.errors import AutogradError, DTypeError, NotTraceable, ShapeError
-from ndengine.ndarray import NDArray, detached, overlaps, storage_of
+from ndengine.ndarray import AGInfo, NDArray, Part, detached, overlaps, storage_of
 from ndengine.ops.array import creation
 from ndengine.ops.elementwise import copy
 from ndengine.storage.spec import Spec
@@ -53,7 +53,7 @@ class Function:
 
     def __call__(self, *inputs: Any) -> Any:
         name = type(self).__name__
-        if modes.thread.modes.intercept is not None:
+        if modes.thread.modes.interceptors:
             raise NotTraceable(f"{name}: a custom Function cannot be part of a graph.")
         if self._recorded:
             raise AutogradError(

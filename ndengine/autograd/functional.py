@@ -8,7 +8,7 @@ they are recorded in their turn. They leave every `grad` as it is.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ from ndengine.autograd.backward import grad
 from ndengine.core import conversion, modes
 from ndengine.core.view_history import history_of
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError
-from ndengine.imperative import Imperative, invoke
+from ndengine.imperative import invoke, runtime
 from ndengine.ir.op import OpReq
 from ndengine.ndarray import NDArray
 from ndengine.ops import elementwise
 from ndengine.ops.array import creation, shape
 from ndengine.ops.reduce import reduction
 from ndengine.storage import dtypes
+from ndengine.storage.spec import Shape
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -57,7 +58,7 @@ class _Trial:
             )
         copy = invoke(elementwise.copy, (x,))
         if history_of(copy) is None:
-            Imperative().mark_variable(copy, _zeros_like(copy), OpReq.kWriteTo)
+            runtime.mark_variable(copy, _zeros_like(copy), OpReq.kWriteTo)
         return copy
 
     def run(self, function: Function, keywords: dict[str, Any]) -> Any:
@@ -182,6 +183,34 @@ def check_gradient(
             "check_gradient: it needs a float array to vary, and an order of 1 or more."
         )
 
+    def elements(shape: Shape) -> Iterator[tuple[Any, Any]]:
+        for index in np.ndindex(shape):
+            direction = np.zeros(shape)
+            direction[index] = 1
+            yield index, direction
+
+    found = slopes(function, args, positions, order, step, elements)
+    for level, k, index, taped, numeric in found:
+        if not abs(taped - numeric) <= atol + rtol * abs(numeric):
+            raise AutogradError(
+                f"check_gradient: at order {level}, element {index} of argument {k}"
+                f" has derivative {taped:.8g}, but differences give {numeric:.8g}."
+            )
+
+
+def slopes(
+    function: Function,
+    args: Sequence[Any],
+    positions: Sequence[int],
+    order: int,
+    step: float,
+    directions: Callable[[Shape], Iterable[tuple[Any, Any]]],
+) -> list[tuple[int, int, Any, float, float]]:
+    """Slopes of `function` in float64, along the labelled `directions` in each argument.
+
+    Each is (order, position, label, the tape's slope, that of central differences).
+    """
+
     def array(like: NDArray, values: Any) -> NDArray:
         return conversion.from_data(type(like), values, dtypes.FLOAT64, like.device)
 
@@ -193,28 +222,22 @@ def check_gradient(
         rng, total = np.random.default_rng(level), 0
         for y in [results] if isinstance(results, NDArray) else results:
             weighted = invoke(elementwise.multiply, (y, array(y, rng.uniform(0.5, 1.5, y.shape))))
-            total = invoke(
-                elementwise.add, (total, invoke(reduction.sum_, (weighted,), reduction.sum_.pack()))
-            )
+            summed = invoke(reduction.sum_, (weighted,), reduction.sum_.pack())
+            total = invoke(elementwise.add, (total, summed))
         return total
 
-    def moved(level: int, k: int, index: tuple[int, ...], distance: float) -> float:
-        values = np.array(point[k].asnumpy())
-        values[index] += distance
-        shifted = [array(x, values) if j == k else x for j, x in enumerate(point)]
+    def moved(level: int, k: int, offset: Any) -> float:
+        shifted = [array(x, x.asnumpy() + offset) if j == k else x for j, x in enumerate(point)]
         return objective(level, *shifted).asnumpy().item()
 
+    found = []
     with modes.changed(recording=False):
         point = [array(x, x.asnumpy()) if k in positions else x for k, x in enumerate(args)]
         for level in range(1, order + 1):
-            slopes = value_and_grad(functools.partial(objective, level), positions)(*point)[1]
-            for k, slope in zip(positions, slopes, strict=True):
-                for index, taped in np.ndenumerate(slope.asnumpy()):
-                    numeric = (moved(level, k, index, step) - moved(level, k, index, -step)) / (
-                        2 * step
-                    )
-                    if not abs(taped - numeric) <= atol + rtol * abs(numeric):
-                        raise AutogradError(
-                            f"check_gradient: at order {level}, element {index} of argument {k}"
-                            f" has derivative {taped:.8g}, but differences give {numeric:.8g}."
-                        )
+            gradients = value_and_grad(functools.partial(objective, level), positions)(*point)[1]
+            for k, gradient in zip(positions, gradients, strict=True):
+                for label, direction in directions(gradient.shape):
+                    rise = moved(level, k, step * direction) - moved(level, k, -step * direction)
+                    taped = (gradient.asnumpy() * direction)[direction != 0].sum()
+                    found.append((level, k, label, taped, rise / (2 * step)))
+    return found

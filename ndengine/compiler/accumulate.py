@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine.ir.node import Node, replay
+from ndengine.ir.graph import replay
+from ndengine.ir.op import Node
 from ndengine.ops.array.creation import broadcast_to, filled
 from ndengine.ops.array.indexing import index_update
 from ndengine.ops.array.shape import join

@@ -8,8 +8,8 @@ from typing import Any
 from ndengine.compiler.accumulate import Sum
 from ndengine.compiler.rewrite import open_composite
 from ndengine.errors import AutogradError, NotTraceable
-from ndengine.ir.node import Node, ordered, replay
-from ndengine.ir.op import STATE, Op, call_by_name, output
+from ndengine.ir.graph import ordered, replay
+from ndengine.ir.op import STATE, Node, Op, call_by_name, output
 from ndengine.ops.array.creation import full_like, zeros_like
 from ndengine.ops.elementwise import copy
 from ndengine.storage import dtypes

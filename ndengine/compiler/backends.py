@@ -10,8 +10,7 @@ from ndengine.codegen.cpu.tiling import Body, Memory
 from ndengine.codegen.cuda import launches
 from ndengine.codegen.cuda import tiling as cuda_tiling
 from ndengine.compiler.rewrite import is_dense_call
-from ndengine.ir.node import Node
-from ndengine.ir.op import call_by_name
+from ndengine.ir.op import Node, call_by_name
 from ndengine.storage.device import Device
 from ndengine.storage.spec import Shape
 

@@ -23,8 +23,7 @@ from ndengine.compiler.lowering import Action, Lowering
 from ndengine.compiler.pycode import PyCode, listed
 from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
-from ndengine.ir.node import Node
-from ndengine.ir.op import literal
+from ndengine.ir.op import Compiler, Node, literal
 from ndengine.storage import faults, pool, sparse
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import UINT8
@@ -70,7 +69,8 @@ def _keep(cache: dict[bytes, Any], recipe: bytes, kept: Any) -> None:
 class Writer:
     """Builds `function(*inputs, *outputs)`. It allocates the outputs that it is not given."""
 
-    def __init__(self, lowering: Lowering, *, single: bool) -> None:
+    def __init__(self, lowering: Lowering, compiler: Compiler, *, single: bool) -> None:
+        self._compiler = compiler
         self.lowering, self.backend = lowering, lowering.backend
         self.arena_bytes, self.parallel = 0, False
         self.code = PyCode(quiet=_QUIET.copy)
@@ -85,7 +85,7 @@ class Writer:
                 f"a{k}",
                 node.shape,
             )
-            self._weak.update([lowering.memory[node]] * node.spec.weak)
+            self._weak.update([lowering.memory[node]] if node.spec.weak else [])
         self._outputs: dict[Memory, tuple[str, Spec]] = {
             self._memory(node): (f"o{k}", node.spec)
             for k, (node, owned) in enumerate(zip(lowering.outputs, lowering.owned, strict=True))
@@ -241,7 +241,7 @@ class Writer:
         args = [self._value(x, f"x{k}") for k, x in enumerate(node.inputs)]
         specs = [x.spec for x in node.inputs]
         device = self._device(node.spec)
-        kernel = self.code.refer(op.reference(specs, node.attrs, device))
+        kernel = self.code.refer(op.reference(specs, node.attrs, device, self._compiler))
         call = f"quiet().run({', '.join([kernel, *args])}"
         if op.overwritten or (op.takes_out and all(spec.stype == "default" for spec in specs)):
             in_place = [self._memory(result) in self._names for result in results]
@@ -283,7 +283,7 @@ class Writer:
         steps = self.backend.arranged([step for action in actions for step in action.steps])
         self.parallel |= self.backend.device is None and any(step.parallel for step in steps)
         places = {COUNTER: (runtime.ZERO_SLOT, 0)}
-        args = ["kept"] * bool(self._kept)
+        args = ["kept"] if self._kept else []
         sizes: dict[Memory, int] = {}
         fresh = [m for m in memories if m in self._outputs and m not in self._names]
         for memory in memories:

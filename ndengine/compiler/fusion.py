@@ -15,8 +15,7 @@ from dataclasses import dataclass, field
 
 from ndengine.codegen.cpu import tiling
 from ndengine.compiler.backends import Backend
-from ndengine.ir.node import Node
-from ndengine.ir.op import literal, output
+from ndengine.ir.op import Node, literal, output
 from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, Reduction

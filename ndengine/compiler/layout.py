@@ -12,7 +12,8 @@ from typing import Any
 
 from ndengine.codegen.cpu.windows import Window
 from ndengine.compiler import rewrite
-from ndengine.ir.node import Graph, Node, ordered, rebuild, replay
+from ndengine.ir.graph import Graph, ordered, rebuild, replay
+from ndengine.ir.op import Node
 from ndengine.ops.array.shape import join
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.nn.activation import relu

@@ -18,8 +18,8 @@ from ndengine.compiler.backends import CPU, Backend
 from ndengine.compiler.fusion import FusionGroup, fuse
 from ndengine.compiler.rewrite import unbroadcast
 from ndengine.engine import thread_budget
-from ndengine.ir.node import Graph, Node, ordered
-from ndengine.ir.op import call_by_name, literal, output
+from ndengine.ir.graph import Graph, ordered
+from ndengine.ir.op import Node, call_by_name, literal, output
 from ndengine.ops.array.creation import positions
 from ndengine.ops.array.shape import join
 from ndengine.ops.elementwise import copy

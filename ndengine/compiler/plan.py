@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import enum
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ndengine import settings
-from ndengine.compiler import sparse_update
+from ndengine._utils import hooks
 from ndengine.compiler.program import Program
 from ndengine.engine import ExecType, thread_budget
 from ndengine.errors import ArgumentError, MXNetError, blame
-from ndengine.ir.node import Graph, Node, placeholder
-from ndengine.ir.op import Attrs, Op, remember
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import Attrs, Node, Op, OpReq, placeholder, remember
 from ndengine.ops.array.indexing import stored
 from ndengine.ops.families import Composite
 from ndengine.ops.linalg.products import gemm
-from ndengine.ops.sparse.updates import Compiled
-from ndengine.storage import gpu
 from ndengine.storage.device import Device, cpu
-from ndengine.storage.spec import SCALARS, Spec
+from ndengine.storage.sparse import Sparse
+from ndengine.storage.spec import Spec
 
 #: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
 WORKER_FROM = 1_000_000
@@ -27,28 +28,33 @@ WORKER_FROM = 1_000_000
 PARALLEL_WORKER_FROM = 3_000_000
 #: The same if it is also recorded, since `backward` soon waits for it.
 RECORDED_WORKER_FROM = 30_000_000
-#: For a result of this many elements, a pass over memory costs more than holding an op.
+#: For a result of this many elements, a pass over memory costs more than deferring an op.
 LAZY_FROM = 1 << 19
-#: A product is held if it takes no more nanoseconds than this for each element of its result.
+#: A product is deferred if it takes no more nanoseconds than this for each element of its result.
 _THIN = 1.5
 _FEWEST_ROWS = 8
 
 
-class Write(NamedTuple):
-    """Where one output goes: to the operand at `position`, by `adding` or by overwriting."""
+class Writes(NamedTuple):
+    """Where results go: to the operands at `positions`. Only the first `arity` are inputs."""
 
-    position: int
-    adding: bool = False
+    arity: int
+    positions: tuple[int, ...]
+    req: OpReq
 
 
 class Call(NamedTuple):
-    """An op as it was called. `arity` operands are its inputs; any others are only written."""
+    """An op as it was called."""
 
     op: Op
     attrs: Attrs
     specs: tuple[Spec, ...]
-    arity: int
-    writes: tuple[Write, ...] = ()
+    writes: Writes | None = None
+
+
+#: The attributes and the operands' specs; then the `Writes` if there are any, or a constraint if
+#: that exempts the call from mixed precision.
+PlanKey = tuple[Attrs, *tuple[Spec | Writes | enum.IntFlag, ...]]
 
 
 def check_writable(name: str, spec: Spec) -> None:
@@ -59,14 +65,22 @@ def check_writable(name: str, spec: Spec) -> None:
         )
 
 
+def check_destinations(name: str, outputs: int, destinations: int) -> None:
+    """Refuse an `out` with the wrong number of arrays."""
+    if outputs != destinations:
+        raise ArgumentError(
+            f"{name}: it has {outputs} outputs, but got {destinations} destinations."
+        )
+
+
 def trace(call: Call) -> tuple[Graph, bool]:
     """The graph of a call, and whether the op has a single result."""
     op = call.op
     operands = [placeholder(spec) for spec in call.specs]
-    inputs = operands[: call.arity]
+    inputs = operands[: call.writes and call.writes.arity]
     result = op.apply(inputs, call.attrs)
     results = [result] if isinstance(result, Node) else list(result)
-    count = len(results) - len(op.mutated) - (op.create_state is not None)
+    count = len(results) - op.hidden_outputs
     outputs = results[:count]
     # An input that the body returns unchanged is not written.
     opened = (
@@ -79,14 +93,11 @@ def trace(call: Call) -> tuple[Graph, bool]:
         for n, k in enumerate(op.mutated, count)
         if opened[n] is not inputs[k]
     ]
-    if call.writes and len(call.writes) != count:
-        raise ArgumentError(
-            f"{op.name}: it has {count} outputs, but got {len(call.writes)} destinations."
-        )
-    writes += [
-        (operands[w.position], value, w.adding)
-        for w, value in zip(call.writes, outputs, strict=False)
-    ]
+    if call.writes:
+        _, positions, req = call.writes
+        check_destinations(op.name, count, len(positions))
+        pairs = zip(positions, outputs, strict=True)
+        writes += [(operands[k], value, req is OpReq.kAddTo) for k, value in pairs]
     stores = []
     for target, value, adding in writes:
         check_writable(op.name, target.spec)
@@ -104,12 +115,15 @@ class Plan(Program):
     The first `visible` outputs are the op's; any others are kept for its gradient.
     """
 
+    #: The shapes of its results depend on the data.
+    dynamic = False
+
     def __init__(
         self, call: Call, graph: Graph, single: bool, visible: int, recorded: bool = False
     ) -> None:
         op = call.op
         self.call, self.graph, self.single, self.visible = call, graph, single, visible
-        self.derivatives: dict[int, Any] = {}
+        self.derivatives: dict[int, Any] = {}  # of `vjp.Derivative`, by the operands that need one
         self.caches = (self.derivatives,)
         self.calls = 0
         position = {x: k for k, x in enumerate(graph.inputs)}
@@ -145,13 +159,12 @@ class Plan(Program):
         cheap = self.nanoseconds < least and self.exec_type is not ExecType.kAsync
         self.inline = (cheap and not self.downloads) or self.exec_type is ExecType.kLocal
         plain_op = op.registered and not op.mutated and self.exec_type is ExecType.kSync
-        self.all_loops &= (
-            plain_op and not self.is_view and (self.returns_one or len(call.writes) == 1)
-        )
+        one_result = self.returns_one or (call.writes and len(call.writes.positions) == 1)
+        self.all_loops &= plain_op and not self.is_view and bool(one_result)
         fusing = settings.current.kernels != "reference" and settings.current.engine != "sync"
         #: It may wait, to be fused with what follows.
         self.deferrable = fusing and plain_op and self._gains_by_waiting()
-        #: How often in a row it has been held, and then run alone.
+        #: How often in a row it has been deferred, and then run alone.
         self.deferred_in_vain = 0
         #: The common case, which dispatch handles with no further question.
         self.plain = not self.deferrable and (
@@ -176,35 +189,47 @@ class Plan(Program):
         return product and thin and size >= LAZY_FROM
 
 
-def make_plan(call: Call, key: Sequence[Any]) -> Plan:
+class DynamicPlan(Plan):
+    """The plan of an op whose results' shapes depend on the data: just its reference kernel."""
+
+    dynamic = True
+
+    def __init__(self, call: Call) -> None:
+        op, attrs, specs, _ = self.call = call
+        device = op.device_of(specs, attrs)
+        kernel = op.reference([spec.dense() for spec in specs], attrs, device)
+        self.name, self.device, self.kernels = op.name, device or cpu(), [(False, (op.name,))]
+        self.reads, self.written = set(range(len(specs))), []
+        self.inline = self.plain = self.deferrable = self.all_loops = False
+        self.is_view = self.elementwise = False
+
+        def run(*buffers: Any) -> Any:
+            with np.errstate(all="ignore"):
+                return kernel(*(x.toarray() if isinstance(x, Sparse) else x for x in buffers))
+
+        self._set_run(run)
+
+
+def plans_of(op: Op) -> dict[PlanKey, Plan]:
+    """The cache of an op's plans. It lives in the op, so that a traced graph's dies with it."""
+    return op.plans
+
+
+def make_plan(call: Call, key: PlanKey) -> Plan:
     """Build the plan for a call, and keep it in the op's cache under `key`."""
-    graph, single = trace(call)
+    op = call.op
+    if not op.dynamic:
+        with hooks.timed("planning", op.name):
+            graph, single = trace(call)
     try:
-        plan = Plan(call, graph, single, len(graph.outputs))
-    except (ValueError, OverflowError, MemoryError) as error:
-        raise blame(call.op.name, error) from error
-    remember(call.op.plans, key, plan)
+        plan = DynamicPlan(call) if op.dynamic else Plan(call, graph, single, len(graph.outputs))
+    except (MXNetError, ValueError, OverflowError, MemoryError) as error:
+        raise blame(op.name, error) from error
+    remember(plans_of(op), key, plan)
     return plan
 
 
 def plan_for(op: Op, attrs: Attrs, specs: tuple[Spec, ...]) -> Plan:
     """The plan for a call that has no destinations."""
-    key = attrs, *specs
-    return op.plans.get(key) or make_plan(Call(op, attrs, specs, len(specs)), key)
-
-
-def _run_on_buffers(op: Op, attrs: Attrs, buffers: Sequence[Any]) -> Sequence[Any]:
-    """All the results of `op`, new values of mutated inputs included, with nothing changed."""
-    owner = gpu.owner(buffers[0])
-    device = None if owner is None else Device("gpu", owner.number)
-    specs = tuple(SCALARS.get(type(x)) or Spec.of(x, device) for x in buffers)
-    key = "pure", attrs, specs
-    if (program := op.plans.get(key)) is None:
-        inputs = [placeholder(spec) for spec in specs]
-        result = op.apply(inputs, attrs)
-        program = Program(Graph(inputs, [result] if isinstance(result, Node) else result), hot=True)
-        remember(op.plans, key, program)
-    return program.run(*buffers)
-
-
-Compiled.run, Compiled.run_on_rows = _run_on_buffers, sparse_update.update
+    key: Any = attrs, *specs
+    return plans_of(op).get(key) or make_plan(Call(op, attrs, specs), key)

@@ -8,6 +8,7 @@ equal inputs always give equal results, however often a program has run.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import warnings
@@ -19,18 +20,28 @@ from typing import Any
 from ndengine import settings
 from ndengine._utils import hooks
 from ndengine.codegen.target import host
-from ndengine.compiler import layout
+from ndengine.compiler import layout, sparse_update
 from ndengine.compiler.backends import CPU, backend_for
 from ndengine.compiler.emit_python import Writer
 from ndengine.compiler.fusion import FusionGroup, loops_over
 from ndengine.compiler.lowering import Lowering
-from ndengine.ir.node import Graph, Node, ordered
-from ndengine.ir.op import StorageFallbackWarning, fallback, literal
+from ndengine.ir.graph import Graph, ordered
+from ndengine.ir.op import (
+    CACHE_LIMIT,
+    Attrs,
+    Node,
+    Op,
+    StorageFallbackWarning,
+    fallback,
+    literal,
+    placeholder,
+)
 from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import to_device
 from ndengine.ops.families import Elementwise, Reduction
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, gpu
 from ndengine.storage.device import Device
+from ndengine.storage.spec import SCALARS, Spec
 
 #: A program that visits this many elements uses generated code, if that could change its bits.
 GENERATED_FROM = 1024
@@ -170,7 +181,7 @@ class Program:
             graph, self._backend, native=native, aliases=aliases, spent=spent, invariants=invariants
         )
         settings.report(2, lambda: f"{graph}\n{len(lowering.groups)} kernels")
-        writer = Writer(lowering, single=single)
+        writer = Writer(lowering, _Compiler(), single=single)
         self.specs = [node.spec for node in lowering.outputs]
         sources = Counter(node.source()[0] for node in lowering.outputs)
         self.owned = [
@@ -206,3 +217,25 @@ class Program:
             return reference(*buffers)
 
         self._set_run(counting)
+
+
+@functools.lru_cache(CACHE_LIMIT)
+def _pure_program(op: Op, attrs: Attrs, specs: tuple[Spec, ...]) -> Program:
+    inputs = [placeholder(spec) for spec in specs]
+    result = op.apply(inputs, attrs)
+    return Program(Graph(inputs, [result] if isinstance(result, Node) else result), hot=True)
+
+
+settings.on_change.append(_pure_program.cache_clear)
+
+
+class _Compiler:
+    """What a reference kernel gets as `ctx.compiler`."""
+
+    run_on_rows = staticmethod(sparse_update.update)
+
+    def run(self, op: Op, attrs: Attrs, buffers: Sequence[Any]) -> Sequence[Any]:
+        owner = gpu.owner(buffers[0])
+        device = None if owner is None else Device("gpu", owner.number)
+        specs = tuple(SCALARS.get(type(x)) or Spec.of(x, device) for x in buffers)
+        return _pure_program(op, attrs, specs).run(*buffers)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.ir.node import Graph, Node, ordered, placeholder, rebuild, replay
-from ndengine.ir.op import Attrs, DispatchMode, Op, constant, fallback, literal
+from ndengine.ir.graph import Graph, ordered, rebuild, replay
+from ndengine.ir.op import Attrs, DispatchMode, Node, Op, constant, fallback, literal, placeholder
 from ndengine.ops.families import Composite, Elementwise, broadcast_shapes
 from ndengine.ops.sparse.storage import is_sparse
 from ndengine.storage.spec import Spec

@@ -5,6 +5,7 @@ The update is compiled for one row. A tile function then calls that kernel for e
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,47 +13,26 @@ from typing import Any
 import numpy as np
 
 from ndengine import settings
-from ndengine.codegen.cpu import runtime
+from ndengine.codegen.cpu import chosen_rows, runtime
 from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall
-from ndengine.codegen.llvm import builder, jit
-from ndengine.codegen.llvm.builder import Function
-from ndengine.codegen.target import Target, host
+from ndengine.codegen.llvm import jit
+from ndengine.codegen.target import host
 from ndengine.compiler import rewrite
 from ndengine.compiler.lowering import Lowering
 from ndengine.engine import thread_budget
-from ndengine.ir.node import Graph, Node, placeholder
-from ndengine.ir.op import Attrs, Op, literal, remember
-from ndengine.storage.spec import SCALARS, Spec
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import CACHE_LIMIT, Attrs, Node, Op, literal, placeholder
+from ndengine.storage.spec import SCALARS, Spec, recent_spec
 
-#: How many rows ahead to ask for memory.
-_AHEAD = 8
 #: A call for each row does not pay for shorter ones.
 _LEAST_WIDTH = 8
 #: Counts of elements.
 _GENERATED_FROM, _PARALLEL_FROM = 1 << 12, 1 << 17
-_OWN_POINTERS, _OWN_PARAMETERS = 3, 4
 
 
-def generate(name: str, target: Target) -> list[Function]:
-    """Define the tile function. An operand has two strides: by a row's number, and by turn."""
-    f = Function(name, 4)
-    pointers, parameters, *_ = f.args
-    count, chosen, tile = pointers[0][0], pointers[1], pointers[2]
-    tiles, kernel, width, operands = (parameters[k] for k in range(_OWN_PARAMETERS))
-    strides, moved = parameters + _OWN_PARAMETERS * builder.WORD, f.stack(operands * builder.WORD)
-    with f.loop(count * tile // tiles, count * (tile + 1) // tiles) as i:
-        row, later = chosen[i], chosen[f.min(i + _AHEAD, count - 1)]
-        with f.loop(0, operands) as k:
-            start, stride = pointers[k + _OWN_POINTERS], strides[2 * k]
-            moved[k] = start + row * stride + i * strides[2 * k + 1]
-            with f.loop(0, f.min(stride, 1024), 64) as line:
-                f.prefetch(start + later * stride, line)
-        f.call("i64", kernel, moved, strides + operands * 2 * builder.WORD, 1, width)
-    return [f]
-
-
+@functools.lru_cache(CACHE_LIMIT)
 def _build(
-    rule: Op, attrs: Attrs, specs: Sequence[Spec], parallel: bool
+    rule: Op, attrs: Attrs, specs: tuple[Spec, ...], parallel: bool
 ) -> Callable[..., None] | None:
     """`f(count, chosen, *operands)`, or None if the rule is more than one plain loop.
 
@@ -89,32 +69,33 @@ def _build(
     def locate(k: int | None) -> tuple[int, int]:
         return (runtime.ZERO_SLOT if k is None else runtime.FIRST_ARGUMENT_SLOT + 2 + k), 0
 
-    whole = TileCall(jit.address("chosen rows", generate), pointers, parameters + call.parameters)
+    whole = TileCall(
+        jit.address("chosen rows", chosen_rows.generate), pointers, parameters + call.parameters
+    )
     run = runtime.bind([Step([tiles], 1, 1, 1, 1, parallel, [whole])], locate, 0, long_running=True)
 
     return lambda *buffers: run(*buffers, *constants.values())
 
 
-def update(rule: Op, attrs: Attrs, operands: Sequence[Any], chosen: Any) -> bool:
-    """Apply `rule` to those rows, which are distinct and in range; or say that it cannot."""
-    work, matrices = operands[1].size, (0, 1, *rule.mutated)
-    wide = operands[0].ndim > 1 and work >= _LEAST_WIDTH * len(chosen)
-    if not wide or work < _GENERATED_FROM or settings.current.kernels == "reference":
+settings.on_change.append(_build.cache_clear)
+
+
+def update(op: Op, attrs: Attrs, buffers: Sequence[Any], rows: Any) -> bool:
+    """Apply `op` to those rows, which are distinct and in range; or say that it cannot."""
+    work, matrices = buffers[1].size, (0, 1, *op.mutated)
+    wide = buffers[0].ndim > 1 and work >= _LEAST_WIDTH * len(rows)
+    generating = settings.current.kernels != "reference"
+    if not (wide and work >= _GENERATED_FROM and generating and host().usable):
         return False
-    form: list[Any] = [attrs, "chosen rows", work >= _PARALLEL_FROM, operands[0].shape[1:]]
-    buffers = list(operands)
-    for k, x in enumerate(operands):
+    row, specs, operands = (math.prod(buffers[0].shape[1:]),), [], list(buffers)
+    for k, x in enumerate(buffers):
         if k in matrices and x.flags.c_contiguous:
-            form.append(x.dtype)
+            specs.append(recent_spec(row, x.dtype))
         elif type(x) in (int, float):
-            form.append(type(x))
-            buffers[k] = float(x)
+            specs.append(SCALARS[type(x)])
+            operands[k] = float(x)
         else:
             return False
-    if (key := tuple(form)) not in rule.plans:
-        row = (math.prod(form[3]),)
-        specs = [Spec(row, x) if k in matrices else SCALARS[x] for k, x in enumerate(form[4:])]
-        remember(rule.plans, key, _build(rule, attrs, specs, form[2]) if host().usable else None)
-    if run := rule.plans.get(key):
-        run(np.array(len(chosen), np.int64), np.ascontiguousarray(chosen, np.int64), *buffers)
+    if run := _build(op, attrs, tuple(specs), work >= _PARALLEL_FROM):
+        run(np.array(len(rows), np.int64), np.ascontiguousarray(rows, np.int64), *operands)
     return bool(run)

@@ -14,8 +14,8 @@ from ndengine.compiler.autodiff import gradients
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.program import Program
 from ndengine.errors import AutogradError
-from ndengine.ir.node import Graph, Node, ordered, placeholder, replay
-from ndengine.ir.op import Op, literal
+from ndengine.ir.graph import Graph, ordered, replay
+from ndengine.ir.op import Node, Op, literal, placeholder
 from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, graph_op

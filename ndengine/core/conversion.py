@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,6 @@ from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.sparse import CSR, KINDS
 from ndengine.storage.spec import MAX_NDIM, SCALARS, Shape, Spec, recent_spec
-
-#: `from_data` for lists that hold arrays, whose history has to be kept. The front end supplies it.
-assemble: Callable[..., Any] = NotImplemented
 
 
 def is_symbol(x: Any) -> bool:
@@ -74,12 +70,13 @@ def mxnet_dtype(data: Any, values: pool.Array) -> DType:
 def from_data(
     cls: type[Handle], data: Any, dtype: Any, device: Device, default: Any = natural_dtype
 ) -> Handle:
-    """A new array with a copy of `data`. Without a dtype, `default(data, values)` chooses one."""
+    """A new array with a copy of `data`. Without a dtype, `default(data, values)` chooses one.
+
+    For lists that may hold arrays, use `operands.as_array`.
+    """
     device.require()
     if type(data) is not np.ndarray and is_on_foreign_gpu(data):
         return _copy_of_foreign(cls, data, dtype, device)
-    if arrays := arrays_within(data):
-        return assemble(cls, data, arrays, dtype, device, default)
     try:
         wanted = None if dtype is None else dtypes.as_dtype(dtype)
         with np.errstate(all="ignore"):
@@ -92,8 +89,8 @@ def from_data(
 
 def _constant(cls: type[Handle], buffer: Any, device: Device) -> Handle:
     array = wrap(cls, buffer, recent_spec(buffer.shape, buffer.dtype, device))
-    if (intercept := thread.modes.intercept) is not None:
-        intercept.note_constant(array)
+    for interceptor in thread.modes.interceptors:
+        interceptor.note_constant(array)
     return array
 
 

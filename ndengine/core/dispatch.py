@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ndengine import engine
 from ndengine.compiler.plan import Plan
 from ndengine.engine import ExecType
 from ndengine.errors import blame
-from ndengine.ir.op import Attrs, Op, remember
+from ndengine.ir.op import Attrs, Op, OpReq
 from ndengine.ndarray import (
     FREE,
     NDArray,
@@ -25,24 +25,31 @@ from ndengine.ndarray import (
     storage_of,
     wrap,
 )
+from ndengine.ndarray import ready as ready_buffer
 from ndengine.storage import dtypes, gpu
-from ndengine.storage.device import cpu
 from ndengine.storage.sparse import Sparse, allocator
-from ndengine.storage.spec import SCALARS, Spec, recent_spec
+from ndengine.storage.spec import recent_spec
 
 _engine = engine.default
 #: A sparse operand with this many bytes of values makes a call worth a worker.
 SPARSE_WORKER_FROM = 8 << 20
 
 
-def buffer_of(x: Any) -> Any:
-    """The raw form of an operand."""
-    return x._data if isinstance(x, NDArray) else x
+class Runtime(Protocol):
+    """The `Imperative` singleton, as the parts beneath it that make calls of their own know it."""
 
+    def invoke(
+        self, op: Op, inputs: Sequence[Any], attrs: Attrs = (), cls: type[NDArray] = NDArray
+    ) -> Any:
+        """Apply an op."""
 
-def spec_of(x: Any) -> Spec:
-    """The spec of an array or a Python scalar."""
-    return x._spec if isinstance(x, NDArray) else SCALARS[type(x)]
+    def invoke_now(self, op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
+        """Apply an op, and never give a lazy array."""
+
+    def write(
+        self, op: Op, inputs: Sequence[Any], attrs: Attrs, outs: Sequence[NDArray], req: OpReq
+    ) -> None:
+        """Run an op straight into `outs`, with no recording."""
 
 
 def execute(
@@ -197,29 +204,18 @@ def _start_async(plan: Plan, buffers: Sequence[Any], outputs: list[NDArray]) -> 
     return start
 
 
-def run_dynamic(op: Op, operands: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
-    """Run an op whose result's shape depends on the data. The caller has to wait for that."""
-    specs = [spec_of(x) for x in operands]
-    for x in operands:
-        if isinstance(x, NDArray) and not x._var.readable:
-            engine.wait_for_var(x._var)
+def execute_dynamic(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> Any:
+    """Run a plan whose results' shapes depend on the data. The caller has to wait for that."""
+    buffers = [ready_buffer(x) if isinstance(x, NDArray) else x for x in operands]
     try:
-        key = "dynamic", attrs, *specs
-        if (found := op.plans.get(key)) is None:
-            device = op.device_of(specs, attrs)
-            kernel = op.reference([spec.dense() for spec in specs], attrs, device)
-            remember(op.plans, key, found := (kernel, device))
-        kernel, device = found
-        with np.errstate(all="ignore"):
-            dense = [x.toarray() if isinstance(x, Sparse) else x for x in map(buffer_of, operands)]
-            results = kernel(*dense)
+        results = plan.run(*buffers)
     except Exception as error:
-        raise blame(op.name, error) from error
+        raise blame(plan.name, error) from error
 
     def adopt(result: Any) -> NDArray:
         values = result if gpu.owner(result) else np.asarray(result)
-        data = (device or cpu()).put(values, dtypes.as_dtype(values.dtype))
-        spec = recent_spec(data.shape, data.dtype, device)
+        data = plan.device.put(values, dtypes.as_dtype(values.dtype))
+        spec = recent_spec(data.shape, data.dtype, plan.device)
         return wrap(class_for(cls, spec), data, spec)
 
     return list(map(adopt, results)) if isinstance(results, tuple | list) else adopt(results)

@@ -1,7 +1,7 @@
-"""Shortcuts: `invoke` with its loops unrolled, for a call that keeps coming back.
+"""Inline caches: `invoke` with its loops unrolled, for a call that keeps coming back.
 
-For small arrays, the general path costs more than the arithmetic. A shortcut checks that a call is
-just like the one it was made from, with nothing pending, and then runs and records it in
+For small arrays, the general path costs more than the arithmetic. An inline cache checks that a
+call is just like the one it was made from, with nothing pending, and then runs and records it in
 straight-line code. It decides nothing for itself: on any surprise it hands the call to `otherwise`.
 """
 
@@ -16,14 +16,32 @@ from ndengine.compiler.pycode import PyCode, listed
 from ndengine.compiler.vjp import Derivative
 from ndengine.core import lazy, tape
 from ndengine.core.dispatch import SPARSE_WORKER_FROM
+from ndengine.core.modes import thread
 from ndengine.errors import blame
-from ndengine.ir.op import Op, remember
-from ndengine.ndarray import FREE, Alias, NDArray, class_for, shared_storage, storage_of
+from ndengine.ir.op import Attrs, Op, remember
+from ndengine.ndarray import FREE, FREED, Alias, NDArray, class_for, shared_storage, storage_of
 
 #: Takes the operands, and the class for a result that has no array operand to follow.
-Shortcut = Callable[[Sequence[Any], type[NDArray]], Any]
+InlineCache = Callable[[Sequence[Any], type[NDArray]], Any]
 
-_CALLS_PER_SHORTCUT, _LONGEST_CHAIN = 8, 8
+_CALLS_PER_CACHE, _LONGEST_CHAIN = 8, 8
+
+
+def hint_for(attrs: Attrs, inputs: Sequence[Any]) -> Any:
+    """The key under which `invoke` would now look for an inline cache."""
+    first, last = (getattr(inputs[k], "_spec", None) for k in (0, -1))
+    return attrs, thread.modes.recording, first, last
+
+
+def unpacking(count: int, source: str) -> str:
+    """A statement that names the operands a0, a1 and so on."""
+    return f"{listed(f'a{k}' for k in range(count))} = {source}"
+
+
+def guards(code: PyCode, k: int, x: Any) -> list[str]:
+    """Tests that operand `k` has the class and the spec of `x`."""
+    tests = [f"type(a{k}) is {code.refer(type(x))}"]
+    return [*tests, f"a{k}._spec is {code.refer(x._spec)}"] if isinstance(x, NDArray) else tests
 
 
 def _checks(
@@ -33,19 +51,20 @@ def _checks(
     checks = []
     written = listed(f"v{k}" for k in plan.written)
     for k, x in enumerate(operands):
-        checks.append(f"type(a{k}) is {code.refer(type(x))}")
+        checks += guards(code, k, x)
         if not isinstance(x, NDArray):
             continue
-        checks += [f"a{k}._spec is {code.refer(x._spec)}", f"(v{k} := a{k}._var).readable"]
+        checks.append(f"(v{k} := a{k}._var).readable")
         if x.stype != "default":
             checks.append(f"a{k}._data.data.nbytes < {SPARSE_WORKER_FROM}")
         if wanted is not None:
             checks.append(f"(a{k}._alias is None or a{k}._alias.history is a{k}._alias.root._ag)")
             live = f"(g{k} := a{k}._ag) is not None and g{k}.rule is not FREED"
             checks.append(live if k in wanted else f"a{k}._ag is None")
-    checks += ["not waiting"] * bool(plan.written)
+    if plan.written:
+        checks.append("not waiting")
     checks += [f"v{k} is not FREE and not v{k}.readers" for k in plan.written]
-    checks += [f"v{k}.borrowers is None" for k in plan.written]
+    checks += [f"v{k}.residuals is None" for k in plan.written]
     foreign = " or ".join(f"v{k}.exposed" for k in plan.written)
     for k in plan.only_read if plan.written else ():
         checks.append(f"(v{k} is FREE or not (v{k} in {written} or v{k}.exposed and ({foreign})))")
@@ -85,14 +104,14 @@ def _build(
     cls: type[NDArray],
     derivative: Derivative | None,
     recording: bool,
-    otherwise: Shortcut,
-) -> Shortcut:
-    """A shortcut for running `plan`, which is inline, on operands like these."""
+    otherwise: InlineCache,
+) -> InlineCache:
+    """An inline cache for running `plan`, which is inline, on operands like these."""
     code = PyCode(
         plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame,
         new=object.__new__, Alias=Alias, shared_storage=shared_storage, storage_of=storage_of,
         entry=tape.entry, attach_outputs=tape.attach_outputs, FREE=FREE,
-        waiting=lazy.waiting, FREED=tape.FREED, UNGUARDED=tape.UNGUARDED,
+        waiting=lazy.waiting, FREED=FREED, UNGUARDED=tape.UNGUARDED,
     )  # fmt: skip
     wanted = derivative.wanted if derivative else () if recording else None
     checks = _checks(code, plan, operands, wanted)
@@ -107,7 +126,7 @@ def _build(
     results = "d0" if plan.returns_one else listed(f"d{k}" for k in range(len(plan.outputs)))
     give_up = "return otherwise(operands, default)"
     code.add(
-        f"try: {listed(f'a{k}' for k in range(len(operands)))} = operands",
+        f"try: {unpacking(len(operands), 'operands')}",
         f"except ValueError: {give_up}",
     )
     if plan.written:
@@ -149,28 +168,28 @@ def _build(
 
 
 def is_due(plan: Plan) -> bool:
-    """Count a call that took the general path, and say whether to make a shortcut for it."""
+    """Count a call that took the general path, and say whether to make an inline cache for it."""
     plan.calls += 1
     if plan.written and plan.exec_type is engine.ExecType.kLocal:
-        return False  # a shortcut would run it under the engine's lock
-    return plan.calls % _CALLS_PER_SHORTCUT == 0 and plan.inline and not plan.deferrable
+        return False  # an inline cache would run it under the engine's lock
+    return plan.calls % _CALLS_PER_CACHE == 0 and plan.inline and not plan.deferrable
 
 
 def add(
     op: Op,
     hint: Any,
-    general: Shortcut,
+    general: InlineCache,
     plan: Plan,
     operands: Sequence[Any],
     cls: type[NDArray],
     derivative: Derivative | None,
     recording: bool,
 ) -> None:
-    """Keep a shortcut under `hint`. Calls with one hint try each in turn, and then `general`."""
-    earlier = op.shortcuts.get(hint)
+    """Keep an inline cache under `hint`. Calls with one hint try each, and then `general`."""
+    earlier = op.inline_caches.get(hint)
     depth = getattr(earlier, "depth", 0) % _LONGEST_CHAIN
-    shortcut: Any = _build(
+    cache: Any = _build(
         plan, operands, cls, derivative, recording, earlier if earlier and depth else general
     )
-    shortcut.depth = depth + 1
-    remember(op.shortcuts, hint, shortcut)
+    cache.depth = depth + 1
+    remember(op.inline_caches, hint, cache)

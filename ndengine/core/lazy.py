@@ -1,17 +1,17 @@
-"""Hold ops on large arrays until a result is needed, then run them as one kernel.
+"""Defer ops on large arrays until a result is needed, then run them as one kernel.
 
-A held array has a spec but no buffer. Its `Held` says how to compute it, from other held arrays and
-from snapshots of real ones. When something needs it, the whole run becomes one composite op: so it
-is one plan, one engine task and, under `record`, one tape entry with a fused backward. A reduction
-or an in-place write that consumes a held array joins that op too.
+A lazy array has a spec but no buffer. Its `LazyOp` says how to compute it, from other lazy arrays
+and from snapshots of real ones. When something needs it, the whole run becomes one composite op: so
+it is one plan, one engine task and, under `record`, one tape entry with a fused backward. A
+reduction or an in-place write that consumes a lazy array joins that op too.
 
 Invariants:
-  * Before a storage is written, the held arrays that read it are computed.
-  * An intermediate that nobody holds is never stored. One that is held and recorded is computed on
+  * Before a storage is written, the lazy arrays that read it are computed.
+  * An intermediate that nobody holds is never stored. One that is alive and recorded is computed on
     its own, so that it has a tape entry of its own.
   * An intermediate is stored along with a result only if no failure could spoil that result alone.
-  * Storages that only held arrays keep alive take at most a few operands' worth of memory.
-  * Only ops that generated code computes are held. Those fail only for want of memory.
+  * Storages that only lazy arrays keep alive take at most a few operands' worth of memory.
+  * Only ops that generated code computes are deferred. Those fail only for want of memory.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ from typing import Any
 
 from ndengine import engine, settings
 from ndengine.compiler.plan import Plan
-from ndengine.core import dispatch, lazy_residuals, modes
+from ndengine.core import lazy_residuals, modes
+from ndengine.core.dispatch import Runtime
+from ndengine.core.operands import Completed
 from ndengine.core.view_history import history_of
 from ndengine.errors import MXNetError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op, remember
+from ndengine.ir.op import Attrs, Node, Op, remember
 from ndengine.ndarray import (
     FREE,
-    HELD,
     NDArray,
     Storage,
     before_change,
@@ -42,19 +42,17 @@ from ndengine.ndarray import (
 )
 from ndengine.ops.families import Composite
 
-#: How many ops one run may have, and how many arrays may be held at once.
-_LONGEST_RUN, _MOST_HELD = 48, 32
-#: The memory that held arrays alone may keep alive, as a multiple of the largest in the next op.
+#: How many ops one run may have, and how many arrays may be lazy at once.
+_LONGEST_RUN, _MOST_LAZY = 48, 32
+#: The memory that lazy arrays alone may keep alive, as a multiple of the largest in the next op.
 _MOST_ORPHANED = 3
-#: A plan that has run alone this often in a row is not held until its count reaches the second.
+#: A plan that has run alone this often in a row is not deferred until its count reaches the second.
 _PATIENCE, _RETRY = 8, 64
 
-#: The held arrays, oldest first. Some may have died or been computed since.
+#: The lazy arrays, oldest first. Some may have died or been computed since.
 waiting: list[weakref.ref[NDArray]] = []
 #: For each snapshot that a run reads: itself, the array that owned its storage, and that's bytes.
 _snapshots: list[tuple[weakref.ref[NDArray], weakref.ref[NDArray], int]] = []
-#: `imperative.invoke`, which lies above this module and puts itself here.
-invoke: Callable[..., Any] = NotImplemented
 
 _fused: dict[Any, Op] = {}
 _lock = threading.RLock()
@@ -63,16 +61,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class Held:
-    """One op of a run. Each input is a `Held`, an array or a Python scalar."""
+class LazyOp:
+    """One op of a run. Each input is a `LazyOp`, an array or a Python scalar."""
 
     __slots__ = (
-        "array", "below", "error", "inputs", "plan", "recorded", "used", "value"
+        "array", "below", "error", "inputs", "plan", "recorded", "runtime", "used", "value"
     )  # fmt: skip
 
-    def __init__(self, plan: Plan, operands: Sequence[Any], snapshots: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, plan: Plan, operands: Sequence[Any], snapshots: bool
+    ) -> None:
         recording = modes.thread.modes.recording
-        self.plan, self.recorded = plan, False
+        self.runtime, self.plan, self.recorded = runtime, plan, False
         self.inputs = inputs = list(operands)
         self.array: Callable[[], NDArray | None] = _nothing
         #: A snapshot of the result, once it has been computed.
@@ -82,19 +82,18 @@ class Held:
         #: It has been computed within another kernel without being stored.
         self.used = False
         #: The ops of the run that come before it, in order.
-        self.below: dict[Held, None] = {}
+        self.below: dict[LazyOp, None] = {}
         for k, x in enumerate(operands):
             if not isinstance(x, NDArray):
                 continue
-            if x._var is HELD:
-                held: Any = x._dc
+            if isinstance(lazy := x._var.lazy, LazyOp):
                 # No gradient may pass through an op that is not recorded.
-                if len(held.below) < _LONGEST_RUN and held.recorded <= recording:
-                    self.below |= held.below
-                    self.below[held], inputs[k] = None, held
-                    self.recorded |= held.recorded
+                if len(lazy.below) < _LONGEST_RUN and lazy.recorded <= recording:
+                    self.below |= lazy.below
+                    self.below[lazy], inputs[k] = None, lazy
+                    self.recorded |= lazy.recorded
                     continue
-                held.compute(x)
+                lazy.compute(x)
             info = history_of(x) if recording else None
             self.recorded |= info is not None
             if snapshots:  # of what it holds now, whatever buffer or history it is given later
@@ -102,18 +101,13 @@ class Held:
                 twin._var, twin._ag = storage_of(x) if x._var is FREE else x._var, info
                 _note_snapshot(twin, x)
 
-    @property
-    def tracer(self) -> Held:
-        """What computes an array that has no buffer."""
-        return self
-
     def compute(self, array: NDArray) -> None:
         """Give `array`, whose op this is, its buffer."""
         with _lock:
-            if array._var is HELD:
+            if array._var.lazy is self:
                 _run(self, array)
 
-    def steps(self) -> list[Held]:
+    def steps(self) -> list[LazyOp]:
         """The ops that this one still needs, then itself."""
         if not self.below:
             return [self]
@@ -122,7 +116,7 @@ class Held:
             if step in needed:
                 steps.append(step)
                 for x in step.inputs:
-                    if type(x) is Held and x.value is None:
+                    if type(x) is LazyOp and x.value is None:
                         needed.add(x)
         return steps[::-1]
 
@@ -137,7 +131,7 @@ def _note_snapshot(twin: NDArray, x: NDArray) -> None:
 
 
 def _release_orphans(plan: Plan) -> None:
-    """Compute the held arrays whose operands the user has let go of, if those are many bytes."""
+    """Compute the lazy arrays whose operands the user has let go of, if those are many bytes."""
     orphans, in_use = {}, []
     for entry in _snapshots:
         if (twin := entry[0]()) is not None:
@@ -155,12 +149,12 @@ def _release_orphans(plan: Plan) -> None:
                 engine.wait_for_var(var, readers=True)
 
 
-def may_hold(plan: Plan, operands: Sequence[Any], follows_held: bool) -> bool:
+def may_defer(plan: Plan, operands: Sequence[Any], follows_lazy: bool) -> bool:
     """Not if another library could change an operand, nor in a task, which must finish.
 
     The `check` setting needs each op to run at its own line.
     """
-    if plan.deferred_in_vain >= _PATIENCE and not (follows_held or modes.thread.modes.recording):
+    if plan.deferred_in_vain >= _PATIENCE and not (follows_lazy or modes.thread.modes.recording):
         plan.deferred_in_vain = (
             plan.deferred_in_vain + 1 if plan.deferred_in_vain < _RETRY else _PATIENCE - 1
         )
@@ -171,54 +165,55 @@ def may_hold(plan: Plan, operands: Sequence[Any], follows_held: bool) -> bool:
     return not engine.default.in_task() and settings.current.check == "off"
 
 
-def hold(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> NDArray:
+def defer(runtime: Runtime, plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> NDArray:
     """The result of a plan, not yet computed."""
     with _lock:
         _release_orphans(plan)
-        held = Held(plan, operands, True)
+        lazy = LazyOp(runtime, plan, operands, True)
         array = wrap(cls, None, plan.outputs[0])
-        array._var, array._dc, held.array = HELD, held, weakref.ref(array)  # type: ignore[assignment]
-        waiting.append(held.array)
-        if len(waiting) > _MOST_HELD:
-            for oldest in _still_waiting()[: -_MOST_HELD // 2]:
+        array._var = var = Storage()
+        var.readable, var.lazy, lazy.array = False, lazy, weakref.ref(array)
+        waiting.append(lazy.array)
+        if len(waiting) > _MOST_LAZY:
+            for oldest in _still_waiting()[: -_MOST_LAZY // 2]:
                 materialize(oldest)
     return array
 
 
-def _is_waiting(x: Any) -> bool:
-    return x._var is HELD and x._dc.error is None
+def _pending(x: NDArray) -> LazyOp | None:
+    """The op of a lazy array, unless that has failed."""
+    return lazy if isinstance(lazy := x._var.lazy, LazyOp) and lazy.error is None else None
 
 
 def _still_waiting() -> list[NDArray]:
-    arrays = [x for ref in waiting if (x := ref()) is not None and _is_waiting(x)]
+    arrays = [x for ref in waiting if (x := ref()) is not None and _pending(x)]
     waiting[:] = map(weakref.ref, arrays)
     return arrays
 
 
 def flush(written: Sequence[Storage] | None = None) -> None:
-    """Compute the held arrays that read any of these storages; by default, all of them."""
+    """Compute the lazy arrays that read any of these storages; by default, all of them."""
     if not waiting:
         return
     with _lock:
-        for array in reversed(
-            _still_waiting()
-        ):  # the latest first, as its kernel stores the others
-            held: Any = array._dc
-            if _is_waiting(array) and (
-                written is None or _storages_read(held).intersection(written)
-            ):
+        # The latest comes first, as its kernel stores the others.
+        for array in reversed(_still_waiting()):
+            lazy = _pending(array)
+            if lazy and (written is None or _storages_read(lazy).intersection(written)):
                 # A failure belongs to that array, and not to the write that is about to happen.
-                with contextlib.suppress(*[MXNetError] * (written is not None)):
-                    _run(held, array)
+                with (
+                    contextlib.nullcontext() if written is None else contextlib.suppress(MXNetError)
+                ):
+                    _run(lazy, array)
         _still_waiting()
 
 
-def _storages_read(held: Held) -> set[Storage]:
-    inputs = (x.value if type(x) is Held else x for step in held.steps() for x in step.inputs)
+def _storages_read(lazy: LazyOp) -> set[Storage]:
+    inputs = (x.value if type(x) is LazyOp else x for step in lazy.steps() for x in step.inputs)
     return {x._var for x in inputs if isinstance(x, NDArray)}
 
 
-def _compose(steps: list[Held], outputs: list[Held]) -> tuple[Op, list[Any]]:
+def _compose(steps: list[LazyOp], outputs: list[LazyOp]) -> tuple[Op, list[Any]]:
     """One op that does `steps`, and its operands. Runs of the same form share that op."""
     #: Each step's number, and the complement of each operand's.
     places: dict[Any, int] = {}
@@ -227,7 +222,7 @@ def _compose(steps: list[Held], outputs: list[Held]) -> tuple[Op, list[Any]]:
     for number, step in enumerate(steps):
         references = []
         for x in step.inputs:
-            key: Any = x if type(x) is Held else None
+            key: Any = x if type(x) is LazyOp else None
             if key not in places:
                 x = x if key is None else x.value
                 # Snapshots of one array are one operand, which the kernel then reads once.
@@ -257,13 +252,13 @@ def _new_op(key: tuple[Any, ...]) -> Op:
     return fused
 
 
-def _is_expansion(step: Held, array: NDArray) -> bool:
+def _is_expansion(step: LazyOp, array: NDArray) -> bool:
     """Whether a step is simple arithmetic on much smaller arrays, and so not worth storing."""
-    small = (type(x) is not Held and getattr(x, "size", 1) * 8 <= array.size for x in step.inputs)
+    small = (type(x) is not LazyOp and getattr(x, "size", 1) * 8 <= array.size for x in step.inputs)
     return step.plan.call.op.exact and step.plan.elementwise and all(small)
 
 
-def _plan_run(root: Held, may_store: bool) -> tuple[list[Held], list[tuple[Held, NDArray]]]:
+def _plan_run(root: LazyOp, may_store: bool) -> tuple[list[LazyOp], list[tuple[LazyOp, NDArray]]]:
     """The steps of a run, and the intermediates that it should store too."""
     steps, alive, stored = root.steps(), [], []
     for step in steps:
@@ -287,68 +282,64 @@ def _plan_run(root: Held, may_store: bool) -> tuple[list[Held], list[tuple[Held,
     return steps, stored
 
 
-def _fails_with(step: Held, root: Held) -> bool:
+def _fails_with(step: LazyOp, root: LazyOp) -> bool:
     """Whether any failure that could spoil `root` would spoil this step of it too."""
     doubtful = {var for var in _storages_read(root) if not var.readable}
     return not doubtful or doubtful <= _storages_read(step)
 
 
-def _run_alone(step: Held) -> NDArray:
-    plan, buffers, ready = step.plan, list(step.inputs), True
-    # Fusing such an op changes no bit of a sum, so results do not depend on whether it is held.
-    if plan.elementwise and all(x is plan.output or x.weak for x in plan.call.specs):
-        plan.deferred_in_vain += 1
-    for k, x in enumerate(buffers):
-        if isinstance(x, NDArray):
-            buffers[k], ready = x._data, ready and x._var.readable
-    return dispatch.execute(plan, step.inputs, buffers, ready, NDArray)[0]
-
-
-def _run(root: Held, array: NDArray | None) -> Any:
-    flags = modes.thread.modes
-    outer = flags.recording, flags.intercept
+def _run(root: LazyOp, array: NDArray | None) -> Any:
+    flags, plan = modes.thread.modes, root.plan
+    attrs: Attrs
+    outer = flags.recording, flags.interceptors, flags.constraint
     try:
         if root.below or root.recorded or root.error:
             steps, stored = _plan_run(root, may_store=True)
-            op, operands = _compose(steps, [root, *(step for step, _ in stored)])
-            flags.recording, flags.intercept = root.recorded, None
-            result = invoke(op, operands)
-            if root.recorded and len(steps) > 1 and result._ag and result._ag.saved:
-                lazy_residuals.borrow(result._ag)
+            (op, operands), attrs = _compose(steps, [root, *(step for step, _ in stored)]), ()
         else:
-            result, stored = _run_alone(root), []
+            steps, stored, operands, (op, attrs, *_) = [root], [], root.inputs, plan.call
+            # Fusing such an op changes no bit of a sum, so no result depends on deferring it.
+            if plan.elementwise and all(x is plan.output or x.weak for x in plan.call.specs):
+                plan.deferred_in_vain += 1
+        # The operands were cast for mixed precision at the call.
+        flags.recording, flags.interceptors = root.recorded, ()
+        flags.constraint = modes.OptConstraint.DisableAMP
+        result = root.runtime.invoke_now(op, Completed(operands), attrs)
+        if root.recorded and len(steps) > 1 and result._ag and result._ag.saved:
+            lazy_residuals.protect(result._ag)
     except MXNetError as error:
         # Its operands may change from now on, so it cannot be tried again.
         root.error, root.inputs, root.below = error, [], {}
         raise
     finally:
-        flags.recording, flags.intercept = outer
+        flags.recording, flags.interceptors, flags.constraint = outer
     first, *others = result if stored else [result]
     for (step, target), value in zip([(root, array), *stored], [first, *others], strict=True):
         if target is not None:
             # Nothing is called between these stores, so neither Ctrl-C nor a thread can cut in.
             var, step.value = storage_of(value), value
             target._data, target._ag, target._var = value._data, value._ag, var
-            target._dc = None  # last, since other threads take it as a sign that all is done
             step.inputs, step.below = [], {}  # later steps read this result instead
             _note_snapshot(value, target)
     return first
 
 
-def consume(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> Any:
-    """Run a plan made of loops now, together with its held operands."""
+def consume(runtime: Runtime, plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> Any:
+    """Run a plan made of loops now, together with its lazy operands."""
     with _lock:
-        result = _run(Held(plan, operands, False), None)
+        result = _run(LazyOp(runtime, plan, operands, False), None)
     result.__class__ = cls
     return result
 
 
-def composed_with_operands(plan: Plan, operands: Sequence[Any]) -> tuple[Op, list[Any]]:
-    """An op that does a plan's and what its held operands need, unrecorded; and its operands."""
+def composed_with_operands(
+    runtime: Runtime, plan: Plan, operands: Sequence[Any]
+) -> tuple[Op, list[Any]]:
+    """An op that does a plan's and what its lazy operands need, unrecorded; and its operands."""
     with _lock, modes.changed(recording=False):
-        root = Held(plan, operands, False)
+        root = LazyOp(runtime, plan, operands, False)
         return _compose(_plan_run(root, may_store=False)[0], [root])
 
 
-before_change.insert(0, flush)  # first, as a run that it computes may borrow what is written
+before_change.insert(0, flush)  # first, as a run that it computes may save what is written
 engine.default.before_wait_for_all.append(flush)

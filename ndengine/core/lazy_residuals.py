@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ndengine.core.tape import UNGUARDED, AGInfo
+from ndengine.compiler.vjp import Derivative
+from ndengine.core.tape import UNGUARDED
 from ndengine.errors import MXNetError
-from ndengine.ndarray import FREE, NDArray, Storage, before_change, snapshot, wrap
+from ndengine.ndarray import FREE, AGInfo, NDArray, Storage, before_change, snapshot, wrap
 
 
 class _Saved(list[Any]):
@@ -21,6 +22,7 @@ class _Saved(list[Any]):
 
     def __init__(self, info: AGInfo) -> None:
         super().__init__(info.saved)
+        assert isinstance(info.rule, Derivative)
         self.guards, specs = list(info.guards), info.rule.plan.call.specs
         #: The spec of each input, by its place here.
         self.specs = {n: specs[k] for n, k in enumerate(info.rule.residuals) if k < len(specs)}
@@ -33,23 +35,23 @@ class _Saved(list[Any]):
                 self[place], self.guards[place] = snapshot(array)._data, UNGUARDED
 
 
-def borrow(info: AGInfo) -> None:
+def protect(info: AGInfo) -> None:
     """Protect the inputs that the entry of a fused run has saved."""
     info.saved = saved = _Saved(info)
     info.guards = saved.guards
     for var in {saved.guards[place][0] for place in saved.specs} - {FREE}:
-        if var.borrowers is None:
-            var.borrowers = WeakValueDictionary()
-        var.borrowers[info.order] = saved
+        if var.residuals is None:
+            var.residuals = WeakValueDictionary()
+        var.residuals[info.order] = saved
 
 
-def _copy_borrowed(written: Sequence[Storage]) -> None:
+def _copy_residuals(written: Sequence[Storage]) -> None:
     for var in written:
-        if var.borrowers is not None:
-            for saved in list(var.borrowers.values()):
+        if var.residuals is not None:
+            for saved in list(var.residuals.values()):
                 with contextlib.suppress(MXNetError):  # an input that failed has spoilt the run too
                     saved.copy_from(var)
-            var.borrowers = None
+            var.residuals = None
 
 
-before_change.append(_copy_borrowed)
+before_change.append(_copy_residuals)

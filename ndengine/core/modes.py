@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import enum
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+from ndengine.ir.op import Attrs, Op
+from ndengine.ndarray import NDArray
 
 
 class NumpyShape(enum.IntEnum):
@@ -24,19 +28,49 @@ class OptConstraint(enum.IntFlag):
     DisableAMP = 1
 
 
-class Modes:
-    """One thread's flags.
+class Interceptor(ABC):
+    """Takes each op in place of the runtime. Tracers and the builder of symbols are such.
 
-    While `intercept` is set, ops are handed to it instead of being run. That is how deferred
-    compute, hybridize and symbols get their graphs from ordinary array code.
+    Interceptors nest. An op goes to the innermost, which may pass ops on to the next, or in the
+    end to the runtime, by invoking them in a `beneath` block.
     """
 
-    __slots__ = ("constraint", "intercept", "numpy_shape", "outer", "recording", "training")
+    #: Whether it builds a graph for the user to see or save, and not just to run on these shapes.
+    makes_symbol = False
+
+    @abstractmethod
+    def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
+        """Do what `invoke` does."""
+
+    @abstractmethod
+    def assign(self, name: str, target: NDArray, value: NDArray) -> None:
+        """Make `target` hold `value`, a new array of the same shape and dtype."""
+
+    def note_constant(self, array: NDArray) -> None:  # noqa: B027
+        """Hear that `array` has just been made from Python or NumPy data."""
+
+    def note_tied(self, *arrays: NDArray) -> None:  # noqa: B027
+        """Hear that these arrays would share memory if the code ran eagerly, but do not here."""
+
+    def beneath(self) -> AbstractContextManager[None]:
+        """In this block, ops go to the interceptors around this one."""
+        stack = thread.modes.interceptors
+        return changed(interceptors=stack[stack.index(self) + 1 :])
+
+
+Kind = TypeVar("Kind", bound=Interceptor)
+
+
+class Modes:
+    """One thread's flags."""
+
+    __slots__ = ("constraint", "interceptors", "numpy_shape", "outer", "recording", "training")
 
     def __init__(self) -> None:
         self.recording = self.training = self.numpy_shape = False
         self.constraint = OptConstraint.Nothing
-        self.intercept: Any = None
+        #: The innermost comes first.
+        self.interceptors: tuple[Interceptor, ...] = ()
         #: What the enclosing autograd scopes have to restore, as a linked list.
         self.outer: Any = None
 
@@ -62,3 +96,16 @@ def changed(**flags: Any) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(modes, name, value)
+
+
+def intercepting(interceptor: Interceptor) -> AbstractContextManager[None]:
+    """In this block, ops go to `interceptor` first."""
+    return changed(interceptors=(interceptor, *thread.modes.interceptors))
+
+
+def innermost(kind: type[Kind]) -> Kind | None:
+    """The nearest interceptor of a class, if there is one."""
+    for interceptor in thread.modes.interceptors:
+        if isinstance(interceptor, kind):
+            return interceptor
+    return None

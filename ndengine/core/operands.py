@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from ndengine.core import conversion
+from ndengine.core.dispatch import Runtime
 from ndengine.core.modes import thread
 from ndengine.errors import DTypeError
 from ndengine.ir.op import Attrs, Op
-from ndengine.ndarray import NDArray, materialize, wrap
+from ndengine.ndarray import Handle, NDArray, materialize, recast, wrap
+from ndengine.ops import elementwise
+from ndengine.ops.array import creation, shape
 from ndengine.storage import dtypes, random
-from ndengine.storage.device import current_device
+from ndengine.storage.device import Device, current_device
 from ndengine.storage.spec import SCALARS
 
 _UNUSED_KEY = np.zeros((), dtypes.UINT64)
@@ -34,7 +37,44 @@ def freeze(op: Op, attrs: Any) -> Any:
     return attrs
 
 
-def convert(inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:
+def as_array(
+    runtime: Runtime,
+    cls: type[Handle],
+    data: Any,
+    dtype: Any,
+    device: Device,
+    default: Any = conversion.natural_dtype,
+) -> Handle:
+    """`conversion.from_data`, for lists that may hold arrays. Those keep their history."""
+    if type(data) is np.ndarray or not (arrays := conversion.arrays_within(data)):
+        return conversion.from_data(cls, data, dtype, device, default)
+    known = [x.dtype for x in arrays if isinstance(x, NDArray)]
+    common = dtypes.promote_all([dtypes.BOOL, *known], [])
+
+    def fitting(numbers: Any, values: Any) -> dtypes.DType:
+        fits = dtypes.rank(common) >= max(2, dtypes.rank(values.dtype))
+        return common if fits else default(numbers, values)
+
+    parts = [new_array(runtime, cls, x, dtype, device, fitting) for x in data]
+    return runtime.invoke(shape.stack, parts, (0,))
+
+
+def new_array(
+    runtime: Runtime, cls: type[Handle], data: Any, dtype: Any, device: Device, default: Any
+) -> Handle:
+    """A new array with the values of any data, array or symbol, which its caller may change."""
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    if isinstance(data, NDArray):
+        attrs = data.shape, wanted or data.dtype, device
+        return recast(runtime.invoke(creation.full, (data,), attrs), cls)
+    if conversion.is_symbol(data):
+        return data if dtype is None else runtime.invoke(elementwise.cast, (data,), (wanted, False))
+    array = as_array(runtime, cls, data, dtype, device, default)
+    # In a graph the data is a constant, which each run must copy before it may change it.
+    return runtime.invoke(elementwise.copy, (array,)) if thread.modes.interceptors else array
+
+
+def convert(runtime: Runtime, inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:
     """Turn operands into arrays and Python scalars. A NumPy scalar counts as a Python one."""
     first = next((x for x in inputs if isinstance(x, NDArray)), None)
 
@@ -44,8 +84,8 @@ def convert(inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:
         if isinstance(x, np.generic) and type(x.item()) in SCALARS:
             return x.item()
         if first is None:
-            return conversion.from_data(cls, x, None, current_device())
-        return conversion.from_data(type(first), x, None, first.device)
+            return as_array(runtime, cls, x, None, current_device())
+        return as_array(runtime, type(first), x, None, first.device)
 
     return list(map(converted, inputs))
 
@@ -53,7 +93,7 @@ def convert(inputs: Sequence[Any], cls: type[NDArray]) -> list[Any]:
 def complete(
     op: Op, inputs: Sequence[Any], attrs: Attrs, new_key: Callable[[Any], Any]
 ) -> tuple[Completed, Attrs]:
-    """Add what an op takes from its surroundings: the training mode, and a key for a device."""
+    """Add what an op takes implicitly: the training mode, and a key for a device."""
     if isinstance(inputs, Completed) or not op.implicit:
         return Completed(inputs), attrs
     named = op.unpack(attrs)
@@ -77,9 +117,10 @@ def builder_among(inputs: Sequence[Any]) -> Any:
 
 
 def prepared(
-    op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]
+    runtime: Runtime, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]
 ) -> tuple[Completed, Attrs]:
-    operands = convert(inputs, cls)
+    """Operands that all have buffers, and attributes with nothing left open."""
+    operands = convert(runtime, inputs, cls)
     for x in operands:
         if isinstance(x, NDArray):
             materialize(x)

@@ -1,4 +1,4 @@
-"""`AGInfo`: what recording leaves on an array. `ndengine.autograd` replays it.
+"""Making the entries of the tape. `backprop` walks them.
 
 An entry refers to raw buffers and to earlier entries, never to arrays. So whatever backward does
 not need is freed as soon as the user lets go of it, and the tape makes no reference cycles.
@@ -12,43 +12,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import settings
+from ndengine._utils import hooks
 from ndengine._utils.hooks import Line, user_line
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.vjp import Derivative
-from ndengine.ndarray import FREE, NDArray, Storage, materialize, snapshot, storage_of
-
-#: The `rule` of an entry whose history backward has freed, or that comes only from such entries.
-FREED = "freed"
+from ndengine.ndarray import (
+    FREE,
+    FREED,
+    AGInfo,
+    NDArray,
+    Part,
+    Storage,
+    materialize,
+    snapshot,
+    storage_of,
+)
 
 #: The guard of something that cannot change.
 UNGUARDED = FREE, FREE.version
 
 _new: Callable[[type[AGInfo]], AGInfo]
-#: Counts down, so that a heap gives the latest entry first.
-next_order = itertools.count(0, -1).__next__
+#: Counts down, so that a heap gives the latest entry first. Odd numbers fit between entries.
+next_order = itertools.count(0, -2).__next__
 _order_of = operator.attrgetter("order")
-
-
-class AGInfo:
-    """One recorded value, or the hub of an op with several outputs.
-
-    Attributes:
-        rule: None for a leaf; a `Derivative`; a custom function's rule; the `Part` that an output
-            is
-            of its hub; or `FREED`.
-        parents: The entries of the inputs that have history.
-        saved: The buffers that the rule needs.
-        guards: For each of those, its storage's variable and the version that was saved.
-        mark: The `Mark` that says where this value's gradient is kept, if it is.
-    """
-
-    __slots__ = ("guards", "mark", "order", "parents", "rule", "saved")
-    rule: Any
-    parents: Sequence[AGInfo]
-    saved: Sequence[Any]
-    guards: Any
-    mark: Mark | None
-    order: int
 
 
 class LocatedInfo(AGInfo):
@@ -73,26 +59,6 @@ _follow_settings()
 settings.on_change.append(_follow_settings)
 
 
-class Mark:
-    """The array that receives a gradient, and whether it is written or added to."""
-
-    __slots__ = ("adding", "fresh", "grad")
-
-    def __init__(self, grad: NDArray, adding: bool) -> None:
-        self.grad, self.adding = grad, adding
-        #: Backward has delivered a gradient that no trainer has used yet.
-        self.fresh = False
-
-
-class Part:
-    """The rule of output `number` of a hub that has `count` outputs."""
-
-    __slots__ = ("count", "number")
-
-    def __init__(self, number: int, count: int) -> None:
-        self.number, self.count = number, count
-
-
 def entry(
     rule: Any = None, parents: Sequence[AGInfo] = (), saved: Sequence[Any] = (), guards: Any = ()
 ) -> AGInfo:
@@ -112,7 +78,8 @@ def derivative_for(plan: Plan, mask: int) -> Derivative:
     derivative = plan.derivatives.get(mask)
     if derivative is None:
         wanted = [k for k in range(mask.bit_length()) if mask >> k & 1]
-        derivative = plan.derivatives[mask] = Derivative(plan, wanted)
+        with hooks.timed("planning", f"the gradient of {plan.name}"):
+            derivative = plan.derivatives[mask] = Derivative(plan, wanted)
     return derivative
 
 

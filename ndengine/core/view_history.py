@@ -13,10 +13,9 @@ from ndengine.compiler.plan import plan_for
 from ndengine.compiler.vjp import Derivative
 from ndengine.core import tape
 from ndengine.core.modes import thread
-from ndengine.core.tape import FREED, AGInfo
 from ndengine.errors import AutogradError
 from ndengine.ir.op import Attrs, Op
-from ndengine.ndarray import HELD, NDArray, materialize
+from ndengine.ndarray import FREED, AGInfo, NDArray, materialize
 from ndengine.ops.array import indexing
 from ndengine.storage import dtypes
 from ndengine.storage.gpu import address_of
@@ -29,7 +28,11 @@ def histories(inputs: Sequence[Any]) -> tuple[list[AGInfo], int]:
     for x in inputs:
         if isinstance(x, NDArray):
             info = x._ag
-            if x._alias is not None or x._var is HELD or (info is not None and info.rule is FREED):
+            if (
+                x._alias is not None
+                or not x._var.readable
+                or (info is not None and info.rule is FREED)
+            ):
                 info = history_of(x)
             if info is not None:
                 parents.append(info)
@@ -80,7 +83,7 @@ def cut_loose(x: NDArray) -> None:
 def needs_gradient(x: NDArray) -> bool:
     """Whether a gradient could flow back through `x` from what is recorded now."""
     modes = thread.modes
-    if not modes.recording or modes.intercept is not None or dtypes.rank(x.dtype) < 2:
+    if not modes.recording or modes.interceptors or dtypes.rank(x.dtype) < 2:
         return False
     info = history_of(x)
     return info is not None and any(e.rule is None or e.mark for e in _upstream(info))
@@ -130,7 +133,7 @@ def refuse_leaf(name: str, x: NDArray) -> None:
 def is_watched(arrays: Sequence[Any]) -> bool:
     """Whether an op on these has to be recorded or traced."""
     modes = thread.modes
-    if modes.intercept is not None:
+    if modes.interceptors:
         return True
     if not modes.recording:
         return False

@@ -14,10 +14,7 @@ import numpy as np
 from ndengine._utils.hooks import NaNError, user_line
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.program import UNNAMED, Program
-from ndengine.core import dispatch
 from ndengine.debugging.lines import located
-from ndengine.ir.op import Attrs, Op
-from ndengine.ndarray import NDArray
 from ndengine.ops.families import Elementwise
 from ndengine.storage import dtypes, gpu
 from ndengine.storage.sparse import Sparse
@@ -78,7 +75,7 @@ class _Check:
             made = _nans(result) & ~(self.excused.any() if sparse else self.excused)
             if count := np.count_nonzero(made):
                 first = tuple(map(int, np.unravel_index(made.argmax(), made.shape)))
-                where = f", first at {first}" * (bool(first) and not sparse)
+                where = f", first at {first}" if bool(first) and (not sparse) else ""
                 return NaNError(
                     f"{self.name}: it made NaN in {count} of {made.size} values of a result of"
                     f" shape {result.shape}{where}. Its inputs: {'; '.join(self.inputs) or 'none'}."
@@ -99,21 +96,9 @@ def checked_program(program: Program, run: Callable[..., Any]) -> Callable[..., 
     def checked(*buffers: Any) -> Any:
         check = _Check(name, [buffers[k] for k in reads], elementwise)
         result = run(*buffers)
-        outputs = result if isinstance(result, tuple) else [result]
+        outputs = result if isinstance(result, tuple | list) else [result]
         if error := check.failure([*outputs, *(buffers[k] for k in written)]):
             raise error if is_gradient else located(error, user_line())  # the tape has that line
         return result
 
     return checked
-
-
-def checked_dynamic_op(
-    run: Callable[..., Any], op: Op, operands: Sequence[Any], attrs: Attrs, cls: type[NDArray]
-) -> Any:
-    """The same for an op that has no program. It changes no input, and waits for them all."""
-    result = run(op, operands, attrs, cls)
-    check = _Check(op.name, list(map(dispatch.buffer_of, operands)))
-    error = check.failure(x._data for x in (result if isinstance(result, list) else [result]))
-    if error and not _asks_for_nan(attrs):
-        raise located(error, user_line())
-    return result

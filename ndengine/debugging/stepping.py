@@ -6,18 +6,18 @@ without the checks. Only the compiling of the whole graph is left out.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ndengine._utils.hooks import Line, traced_line, user_line
-from ndengine.core import inplace
-from ndengine.core.operands import Completed
-from ndengine.ir.node import Node, placeholder, replay
-from ndengine.ir.op import literal, output
-from ndengine.ndarray import NDArray
+from ndengine.imperative import invoke, runtime
+from ndengine.ir.graph import replay
+from ndengine.ir.op import Node, OpReq, literal, placeholder
+from ndengine.ndarray import DCInfo, NDArray
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Composite
 from ndengine.tracing.trace import Recorder
+from ndengine.tracing.tracer import invoke_node
 
 
 class _AttrsWithLine(tuple[Any, ...]):
@@ -26,19 +26,14 @@ class _AttrsWithLine(tuple[Any, ...]):
     line: Line | None
 
 
-def apply_with_line(apply: Callable[..., Any], recorder: Recorder, *call: Any) -> Any:
-    """Trace one op, and leave the user's line on its node."""
-    result = apply(recorder, *call)
-    first = next(iter(result), None) if isinstance(result, list) else result
-    if not recorder.makes_symbol and isinstance(first, NDArray) and first._dc is not None:
-        node = first._dc.node
-        node = node.inputs[0] if node.op is output else node
-        node.attrs = attrs = _AttrsWithLine(node.attrs)
+def note_line(info: DCInfo) -> None:
+    """Leave the user's line on a node that a hybridized call has traced."""
+    if isinstance(info.tracer, Recorder) and not info.tracer.makes_symbol:
+        info.node.attrs = attrs = _AttrsWithLine(info.node.attrs)
         attrs.line = user_line()
-    return result
 
 
-def invoke_op_by_op(invoke: Callable[..., Any], op: Composite, operands: Sequence[NDArray]) -> Any:
+def invoke_op_by_op(op: Composite, operands: Sequence[NDArray]) -> Any:
     """What `invoke(op, operands)` gives, for an op that is a traced graph."""
 
     def with_own(values: Sequence[Any], positions: Sequence[int]) -> list[Any]:
@@ -51,21 +46,16 @@ def invoke_op_by_op(invoke: Callable[..., Any], op: Composite, operands: Sequenc
             return node.attrs[0].value
         token = traced_line.set(getattr(node.attrs, "line", None))
         try:
-            values = with_own(values, node.op.mutated)
-            result = invoke(node.op, Completed(values), tuple(node.attrs))
+            return invoke_node(node, with_own(values, node.op.mutated))
         finally:
             traced_line.reset(token)
-        if not node.op.mutated and not node.op.create_state:
-            return result
-        results = [result] if isinstance(result, NDArray) else result
-        return [*results, *(values[k] for k in node.op.mutated)]
 
     inputs = [placeholder(x._spec) for x in operands]
     result = op.body(*inputs)
     given = dict(zip(inputs, with_own(operands, op.mutated), strict=True))
     values = replay([result] if isinstance(result, Node) else result, given, step)
-    count = len(values) - len(op.mutated)
+    count = len(values) - op.hidden_outputs
     outputs = with_own(values[:count], range(count))  # results share memory with nothing
     for k, value in zip(op.mutated, values[count:], strict=True):
-        inplace.write(copy, (value,), (), (operands[k],), False)
+        runtime.write(copy, (value,), (), (operands[k],), OpReq.kWriteTo)
     return outputs[0] if op.has_one_output(result) else outputs

@@ -353,7 +353,7 @@ class Engine:
         with self.lock:
             if self._holds(var, alone=readers):
                 return
-            self._wait_for_tasks(list(conflicts([var], [var] * readers)))
+            self._wait_for_tasks(list(conflicts([var], ([var] if readers else []))))
             if var.failure is not None:
                 self._unreported.pop(var.failure, None)
                 raise var.failure.restated()

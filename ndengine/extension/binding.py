@@ -26,8 +26,7 @@ from ndengine.errors import (
 from ndengine.extension.operators import Context, Operator
 from ndengine.graph import states
 from ndengine.graph.infer.types import STORAGE_CODES
-from ndengine.ir.node import Node
-from ndengine.ir.op import STATE, Attrs, DispatchMode, Function, Inferred, Resource
+from ndengine.ir.op import STATE, Attrs, DispatchMode, Function, Inferred, Node, Resource
 from ndengine.ops.classic.table import Bound, signed
 from ndengine.storage import dtypes, gpu, sparse
 from ndengine.storage.device import cpu
@@ -81,8 +80,12 @@ class _Call(Bound):
     extra: int
 
     def _parameters(self) -> list[inspect.Parameter]:
-        hidden = ["train"] * self.operator.reads_mode + ["device"] * (not self.slots) + ["out"]
-        inputs = [*["seed"] * self.operator.random, "*inputs"]
+        hidden = (
+            (["train"] if self.operator.reads_mode else [])
+            + (["device"] if not self.slots else [])
+            + ["out"]
+        )
+        inputs = [*(["seed"] if self.operator.random else []), "*inputs"]
         shown = signed(lambda: None, inputs, dict.fromkeys(hidden))
         return list(inspect.signature(shown).parameters.values())
 
@@ -110,13 +113,15 @@ class _Call(Bound):
         types = self.infer_types([spec.dtype for spec in inputs])
         stypes = self._storage(specs) or ["default"] * self.count
         results = [Spec(s, t, stype=x) for s, t, x in zip(shapes, types, stypes, strict=True)]
-        results += [specs[k].copied() for k in self.mutated] + [STATE] * bool(self.create_state)
+        results += [specs[k].copied() for k in self.mutated] + (
+            [STATE] if self.create_state else []
+        )
         return Inferred(self._place(results, specs, attrs), len(results) > 1)
 
-    def _bound(self, specs: Sequence[Spec], attrs: Attrs, xp: Any) -> Function:
+    def _bound(self, specs: Sequence[Spec], attrs: Attrs, compiler: Any, xp: Any) -> Function:
         operator, first, count = self.operator, self.random, self.count
         if self.dispatch_mode(specs, attrs) is DispatchMode.kFComputeFallback:
-            on_dense = self._bound([spec.dense() for spec in specs], attrs, xp)
+            on_dense = self._bound([spec.dense() for spec in specs], attrs, compiler, xp)
             return lambda *buffers, **out: on_dense(*map(_dense, buffers), **out)
         results = self.inferred(tuple(specs), attrs).specs
         device = results[0].device or cpu()
@@ -157,15 +162,15 @@ class _Call(Bound):
             ctx = Context(self, device, is_train, None, buffers[0] if first else None, xp)
             # The array ops that a kernel calls are its own business: not recorded, and not traced.
             modes = thread.modes
-            outer = modes.recording, modes.intercept, modes.training
-            modes.recording, modes.intercept, modes.training = False, None, is_train
+            outer = modes.recording, modes.interceptors, modes.training
+            modes.recording, modes.interceptors, modes.training = False, (), is_train
             try:
                 if stateful:
                     pending = with_state(ctx, inputs, filled, outer[0])
                 else:
                     pending = forward(ctx, inputs, list(filled[:count]))
             finally:
-                modes.recording, modes.intercept, modes.training = outer
+                modes.recording, modes.interceptors, modes.training = outer
             if pending is not None or not waits:
                 if not isinstance(pending, Future):
                     raise DTypeError(
@@ -249,7 +254,7 @@ def _gradient_rule(name: str, operator: Operator, changed: Sequence[int]) -> Fun
     if not any(map(operator.defines, ("gradient", "backward", "backward_gpu"))):
         return None
     backward = functools.cache(lambda: bind(f"{name}_backward", _Backward(name, operator), {}))
-    hidden = ["state"] * operator.defines("create_state") + ["seed"] * operator.random
+    hidden = ["state"] * operator.defines("create_state") + (["seed"] if operator.random else [])
 
     def rule(g: Any, out: Any, *rest: Node, **mode: Any) -> Sequence[Node | None]:
         given, inputs = dict(zip(hidden, rest, strict=False)), list(rest[len(hidden) :])
@@ -262,9 +267,12 @@ def _gradient_rule(name: str, operator: Operator, changed: Sequence[int]) -> Fun
         else:
             seed, state = ([given[key]] if key in given else [] for key in ("seed", "state"))
             found = backward()(*seed, *grads, *inputs, *outputs, *state, **mode)
-        return [*[None] * operator.random, *([found] if isinstance(found, Node) else found)]
+        return [
+            *([None] if operator.random else []),
+            *([found] if isinstance(found, Node) else found),
+        ]
 
-    mode = dict.fromkeys(["train"] * operator.reads_mode)
+    mode = dict.fromkeys(["train"] if operator.reads_mode else [])
     return signed(rule, ["g", "out", *hidden, "*inputs"], mode)
 
 

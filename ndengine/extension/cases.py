@@ -40,7 +40,7 @@ class Case:
         return self.op.pack(**placed | self.sample.attrs)
 
     def __str__(self) -> str:
-        return f"{self.op.name}-{self.label}-{self.dtype}" + "-strided" * self.strided
+        return f"{self.op.name}-{self.label}-{self.dtype}" + ("-strided" if self.strided else "")
 
     def values(self) -> list[Any]:
         """The inputs, as NumPy arrays and Python scalars."""

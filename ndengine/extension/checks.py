@@ -82,7 +82,7 @@ def check_inference(case: Case) -> None:
     """A traced call has the shapes, dtypes and values of an eager one."""
     eager = case.call(case.operands(case.values()))
     operands = case.operands(case.values())
-    with modes.changed(intercept=tracer):
+    with modes.intercepting(tracer):
         deferred = case.call(operands)
     for late, early in zip(deferred, eager, strict=True):
         inferred, actual = ((x.shape, x.dtype, x.device) for x in (late, early))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndengine import autograd
+from ndengine.autograd.functional import slopes
 from ndengine.numpy import array
 
 TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 2e-5, "complex64": 2e-5}
@@ -30,14 +31,6 @@ def assert_close(
     )
 
 
-def _weighted(outputs: Sequence[Any], rng: np.random.Generator) -> Any:
-    """One number that depends on every element of the float outputs."""
-    floats = [y for y in outputs if y.dtype == np.float64]
-    return sum(
-        (y * array(rng.uniform(0.5, 1.5, y.shape), "float64", y.device)).sum() for y in floats
-    )
-
-
 def check_gradient(
     function: Callable[[list[Any]], Sequence[Any]],
     values: Sequence[Any],
@@ -50,34 +43,16 @@ def check_gradient(
     `function` maps a list of arrays to a list of arrays. `values` are NumPy arrays and scalars, of
     which those at the positions `wrt` are varied.
     """
-
-    def arrays_at(point: Sequence[Any]) -> list[Any]:
-        arrays = [array(x, x.dtype) if isinstance(x, np.ndarray) else x for x in point]
-        for k in wrt:
-            arrays[k].attach_grad()
-        return arrays
-
-    def objective(arrays: list[Any], level: int) -> Any:
-        rng = np.random.default_rng(level)
-        if level == 0:
-            return _weighted(function(arrays), rng)
-        lower = objective(arrays, level - 1)
-        return _weighted(autograd.grad(lower, [arrays[k] for k in wrt], create_graph=True), rng)
-
-    def moved(k: int, offset: Any, level: int) -> float:
-        point = [np.asarray(x + offset) if j == k else x for j, x in enumerate(values)]
-        with autograd.record():
-            return objective(arrays_at(point), level).item()
-
     rng = np.random.default_rng(99)
-    for level in range(order):
-        arrays = arrays_at(values)
-        with autograd.record():
-            head = objective(arrays, level)
-        head.backward()
-        for k in wrt:
-            direction = rng.uniform(-1, 1, values[k].shape)
-            numeric = (moved(k, step * direction, level) - moved(k, -step * direction, level)) / 2
-            taped = (arrays[k].grad.asnumpy() * direction).sum()
-            np.testing.assert_(np.isfinite(taped), f"order {level + 1}, input {k}")
-            assert_close(taped, numeric / step, 1e-5, f"order {level + 1}, input {k}")
+
+    def floats(*arrays: Any) -> list[Any]:
+        with autograd.train_mode():
+            return [y for y in function(list(arrays)) if y.dtype == np.float64]
+
+    def any_direction(shape: Any) -> list[tuple[None, Any]]:
+        return [(None, np.asarray(rng.uniform(-1, 1, shape)))]
+
+    args = [array(x, x.dtype) if isinstance(x, np.ndarray) else x for x in values]
+    for level, k, _, taped, numeric in slopes(floats, args, wrt, order, step, any_direction):
+        np.testing.assert_(np.isfinite(taped), f"order {level}, input {k}")
+        assert_close(taped, numeric, 1e-5, f"order {level}, input {k}")

@@ -9,8 +9,7 @@ import numpy as np
 
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError
-from ndengine.ir.node import Node
-from ndengine.ir.op import OpContext
+from ndengine.ir.op import Node, OpContext
 from ndengine.ops.samples import Sample
 from ndengine.storage import gpu
 from ndengine.storage.device import Device

@@ -15,10 +15,10 @@ from ndengine.core import conversion, modes
 from ndengine.core.view_history import cut_loose, is_spent, needs_gradient
 from ndengine.errors import AutogradError, DTypeError, ShapeError, TraceError, UnsupportedError
 from ndengine.frontend import indexing
-from ndengine.frontend.calls import recast
-from ndengine.imperative import Imperative, binary_operator, in_place_operator, invoke, invoke_into
+from ndengine.frontend.operators import binary_operator, in_place_operator
+from ndengine.imperative import invoke, invoke_into, runtime
 from ndengine.ir.op import Op, OpReq
-from ndengine.ndarray import NDArray, class_for, detached, expose, is_deferred, ready
+from ndengine.ndarray import NDArray, class_for, detached, expose, is_deferred, ready, recast
 from ndengine.ops import elementwise
 from ndengine.ops.array import creation, shape
 from ndengine.ops.array import indexing as indexing_ops
@@ -275,17 +275,17 @@ class Array(NDArray):
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
         """Give this array a `grad` for `backward` to "write" or "add" to; "null" removes it."""
         req, stype = request(grad_req), stype or self.stype
-        with modes.changed(recording=False, intercept=None):
+        with modes.changed(recording=False, interceptors=()):
             if stype == "default":
                 cls = class_for(type(self), self._spec.dense())
                 zeros = invoke(creation.full, (0,), (self.shape, self.dtype, self.device), cls)
             else:
                 zeros = invoke(sparse_zeros, (), (self.shape, self.dtype, stype, self.device))
-        Imperative().mark_variable(self, zeros, req)
+        runtime.mark_variable(self, zeros, req)
 
     def drop_grad(self) -> None:
         """Undo `attach_grad`, and free the gradient."""
-        Imperative().mark_variable(self, None, OpReq.kNullOp)
+        runtime.mark_variable(self, None, OpReq.kNullOp)
 
     @property
     def grad(self) -> Any:
@@ -299,7 +299,7 @@ class Array(NDArray):
         MXNet programs often drop the result, as in `for s in state: s.detach()`, and count on
         backward to have cut the history. Such a statement detaches a spent array itself.
         """
-        if is_deferred(self) or modes.thread.modes.intercept is not None:
+        if is_deferred(self) or modes.thread.modes.interceptors:
             return invoke(elementwise.stop_gradient, (self,))
         if self._ag is not None and _drops_result(sys._getframe(1)) and is_spent(self._ag):
             cut_loose(self)

@@ -11,7 +11,9 @@ from ndengine.core import conversion, lazy
 from ndengine.core.modes import thread
 from ndengine.core.view_history import is_watched
 from ndengine.errors import IndexingError, blame
-from ndengine.imperative import in_place_operator, invoke, invoke_into
+from ndengine.frontend.calls import as_array
+from ndengine.frontend.operators import in_place_operator
+from ndengine.imperative import invoke, invoke_into
 from ndengine.ir.op import remember
 from ndengine.ndarray import NDArray, ready, share, storage_of, wrap
 from ndengine.ops import elementwise
@@ -166,7 +168,7 @@ def _basic_view(x: Any, key: Key, *written: Any) -> Any:
 def get_item(x: Any, key: Any) -> Any:
     """`x[key]`: a view for a basic index, and a copy for one with arrays."""
     modes, kind = thread.modes, type(key)
-    if not modes.recording and modes.intercept is None:
+    if not modes.recording and not modes.interceptors:
         try:
             if kind is slice:
                 return _plain_view(x, x._data[key])
@@ -194,10 +196,10 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
         if value.device is not x.device:
             value = invoke(elementwise.to_device, (value,), (x.device,))
     elif type(value) not in SCALARS and not isinstance(value, np.generic):
-        value = conversion.from_data(type(x), value, x.dtype, x.device)
+        value = as_array(type(x), value, x.dtype, x.device)
     modes, kind = thread.modes, type(key)
     basic = kind is int or (kind is tuple and _BASIC.issuperset(map(type, key)))
-    if basic and not modes.recording and modes.intercept is None:
+    if basic and not modes.recording and not modes.interceptors:
         _overwrite(get_item(x, key), value)
         return
     masks = isinstance(key, NDArray) and _is_mask(key) and key.shape == x.shape[: key.ndim]
@@ -205,8 +207,8 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
         invoke_into(select.fill_where, (x, key, value), (), x)
         return
     key, arrays, x = parse(x, key)
-    if lazy.waiting and modes.intercept is None:
-        lazy.flush([storage_of(x)])  # a held op may be about to save x
+    if lazy.waiting and not modes.interceptors:
+        lazy.flush([storage_of(x)])  # a lazy op may be about to save x
     if arrays:
         invoke_into(indexing.gather_update, (x, value, *arrays), (key,), x)
     elif x._var.saved and not x._var.shared and is_watched((x, value)):

@@ -10,7 +10,6 @@ changing an attribute of a marked block discards the traces. Other blocks never 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
 import textwrap
 import warnings
@@ -24,12 +23,13 @@ from ndengine.core import modes
 from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, DTypeError, MXNetError, NotTraceable
 from ndengine.formats.atomic import FileName
+from ndengine.gluon import exporting, optimizing
 from ndengine.gluon.legacy import LegacyBlock, ParameterDict
 from ndengine.gluon.parameter import Devices, Parameter, shape_is_known
 from ndengine.gluon.saving import SavedBlock
 from ndengine.gluon.summary import summarize
 from ndengine.graph.cached_op import CachedOp, invalidate_all
-from ndengine.ir.node import Graph
+from ndengine.ir.graph import Graph
 from ndengine.ndarray import NDArray, is_deferred
 from ndengine.optimizer.base import leaves
 from ndengine.storage.device import cpu
@@ -110,8 +110,7 @@ class Block(SavedBlock):
         old = getattr(self, name, _ABSENT) if self._traced else vars(self).get(name, _ABSENT)
         if isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter):
             value = self._register(name, value)
-        tracer = thread.modes.intercept
-        if isinstance(tracer, Recorder):
+        if modes.innermost(Recorder):
             if any(isinstance(x, NDArray) and is_deferred(x) for x in _contents(value)):
                 raise NotTraceable(f"it stores an array in `{name}`, which a graph cannot do.")
         elif self._traced and not is_same(old, value):
@@ -302,13 +301,13 @@ class Block(SavedBlock):
             return self._call_specially(args, kwargs)
         if (cached := self._cached_op) is None:
             return self.forward(*args, **kwargs)
-        return cached.call(args, kwargs) if kwargs else cached.repeat(cached, args)
+        return cached.call(args, kwargs) if kwargs else cached.cached_call(cached, args)
 
     def _lacks_shapes(self) -> bool:
         return not all(shape_is_known(p.shape) for p in self._reg_params.values())
 
     def _call_specially(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._hooked and isinstance(thread.modes.intercept, Recorder):
+        if self._hooked and modes.innermost(Recorder):
             _put(self, "_traced", True)  # so that tracing is tried again when the hook goes
             raise NotTraceable(f"a {type(self).__name__} within it has a hook.")
         for hook in list(self._forward_pre_hooks.values()):
@@ -430,7 +429,7 @@ class HybridBlock(Block):
         super().hybridize(active)
 
     def _call_specially(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._before_call and thread.modes.intercept is None:
+        if self._before_call and not thread.modes.interceptors:
             self.optimize_for(*args, **self._before_call)
         return super()._call_specially(args, kwargs)
 
@@ -442,7 +441,6 @@ class HybridBlock(Block):
         The graph is traced for these inputs. Optimisations add up, unless `clear` undoes the
         earlier ones. The options are those of `hybridize`, and the backend's own.
         """
-        optimizing = importlib.import_module("ndengine.gluon.optimizing")
         options |= options.pop("backend_opts", None) or {}
         tuning = inspect.signature(HybridBlock.hybridize).parameters
         flags = {key: options.pop(key) for key in list(options) if key in tuning}
@@ -467,5 +465,4 @@ class HybridBlock(Block):
         The block must have run since `hybridize`. Its inputs are called "data", or "data0", "data1"
         and so on. If `path` is None, the symbol and the dict of arrays are returned instead.
         """
-        exporting = importlib.import_module("ndengine.gluon.exporting")
         return exporting.export(self, path, epoch, remove_amp_cast)

@@ -1,4 +1,4 @@
-"""`HybridBlock.export`: a block as a symbol and its arrays. It is imported at first use."""
+"""`HybridBlock.export`: a block as a symbol and its arrays."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ from ndengine.tracing.trace import unflatten
 _ZEROS, _STATES = (["_zeros"], ["_npi_zeros"]), ("state", "state_cell")
 
 
-def _traced(block: Any, held: Mapping[str, Any]) -> tuple[Symbol, dict[str, Any]]:
+def _traced(block: Any, params: Mapping[str, Any]) -> tuple[Symbol, dict[str, Any]]:
     """The graph of a hybridized block, for the last inputs that it traced; and their stand-ins."""
     example = getattr(block._cached_op, "example", None)
     if example is None:
         raise TraceError("call `hybridize()`, and then run the block once, to show it its inputs.")
     layout, inputs = example
     names = ["data"] if len(inputs) == 1 else [f"data{k}" for k in range(len(inputs))]
-    if taken := sorted(held.keys() & names):
+    if taken := sorted(params.keys() & names):
         raise TraceError(f"the parameter {taken[0]!r} has the name that an input gets. Rename it.")
     stand_ins = [wrap(cls, None, spec.dense()) for cls, spec in inputs]
 
@@ -42,7 +42,7 @@ def _traced(block: Any, held: Mapping[str, Any]) -> tuple[Symbol, dict[str, Any]
         return block.forward(*args, **kwargs)
 
     device = stand_ins[0].device if stand_ins else None
-    values = {name: p._arrays.get(device, p._first()) for name, p in held.items()}
+    values = {name: p._arrays.get(device, p._first()) for name, p in params.items()}
     with modes.changed(recording=False, training=False), device or contextlib.nullcontext():
         symbol = symbol_of(forward, stand_ins, values, names)[0]
     symbol = type(symbol)(rewritten(symbol.entries, _for_any_batch))
@@ -91,14 +91,14 @@ def export(block: Any, path: FileName | None, epoch: int, remove_amp_cast: bool)
         )
     if block._symbol is not None:
         symbol, inputs = block._symbol, dict[str, Any]()
-        held = {**block.collect_params(), **block._parameters_by_path()}
+        params = {**block.collect_params(), **block._parameters_by_path()}
     else:
-        held = {name: p for name, p in block.collect_params().items() if p._arrays}
+        params = {name: p for name, p in block.collect_params().items() if p._arrays}
         try:
-            symbol, inputs = _traced(block, held)
+            symbol, inputs = _traced(block, params)
         except TraceError as error:
             raise blame("export", error) from None
-    values = {name: held[name]._first() for name in symbol.list_inputs() if name in held}
+    values = {name: params[name]._first() for name in symbol.list_inputs() if name in params}
     symbol = _without_constants(symbol, values)
     states = {name: values.pop(name) for name in symbol.list_auxiliary_states() if name in values}
     named = checkpoints.tagged(values, states)

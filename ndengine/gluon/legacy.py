@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-import importlib
 import itertools
 import re
 import threading
@@ -18,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ndengine import initializer
+from ndengine import initializer, nd, symbol
 from ndengine.errors import ArgumentError
 from ndengine.formats import arrays, checkpoints
 from ndengine.formats.arrays import File
@@ -30,14 +29,9 @@ from ndengine.optimizer.base import leaves
 from ndengine.util import is_np_array
 
 
-@functools.cache
-def _module(name: str) -> Any:
-    return importlib.import_module(f"ndengine.{name}")
-
-
 def functions_for(x: Any) -> Any:
     """The `F` that goes with an input."""
-    return _module("symbol" if hasattr(type(x), "builder") else "nd")
+    return symbol if hasattr(type(x), "builder") else nd
 
 
 def takes_functions(function: Any) -> bool:
@@ -48,7 +42,7 @@ def takes_functions(function: Any) -> bool:
 
 def _make_old(parameter: Parameter) -> None:
     parameter.name = parameter.full_name or parameter.name
-    parameter._use_class(_module("nd").NDArray)
+    parameter._use_class(nd.NDArray)
 
 
 class ParameterDict(dict[str, Parameter]):
@@ -158,7 +152,7 @@ class ParameterDict(dict[str, Parameter]):
         dtype_source: str = "current",
     ) -> None:
         """`load_dict`, with the arrays in a file of any format."""
-        saved = arrays.load_named("load", filename, _module("nd").NDArray)
+        saved = arrays.load_named("load", filename, nd.NDArray)
         options = allow_missing, ignore_extra, restore_prefix, filename, cast_dtype, dtype_source
         self.load_dict(saved, ctx, *options)
 
@@ -326,7 +320,7 @@ class LegacyBlock:
 
     def _infer_shape_symbolically(self, *args: Any) -> None:
         """Complete the block's own shapes from the way in which `hybrid_forward` uses them."""
-        sym = _module("symbol")
+        sym: Any = symbol
         numbers = itertools.count()
 
         def symbolic(x: Any) -> Any:

@@ -28,7 +28,10 @@ def _part_key(stem: str, part: str, saved: Mapping[str, Any]) -> str:
     """The key of a part such as "r1_i2h_bias". MXNet 1 has three spellings for it."""
     cell, _, array = part.partition("_")
     layer = f"{stem}_unfused.{cell[1:]}"
-    spellings = [f"{layer}.{cell[0]}_cell.{array}", *[f"{layer}.{array}"] * (cell[0] == "l")]
+    spellings = [
+        f"{layer}.{cell[0]}_cell.{array}",
+        *([f"{layer}.{array}"] if cell[0] == "l" else []),
+    ]
     return next((key for key in spellings if key in saved), stem + part)
 
 
@@ -92,8 +95,8 @@ def require_match(
     source: str, missing: Sequence[str], extra: Sequence[str], wrong: Sequence[str] = ()
 ) -> None:
     """Raise one error that lists every difference, if there is any."""
-    lines = [f"missing (allow_missing=True leaves them): {list(missing)}"] * bool(missing)
-    lines += [f"extra (ignore_extra=True skips them): {list(extra)}"] * bool(extra)
+    lines = [f"missing (allow_missing=True leaves them): {list(missing)}"] if missing else []
+    lines += [f"extra (ignore_extra=True skips them): {list(extra)}"] if extra else []
     if lines := [*lines, *wrong]:
         heading = f"{source}: the arrays do not match the parameters, so nothing was loaded."
         raise ParameterMismatch("\n  ".join([heading, *lines]))
@@ -126,7 +129,7 @@ def assign(
     devices = as_devices(device) if device else None
     for place in devices or ():
         place.require()
-    with modes.changed(recording=False, intercept=None):
+    with modes.changed(recording=False, interceptors=()):
         arrays = {name: _as_array(source, name, x) for name, x in untagged(source, saved).items()}
         match = max((_Match(naming, arrays) for naming in namings), key=lambda m: len(m.values))
         match.check(cast_dtype)

@@ -1,4 +1,4 @@
-"""`HybridBlock.optimize_for`: have a block run a backend's graph. It is imported at first use."""
+"""`HybridBlock.optimize_for`: have a block run a backend's graph."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 from ndengine.core import modes
 from ndengine.errors import TraceError, blame
 from ndengine.gluon.parameter import Parameter
-from ndengine.gluon.symbol_block import SymbolBlock
+from ndengine.gluon.symbol_runner import SymbolRunner
 from ndengine.ndarray import NDArray
 from ndengine.optimizer.base import leaves
-from ndengine.symbol import Symbol, var
+from ndengine.symbol import Symbol
 from ndengine.symbol.tracing import symbol_of
 from ndengine.tracing import trace
 
@@ -21,7 +21,7 @@ from ndengine.tracing import trace
 class Optimized:
     """Stands in for a block's `forward`. `layout` is the nesting of its results, if it has one."""
 
-    graph: SymbolBlock
+    graph: SymbolRunner
     layout: Any
     #: What clearing it has to do: restore the block's `_symbol`, and drop these parameters.
     original: Symbol | None
@@ -53,18 +53,20 @@ def optimize(block: Any, args: Sequence[Any], backend: str, options: Mapping[str
         with modes.changed(recording=False, training=False):
             trace.flatten(tuple(args), inputs)
             trace.trace(block, args, {})  # which completes deferred parameters
-            held = {name: p for name, p in block.collect_params().items() if p._arrays}
+            params = {name: p for name, p in block.collect_params().items() if p._arrays}
             if block._symbol is None:
-                values = {name: p.beside(inputs[0]) for name, p in held.items()}
+                values = {name: p.beside(inputs[0]) for name, p in params.items()}
                 symbol, layout = symbol_of(block.forward, args, values, names)
             else:
                 symbol, layout = block._symbol, earlier and earlier.layout
                 names = (earlier.graph if earlier else block)._input_names
-                held |= block._parameters_by_path()
+                params |= block._parameters_by_path()
     except TraceError as error:
         raise blame("optimize_for", error) from None
 
-    given = {name: held[name].beside(inputs[0]) for name in symbol.list_inputs() if name in held}
+    given = {
+        name: params[name].beside(inputs[0]) for name in symbol.list_inputs() if name in params
+    }
     given |= dict(zip(names, inputs, strict=True))
     arrays = dict(given)
     states = {name: arrays.pop(name) for name in symbol.list_auxiliary_states() if name in arrays}
@@ -73,13 +75,13 @@ def optimize(block: Any, args: Sequence[Any], backend: str, options: Mapping[str
     added, used = [], set(symbol.list_inputs()) - set(names)
     for name, array in (arrays | states).items():
         if name in used and array is not given.get(name):
-            if name not in held:
-                held[name] = Parameter(name, dtype=array.dtype, differentiable=name not in states)
-                held[name].full_name = name
+            if name not in params:
+                params[name] = Parameter(name, dtype=array.dtype, differentiable=name not in states)
+                params[name].full_name = name
                 added.append(name)
-            held[name].set_data(array.to_device(inputs[0].device))
-    block._reg_params |= {name: held[name] for name in added}
-    graph = SymbolBlock(symbol, list(map(var, names)), held)
+            params[name].set_data(array.to_device(inputs[0].device))
+    block._reg_params |= {name: params[name] for name in added}
+    graph = SymbolRunner(symbol, names, {name: params[name] for name in params if name in used})
     original, added = (
         (earlier.original, earlier.added + added) if earlier else (block._symbol, added)
     )

@@ -6,27 +6,28 @@ whatever has to replace an array goes through `_replace`, which tells them.
 
 from __future__ import annotations
 
-import importlib
 import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ndengine import initializer
+from ndengine import initializer, symbol
 from ndengine import numpy as np
 from ndengine.autograd.backward import request
 from ndengine.core import modes
 from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, DeviceError, MXNetError, ShapeError
 from ndengine.frontend.array import Array
-from ndengine.frontend.calls import as_shape, new_array, recast
+from ndengine.frontend.calls import as_shape, new_array
 from ndengine.graph.cached_op import invalidate_all
 from ndengine.imperative import invoke
-from ndengine.ndarray import NDArray
+from ndengine.ir.op import OpReq
+from ndengine.ndarray import NDArray, recast
 from ndengine.ops.sparse.storage import retain, sparse_spec
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device, current_device
+from ndengine.tracing.tracer import Tracer
 
 Devices = Device | Sequence[Device] | None
 
@@ -207,7 +208,7 @@ class Parameter:
         """Carry out a pending `initialize`, if the shape is known by now."""
         if self._pending is not None and shape_is_known(self._shape):
             init, desc, devices = self._pending
-            with modes.changed(recording=False, intercept=None):
+            with modes.changed(recording=False, interceptors=()):
                 values = np.zeros(self._shape, self._dtype, device=devices[0])
                 init(desc, recast(values, self.array_class or np.ndarray))
             self._replace(values, devices)
@@ -216,7 +217,7 @@ class Parameter:
         """Hold new arrays, which are copies of `values`."""
         cls = self.array_class or np.ndarray
         initializing = self._pending is not None or not self._arrays
-        with modes.changed(recording=False, intercept=None):
+        with modes.changed(recording=False, interceptors=()):
             self._arrays = {d: new_array(cls, values, self._dtype, d, None) for d in devices}
             if self._stype != "default":
                 self._arrays = {d: x.tostype(self._stype) for d, x in self._arrays.items()}
@@ -244,7 +245,7 @@ class Parameter:
             elif array.grad is None:
                 array.attach_grad(self._grad_req, self._grad_stype)
             else:
-                array._ag.mark.adding = self._grad_req == "add"
+                array._ag.mark.req = OpReq(self._grad_req)
             Parameter.revision[0] += 1
 
     def reset_device(self, device: Devices = None, *, ctx: Devices = None) -> None:
@@ -297,8 +298,7 @@ class Parameter:
         array = self._sole
         if array is None or device is not None or ctx is not None:
             array = self._on(device or ctx)
-        tracer = thread.modes.intercept
-        if tracer is None:
+        if not thread.modes.interceptors or (tracer := modes.innermost(Tracer)) is None:
             return array
         self._traced = True
         # The stand-in cannot be read in Python, so a trace cannot freeze the parameter's value.
@@ -308,7 +308,7 @@ class Parameter:
         """The values to combine with `x`: those on its device, or `var()` if it is a symbol."""
         if isinstance(x, NDArray):
             array = self._sole
-            if array is not None and thread.modes.intercept is None:
+            if array is not None and not thread.modes.interceptors:
                 return array
             return self.data(x.device)
         return self.var() if hasattr(type(x), "builder") else self.data()
@@ -340,7 +340,6 @@ class Parameter:
         """The symbol that stands for this parameter."""
         if self._variable is None:
             shape = self._shape if shape_is_known(self._shape) else None
-            symbol = importlib.import_module("ndengine.symbol")
             self._variable = symbol.var(self.full_name or self.name, shape=shape, dtype=self._dtype)
         return self._variable
 
@@ -386,7 +385,7 @@ class Constant(Parameter):
         if isinstance(given.get("value"), str) or set(given) - {"name"} != {"value"}:
             raise ArgumentError("Constant: expected (value) or (name, value).")
         value = given["value"]
-        with modes.changed(recording=False, intercept=None):
+        with modes.changed(recording=False, interceptors=()):
             self.value = value.copy() if isinstance(value, Array) else np.array(value)
         super().__init__(
             given.get("name", "const"),

@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ndengine.gluon.parameter import Parameter, shape_is_known
 from ndengine.optimizer.base import leaves
-
-if TYPE_CHECKING:
-    from ndengine.gluon.block import Block
 
 
 def _shapes(values: Any) -> str:
@@ -22,12 +19,12 @@ def _count(parameters: Iterable[Parameter]) -> int:
     return sum(math.prod(p.shape or ()) for p in parameters if shape_is_known(p.shape))
 
 
-def summarize(net: Block, inputs: Sequence[Any]) -> str:
+def summarize(net: Any, inputs: Sequence[Any]) -> str:
     """Run `net`, and describe each call of a block other than a plain sequence."""
     rows = [("Layer (type)", "Output Shape", "Param #"), ("Input", _shapes(inputs), "0")]
     used: list[Parameter] = []
 
-    def note(block: Block, args: Any, outputs: Any) -> None:
+    def note(block: Any, args: Any, outputs: Any) -> None:
         own = block._own_parameters().values()
         used.extend(own)
         rows.append((f"{type(block).__name__}-{len(rows) - 1}", _shapes(outputs), str(_count(own))))

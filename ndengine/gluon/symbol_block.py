@@ -11,9 +11,9 @@ from ndengine.formats import arrays, checkpoints
 from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.loading import require_match
 from ndengine.gluon.parameter import Devices, Parameter
+from ndengine.gluon.symbol_runner import SymbolRunner
 from ndengine.graph.infer.shapes import Shapes
 from ndengine.graph.infer.types import Types
-from ndengine.graph.interpreter import Replay
 from ndengine.graph.vertex import Entry
 from ndengine.numpy import ndarray
 from ndengine.optimizer.base import leaves
@@ -27,7 +27,7 @@ def _grouped(symbols: Symbols) -> Symbol:
     return symbols if isinstance(symbols, Symbol) else Group(leaves(symbols))
 
 
-class SymbolBlock(HybridBlock):
+class SymbolBlock(SymbolRunner, HybridBlock):
     """Computes `outputs` from arrays for the variables in `inputs`. It starts out hybridized.
 
     `params` may give, by name, a `Parameter` to share or an array to start from. The other
@@ -45,12 +45,12 @@ class SymbolBlock(HybridBlock):
     def __init__(
         self, outputs: Symbols, inputs: Symbols, params: Mapping[str, Any] | None = None
     ) -> None:
-        super().__init__()
-        self._symbol, given = _grouped(outputs), _grouped(inputs)
+        HybridBlock.__init__(self)
+        given = _grouped(inputs)
         if any(x.vertex.op is not None for x in given.entries):
             raise ArgumentError(f"SymbolBlock: its inputs must be variables, not {given!r}.")
-        self._input_names = given.list_outputs()
-        self._replay = replay = Replay(self._symbol.entries, ndarray)
+        SymbolRunner.__init__(self, _grouped(outputs), given.list_outputs(), self._reg_params)
+        replay = self._replay
         shapes, types = Shapes([*replay.variables.values()], {}), Types(replay.order, {})
         types.assume_floats()
         for name, vertex in replay.variables.items():
@@ -103,24 +103,11 @@ class SymbolBlock(HybridBlock):
                 block._reg_params[name].reset_device(device or ctx)
         return block
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_replay": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _replay=Replay(state["_symbol"].entries, ndarray))
-
     def cast(self, dtype: Any) -> None:
         """Change the dtype of the parameters. Running statistics keep at least 32 bits."""
         dtype = dtypes.as_dtype(dtype)
         for name, parameter in self._reg_params.items():
             parameter.cast(dtypes.widened(dtype) if name in self._replay.auxiliary else dtype)
-
-    def _inputs(self, args: Sequence[Any]) -> dict[str, Any]:
-        given = leaves(args)
-        if len(given) != len(self._input_names):
-            raise ArgumentError(f"SymbolBlock: got {len(given)} inputs, for {self._input_names}.")
-        pairs = zip(self._input_names, given, strict=True)
-        return {name: x for name, x in pairs if name in self._replay.variables}
 
     def infer_shape(self, *args: Any) -> None:
         """Complete the shapes of the parameters, for these inputs."""
@@ -132,15 +119,3 @@ class SymbolBlock(HybridBlock):
             raise ShapeError(shapes.shortfall())
         for name, parameter in self._reg_params.items():
             parameter.shape = shapes[Entry(shapes.variables[name])]
-
-    def forward(self, *args: Any) -> Any:
-        """The output, or a list of them."""
-        inputs, first = self._inputs(args), leaves(args)[0]
-        if isinstance(first, Symbol):
-            shared = {name: p.var() for name, p in self._reg_params.items() if p.full_name != name}
-            results = list(type(first)(self._symbol.entries)(**inputs, **shared))
-        else:
-            values = {name: p.beside(first) for name, p in self._reg_params.items()}
-            with first.device:
-                results = [x._viewed_as(type(first)) for x in self._replay(inputs | values)]
-        return results[0] if len(results) == 1 else results

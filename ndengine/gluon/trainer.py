@@ -15,14 +15,16 @@ from typing import Any
 from ndengine import kvstore as stores
 from ndengine import optimizer as optimizers
 from ndengine.core import modes
-from ndengine.core.inplace import clear
-from ndengine.core.tape import Mark
+from ndengine.core.delivery import clear
 from ndengine.errors import ArgumentError, AutogradError, DTypeError
 from ndengine.formats.arrays import File
 from ndengine.gluon.loss_scaler import LossScaler
 from ndengine.gluon.parameter import Parameter
 from ndengine.gluon.utils import rescale
+from ndengine.imperative import runtime
+from ndengine.ir.op import OpReq
 from ndengine.kvstore.replicas import Replicas
+from ndengine.ndarray import Mark
 from ndengine.optimizer import saving
 from ndengine.optimizer.base import UpdateGroup
 
@@ -214,8 +216,8 @@ class Trainer:
                 first.fresh = True
                 for mark in others:  # so that a step that is tried again does not add them twice
                     mark.fresh = False
-                    if mark.adding:
-                        clear(mark.grad)
+                    if mark.req is OpReq.kAddTo:
+                        clear(runtime, mark.grad)
 
         def check(reached: set[str]) -> None:
             wanted = [k for k, p in keys.items() if k in trained or _lacks_values(p)]
@@ -266,6 +268,6 @@ def _lacks_values(parameter: Parameter) -> bool:
 
 def _share(store: stores.KVStore, replicas: Replicas, key: str, parameter: Parameter) -> None:
     """Give a parameter the values that it has on rank 0."""
-    with modes.changed(intercept=None):  # a deferred one may get its shape during a trace
+    with modes.changed(interceptors=()):  # a deferred one may get its shape during a trace
         replicas.broadcast(key, parameter._first())
         store.spread(parameter._first(), parameter.list_data())

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import settings
+from ndengine._utils import hooks
 from ndengine.core.modes import thread
 from ndengine.core.operands import draw_key
 from ndengine.core.tape import between
@@ -24,8 +25,8 @@ from ndengine.core.view_history import history_of
 from ndengine.errors import NotTraceable
 from ndengine.graph import call_cache, states
 from ndengine.imperative import invoke
-from ndengine.ir.node import Graph, placeholder
-from ndengine.ir.op import STATE, Op, dismantle
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import STATE, Op, dismantle, placeholder
 from ndengine.ndarray import NDArray, overlaps
 from ndengine.ops.families import graph_op
 from ndengine.storage.device import current_device
@@ -35,8 +36,10 @@ from ndengine.tracing.weight_cache import WeightCaches
 
 #: How many signatures one `CachedOp` keeps.
 MAX_TRACES = 256
-#: How often a signature comes before it gets a `Repeat`.
-_CALLS_BEFORE_REPEAT = 16
+#: How often a signature comes before it gets a `CallCache`.
+_CALLS_BEFORE_CACHE = 16
+#: If there are any, the last runs a traced graph in place of `invoke`.
+runners: list[Callable[[Any, Sequence[NDArray]], Any]] = []
 
 _generation = 0
 _read_generation = functools.partial(operator.getitem, globals(), "_generation")
@@ -99,22 +102,23 @@ class CachedOp:
         self._guards: list[Guard] = []
         #: One for each process, since a fork may come while another thread is tracing.
         self._locks: dict[int, threading.RLock] = {}
-        #: `repeat(self, args)` is a call with no keywords. It is quickest for the last signature.
-        self.repeat: call_cache.Repeat = call_cache.in_general
-        self._repeats: dict[Any, call_cache.Repeat] = {}
-        #: How often each signature has come without having a repeat.
+        #: `cached_call(self, args)` is a call with no keywords. It is quickest for the last
+        #: signature.
+        self.cached_call: call_cache.CallCache = call_cache.in_general
+        self._call_caches: dict[Any, call_cache.CallCache] = {}
+        #: How often each signature has come without having a call cache.
         self._calls: Counter[Any] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedOp, (self.function, self.name, self.rewrite, self.states is not None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(args, kwargs) if kwargs else self.repeat(self, args)
+        return self.call(args, kwargs) if kwargs else self.cached_call(self, args)
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any], tried: Any = None) -> Any:
-        """The general path of a call. The repeat for the signature `tried` has declined it."""
+        """The general path of a call. The call cache for the signature `tried` has declined it."""
         state = thread.modes
-        if state.intercept is not None:  # this call is part of a larger graph
+        if state.interceptors:  # this call is part of a larger graph
             return self.function(*args, **kwargs)
         if self.states is not None and states.in_use() is not self.states:
             with states.using(self.states):
@@ -134,8 +138,8 @@ class CachedOp:
             except NotTraceable:
                 return self.function(*args, **kwargs)
         key = tuple(signature)
-        if (found := self._repeats.get(key)) and key != tried:
-            self.repeat = found
+        if (found := self._call_caches.get(key)) and key != tried:
+            self.cached_call = found
             return found(self, args)
         if self._guards and not all(map(holds, self._guards)):
             self._generation = -1
@@ -157,17 +161,21 @@ class CachedOp:
             )
         if extras:
             operands += tuple(make() for make in extras)
-        # If it has a repeat, that declined: a frozen value is equal, but not the same object.
-        if arrays is args and not (traced.changed or traced.differentiated or key in self._repeats):
-            self._calls[key] += not (self.states and self.states.nodes)  # a repeat keeps no states
-            if self._calls[key] > _CALLS_BEFORE_REPEAT and settings.current.check == "off":
+        # If it has a call cache, that declined: a frozen value is equal, but not the same object.
+        if arrays is args and not (
+            traced.changed or traced.differentiated or key in self._call_caches
+        ):
+            self._calls[key] += not (
+                self.states and self.states.nodes
+            )  # a call cache keeps no states
+            if self._calls[key] > _CALLS_BEFORE_CACHE and not runners:
                 guards: list[Guard] = [(_read_generation, self._generation), *self._guards]
                 usual = cls is type(args[0]) and args[0].stype == "default"
                 finish = None if usual else functools.partial(_shaped, traced.layout)
-                self._repeats[key] = call_cache.build(
+                self._call_caches[key] = call_cache.build(
                     key, op, operands, len(args), extras, guards, finish
                 )
-        result = invoke(op, operands)
+        result = (runners[-1] if runners else invoke)(op, operands)
         return result if type(result) is cls else _shaped(traced.layout, result)
 
     def _find_guards(self) -> list[Guard]:
@@ -178,14 +186,15 @@ class CachedOp:
         self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Op, Trace, Any] | None:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            self.repeat, self._repeats, self._calls = call_cache.in_general, {}, Counter()
+            self.cached_call, self._call_caches, self._calls = call_cache.in_general, {}, Counter()
             if self._generation != _generation:
                 dismantle(self)
                 self._guards, self._weight_caches = [], WeightCaches()
             if key not in self._traces:
                 before = self._find_guards()
                 try:
-                    traced = trace(self.function, args, kwargs)
+                    with hooks.timed("planning", "tracing a block"):
+                        traced = trace(self.function, args, kwargs)
                 except NotTraceable as reason:
                     settings.report(1, f"{self.name} runs eagerly: {reason}".__str__)
                     entry = None

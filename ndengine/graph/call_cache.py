@@ -1,6 +1,6 @@
 """A `CachedOp`'s call with its loops unrolled, for a signature that keeps coming back.
 
-Like a shortcut, it checks that everything is as it was, and otherwise takes the general path.
+It is an inline cache: it checks that everything is as it was, and otherwise takes the general path.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from typing import Any
 
 from ndengine import imperative
 from ndengine.compiler.pycode import PyCode, listed
+from ndengine.core import inline_cache
 from ndengine.core.modes import thread
 from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray
@@ -17,11 +18,11 @@ from ndengine.storage.device import current_device
 from ndengine.tracing.guards import Guard
 
 #: Takes the `CachedOp`, which it must not hold, and the positional arguments.
-Repeat = Callable[[Any, Sequence[Any]], Any]
+CallCache = Callable[[Any, Sequence[Any]], Any]
 
 
 def in_general(cached: Any, args: Sequence[Any]) -> Any:
-    """The repeat that assumes nothing."""
+    """The call cache that assumes nothing."""
     return cached.call(args, {})
 
 
@@ -33,32 +34,29 @@ def build(
     extras: Sequence[Callable[[], NDArray]],
     guards: Sequence[Guard],
     finish: Callable[[Any], Any] | None,
-) -> Repeat:
-    """A repeat for calls like the one under way, whose first `count` operands are its arguments.
+) -> CallCache:
+    """A call cache for calls like the present one, whose first `count` operands are its arguments.
 
     Each of `extras` makes one of the last operands afresh. `finish` shapes the op's result.
     """
     code = PyCode(thread=thread, device=current_device, op=op, invoke=imperative.invoke)
     modes, names = thread.modes, [f"a{k}" for k in range(count)]
-    flags = ("intercept", "training", "recording", "constraint")
+    flags = ("interceptors", "training", "recording", "constraint")
     checks = [f"modes.{flag} is {code.refer(getattr(modes, flag))}" for flag in flags]
     checks.append(f"device() is {code.refer(current_device())}")
-    for name, x in zip(names, operands, strict=False):
-        checks += [
-            f"type({name}) is {code.refer(type(x))}",
-            f"{name}._spec is {code.refer(x._spec)}",
-        ]
+    for k, x in enumerate(operands[:count]):
+        checks += inline_cache.guards(code, k, x)
     checks += [f"{code.refer(read)}() is {code.refer(value)}" for read, value in guards]
     captured = map(code.refer, operands[count : len(operands) - len(extras)])
     given = listed([*names, *captured, *(f"{code.refer(make)}()" for make in extras)])
-    hint = code.refer(imperative.hint_for((), operands))
-    call = f"shortcut(operands, {code.refer(NDArray)}) if shortcut else invoke(op, operands)"
+    hint = code.refer(inline_cache.hint_for((), operands))
+    call = f"cache(operands, {code.refer(NDArray)}) if cache else invoke(op, operands)"
     code.add(
         "modes = thread.modes",
-        f"try: {listed(names)} = args; usual = {' and '.join(checks)}",
+        f"try: {inline_cache.unpacking(count, 'args')}; usual = {' and '.join(checks)}",
         "except (LookupError, ValueError): usual = False",
         f"if not usual: return cached.call(args, {{}}, {code.refer(signature)})",
-        f"operands, shortcut = {given}, op.shortcuts.get({hint})",
+        f"operands, cache = {given}, op.inline_caches.get({hint})",
         f"return {code.refer(finish)}({call})" if finish else f"return {call}",
     )
     return code.function("cached", "args")

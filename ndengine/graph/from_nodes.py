@@ -9,14 +9,13 @@ from typing import Any
 from ndengine.core import modes
 from ndengine.graph.own_ops import assign
 from ndengine.graph.vertex import Entry, Operand, Vertex, walk
-from ndengine.imperative import invoke
-from ndengine.ir.node import Node, ordered
-from ndengine.ir.op import literal, output
+from ndengine.imperative import FOLLOWS_MODE_NOTE, invoke
+from ndengine.ir.graph import ordered
+from ndengine.ir.op import Node, literal, output
 from ndengine.ops import elementwise
 from ndengine.ops.array import creation, indexing, shape
 from ndengine.storage import random
 from ndengine.storage.device import current_device
-from ndengine.tracing.tracer import FOLLOWS_MODE_NOTE
 
 
 def portable(vertex: Vertex) -> Vertex:
@@ -81,14 +80,14 @@ class Converter:
             self.writers[node] = self.writers[node.inputs[1]]
             return inputs[0]
         if node.spec.weak:  # arithmetic on Python scalars
-            with modes.changed(intercept=None):
+            with modes.changed(interceptors=()):
                 return invoke(op, inputs, node.attrs).item()
         if op in (indexing.window, indexing.window_update):
             # Their strides suit one shape alone, so another must be an error.
             fixed = Vertex(shape.reshape, self.name(), (inputs[0],), (node.inputs[0].shape,))
             inputs[0] = Entry(fixed)
         notes = dict(node.notes or {})
-        count = len(node.specs) - len(op.mutated) - (op.create_state is not None)
+        count = len(node.specs) - op.hidden_outputs
         after = tuple(dict.fromkeys(self.writers[x] for x in node.inputs if x in self.writers))
         vertex = Vertex(op, self.name(), tuple(inputs), node.attrs, count, notes, after)
         if notes.pop(FOLLOWS_MODE_NOTE, None):

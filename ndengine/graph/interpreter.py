@@ -21,6 +21,7 @@ from ndengine.ndarray import NDArray
 from ndengine.ops.array import creation
 from ndengine.storage import dtypes
 from ndengine.storage.device import current_device
+from ndengine.tracing.tracer import Tracer
 
 
 def optional_labels(order: Sequence[Vertex], outputs: Sequence[Entry]) -> set[str]:
@@ -94,7 +95,7 @@ class Replay:
         operands: Sequence[Any] = inputs
         twin = vertex.after[0] if SAME_SEED in vertex.notes and vertex.after else None
         if op.random and (twin in keys or original in self._repeated):
-            tracer = modes.thread.modes.intercept
+            tracer = modes.innermost(Tracer)
             draw = draw_key if tracer is None else tracer.new_key
             operands, attrs = complete(
                 op, inputs, attrs, lambda device: keys[twin] if twin in keys else draw(device)

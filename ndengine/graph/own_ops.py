@@ -11,8 +11,8 @@ from ndengine.codegen.cpu import tiling
 from ndengine.compiler.autodiff import gradients
 from ndengine.compiler.rewrite import inline
 from ndengine.graph.vertex import Entry, Vertex
-from ndengine.ir.node import Graph, Node, placeholder, replay
-from ndengine.ir.op import Attrs, Op
+from ndengine.ir.graph import Graph, replay
+from ndengine.ir.op import Attrs, Node, Op, placeholder
 from ndengine.ops.array.creation import zeros_like
 from ndengine.ops.families import composite
 from ndengine.storage.device import Device

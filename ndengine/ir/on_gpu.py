@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from ndengine.storage import gpu
 from ndengine.storage.device import Device
 from ndengine.storage.spec import Spec
 
-if TYPE_CHECKING:
-    from ndengine.ir.op import Function, Op
+Function = Callable[..., Any]
 
 _warned: set[tuple[str, str]] = set()
 
@@ -24,11 +23,11 @@ class HostFallbackWarning(UserWarning):
 
 
 def gpu_kernel(
-    op: Op, specs: Sequence[Spec], device: Device, bound_to: Callable[[Any], Function]
+    takes_key: bool, specs: Sequence[Spec], device: Device, bound_to: Callable[[Any], Function]
 ) -> Function:
     """The kernel on CuPy. Operands that belong to no device are brought over, but for its key."""
     kernel = bound_to(completed(device.xp))
-    strays = [k for k, spec in enumerate(specs) if spec.device is None and k >= op.random]
+    strays = [k for k, spec in enumerate(specs) if spec.device is None and k >= takes_key]
 
     def run(*buffers: Any, **out: Any) -> Any:
         operands = list(buffers)
@@ -44,11 +43,11 @@ def _each(function: Function, buffers: Any) -> Any:
     return tuple(map(function, buffers)) if isinstance(buffers, tuple | list) else function(buffers)
 
 
-def host_kernel(op: Op, lack: str, device: Device, kernel: Function) -> Function:
+def host_kernel(name: str, lack: str, device: Device, kernel: Function) -> Function:
     """A NumPy kernel, on copies of a GPU's dense buffers. It warns once of what CuPy lacks."""
-    if (op.name, lack) not in _warned:
-        _warned.add((op.name, lack))
-        message = f"{op.name}: {lack}, so it is computed on the CPU, and the GPU has to wait."
+    if (name, lack) not in _warned:
+        _warned.add((name, lack))
+        message = f"{name}: {lack}, so it is computed on the CPU, and the GPU has to wait."
         warnings.warn(message, HostFallbackWarning, stacklevel=1)
 
     def fetched(x: Any) -> Any:

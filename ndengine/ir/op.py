@@ -1,4 +1,9 @@
-"""`Op`: everything about one operation, declared once.
+"""`Op`, an operation declared once, and `Node`, what calling one on other nodes gives.
+
+A node is an array that is described, not computed. Gradient rules and composite ops only ever see
+nodes. Their graph is then compiled for raw buffers, replayed on recorded arrays, or spliced into a
+larger graph, so each is written once. An op with several outputs makes a hub node, and one `output`
+node for each.
 
 An op's signature is read from its kernel: positional parameters are inputs, and keyword-only ones
 are attributes. Attributes must be hashable, and each distinct value costs a plan, so numbers that
@@ -18,18 +23,18 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ndengine import settings
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, MXNetError, TraceError, blame
-from ndengine.ir.node import Node, registry
 from ndengine.ir.on_gpu import gpu_kernel, host_kernel
 from ndengine.storage import gpu_random, pool, random
 from ndengine.storage.device import Device
@@ -49,6 +54,122 @@ STATE = Spec((), np.dtype(object))
 _all_ops: weakref.WeakSet[Op] = weakref.WeakSet()
 
 
+#: Every registered op, by name.
+registry: dict[str, Op] = {}
+
+_serials = itertools.count()
+
+
+def _operator(name: str, *, swap: bool = False) -> Callable[[Node, Any], Node]:
+    return lambda a, b: registry[name](b, a) if swap else registry[name](a, b)
+
+
+class Node:
+    """The result of `op` on `inputs`, or a placeholder if `op` is None.
+
+    `offset` is set when the value is a view of the first input, and counts elements from that
+    input's start. `serial` grows with time, so it is a topological order.
+    """
+
+    __slots__ = ("attrs", "inputs", "name", "notes", "offset", "op", "serial", "spec", "specs")
+
+    def __init__(
+        self,
+        op: Op | None,
+        inputs: tuple[Node, ...],
+        attrs: tuple[Any, ...],
+        specs: tuple[Spec, ...],
+        offset: int | None = None,
+    ) -> None:
+        self.op, self.inputs, self.attrs, self.offset = op, inputs, attrs, offset
+        self.specs, self.spec = specs, specs[0]
+        self.serial = next(_serials)
+        self.name: str | None = None
+        self.notes: dict[str, str] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        """The size along each axis."""
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self.spec.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.spec.size
+
+    @property
+    def mT(self) -> Node:
+        """The last two axes swapped."""
+        axes = range(self.ndim)
+        return registry["transpose"](self, (*axes[:-2], axes[-1], axes[-2]))
+
+    def reshape(self, shape: Sequence[int]) -> Node:
+        """The same elements in another shape."""
+        return self if tuple(shape) == self.shape else registry["reshape"](self, tuple(shape))
+
+    def astype(self, dtype: DType) -> Node:
+        """The same values in another dtype. The result is never weak."""
+        same = dtype == self.dtype and not self.spec.weak
+        return self if same else registry["cast"](self, dtype)
+
+    def source(self) -> tuple[Node, int]:
+        """The node whose memory this one is a view of (itself, if none), and the offset in it."""
+        node, offset = self, 0
+        while (step := node.offset) is not None:
+            node, offset = node.inputs[0], offset + step
+        return node, offset
+
+    __hash__ = object.__hash__
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", swap=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    __matmul__ = _operator("matmul")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __array_ufunc__ = None
+
+    def __neg__(self) -> Node:
+        return registry["negative"](self)
+
+    def __invert__(self) -> Node:
+        return registry["invert"](self)
+
+    def __getitem__(self, key: Any) -> Node:
+        return registry["index"](self, freeze_key(key))
+
+    def __bool__(self) -> bool:
+        raise TraceError("a traced value has no truth value; use `where`, or compare with `is`.")
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else 'placeholder'} {self.spec}>"
+
+
+def freeze_key(key: Any) -> tuple[Any, ...]:
+    """A basic index in hashable form: each slice becomes `(start, stop, step)`."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return tuple((p.start, p.stop, p.step) if isinstance(p, slice) else p for p in parts)
+
+
+def placeholder(spec: Spec) -> Node:
+    """A node that stands for an input."""
+    return Node(None, (), (), (spec,))
+
+
 class OpReq(enum.Enum):
     """What to do with a result that has a destination."""
 
@@ -56,6 +177,8 @@ class OpReq(enum.Enum):
     kWriteTo = "write"
     kWriteInplace = "inplace"
     kAddTo = "add"
+
+    __hash__ = object.__hash__  # it is part of keys, and that of an enum is slow
 
 
 class Resource(enum.Enum):
@@ -77,6 +200,16 @@ class StorageFallbackWarning(UserWarning):
     """An op had to make a sparse input dense."""
 
 
+class Compiler(Protocol):
+    """Runs other ops on raw buffers, for a kernel whose operands' shapes depend on the data."""
+
+    def run(self, op: Op, attrs: Attrs, buffers: Sequence[Any]) -> Sequence[Any]:
+        """All the results, new values of mutated inputs included, with nothing changed."""
+
+    def run_on_rows(self, op: Op, attrs: Attrs, buffers: Sequence[Any], rows: Any) -> bool:
+        """Try to run an update in place on the listed rows, and say whether it could."""
+
+
 @dataclass
 class OpContext:
     """What a kernel may know about its call besides its operands."""
@@ -88,6 +221,7 @@ class OpContext:
     seed: pool.Array | None = None
     #: NumPy, or on a GPU, CuPy.
     xp: Any = np
+    compiler: Compiler | None = None
     _rng: Any = field(default=None, init=False)
 
     def _check(self, resource: Resource) -> None:
@@ -141,8 +275,7 @@ class Op:
     Attributes:
         kernel: FCompute, the reference kernel `(xp, *inputs, **attrs)`; or the name of a ufunc.
         infer: Gives the result's `Spec`, or a list of them, from the inputs' specs. None marks an
-            op
-            whose result's shape depends on the data.
+            op whose result's shape depends on the data.
         grad: One rule for each input, or None where no gradient flows; or one rule that returns a
             list. A rule may also name `g`, `out` and `state`. Broadcasting and casts are undone
             for it. An input with no entry makes backward an error.
@@ -171,6 +304,7 @@ class Op:
         exact: The generated code gives the same bits as the reference kernel.
         hot: Use generated code from the first call, whatever the size.
         foreign: The kernel is outside code, which may call array ops and wait for them.
+        gives_list: Callers get a list of results even if there is only one.
         samples: What the op is tested on; see `ndengine.ops.samples`.
     """
 
@@ -202,14 +336,15 @@ class Op:
     exact: bool = False
     hot: bool = False
     foreign: bool = False
+    gives_list: bool = False
     samples: Any = ()
     registered: bool = True
     plans: dict[Any, Any] = field(default_factory=dict, init=False)
-    shortcuts: dict[Any, Any] = field(default_factory=dict, init=False)
+    inline_caches: dict[Any, Any] = field(default_factory=dict, init=False)
     _inferred: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        self.caches = self.plans, self.shortcuts, self._inferred
+        self.caches = self.plans, self.inline_caches, self._inferred
         parameters = self._parameters()
         inputs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
         keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
@@ -220,7 +355,7 @@ class Op:
         self.takes_ctx = "ctx" in keywords
         self.attrs = {k: v for k, v in keywords.items() if k not in ("out", "ctx")}
         self.random = self.inputs[:1] == ("seed",)
-        self.resources = (*self.resources, *[Resource.kRandom] * self.random)
+        self.resources = (*self.resources, *([Resource.kRandom] if self.random else []))
         self.mutated = tuple(
             m if isinstance(m, int) else self.inputs.index(m) for m in self.mutates
         )
@@ -243,6 +378,11 @@ class Op:
     def dynamic(self) -> bool:
         """Whether the shape of the result depends on the data."""
         return type(self) is Op and self.infer is None
+
+    @property
+    def hidden_outputs(self) -> int:
+        """How many results callers never see: the new values of mutated inputs, and a state."""
+        return len(self.mutated) + (self.create_state is not None)
 
     def pack(self, *values: Any, **named: Any) -> Attrs:
         """The attributes as a tuple in declared order, with defaults filled in."""
@@ -280,8 +420,7 @@ class Op:
 
     def has_one_output(self, result: Any) -> bool:
         """Whether callers get one array, not a list, from a call whose nodes are `result`."""
-        hidden = len(self.mutated) + (self.create_state is not None)
-        return isinstance(result, Node) or (hidden > 0 and len(result) == hidden + 1)
+        return isinstance(result, Node) or 0 < self.hidden_outputs == len(result) - 1
 
     def make_nodes(self, inputs: tuple[Node, ...], attrs: Attrs, inferred: Inferred) -> Any:
         """Build the nodes for a call whose inference is done."""
@@ -367,18 +506,27 @@ class Op:
         """The inputs as the gradient rules should see them."""
         return node.inputs
 
-    def reference(self, specs: Sequence[Spec], attrs: Attrs, on: Device | None = None) -> Function:
+    def reference(
+        self,
+        specs: Sequence[Spec],
+        attrs: Attrs,
+        on: Device | None = None,
+        compiler: Compiler | None = None,
+    ) -> Function:
         """The reference kernel as a function of raw buffers, and of `out=` if it takes one.
 
         They are NumPy's, unless it runs `on` a GPU.
         """
-        if on is not None and on.is_gpu:
-            if self.gpu_lacks and (lack := call_by_name(self.gpu_lacks, self.scope(specs, attrs))):
-                return host_kernel(self, lack, on, self._bound(specs, attrs, np))
-            return gpu_kernel(self, specs, on, functools.partial(self._bound, specs, attrs))
-        return self._bound(specs, attrs, np)
+        bind = functools.partial(self._bound, specs, attrs, compiler)
+        if on is None or not on.is_gpu:
+            return bind(np)
+        if self.gpu_lacks and (lack := call_by_name(self.gpu_lacks, self.scope(specs, attrs))):
+            return host_kernel(self.name, lack, on, bind(np))
+        return gpu_kernel(self.random, specs, on, bind)
 
-    def _bound(self, specs: Sequence[Spec], attrs: Attrs, xp: Any) -> Function:
+    def _bound(
+        self, specs: Sequence[Spec], attrs: Attrs, compiler: Compiler | None, xp: Any
+    ) -> Function:
         sparse = self.dispatch_mode(specs, attrs) is DispatchMode.kFComputeEx
         kernel = self.kernel_ex if sparse else self.kernel
         if isinstance(kernel, str):
@@ -393,7 +541,7 @@ class Op:
 
         def with_context(*buffers: Any, **out: Any) -> Any:
             seed = buffers[0] if self.random else None
-            ctx = OpContext(self, device, bool(scope.get("train")), seed=seed, xp=xp)
+            ctx = OpContext(self, device, bool(scope.get("train")), None, seed, xp, compiler)
             if self.create_state is None:
                 return bound(*buffers, ctx=ctx, **out)
             state = np.empty((), object)

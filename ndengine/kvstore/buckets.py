@@ -30,7 +30,7 @@ BUCKET_BYTES = 4 << 20
 def describe(arrays: Mapping[str, NDArray]) -> str:
     """All that the ranks have to agree on about some arrays."""
     return ", ".join(
-        f"{name} ({x.stype} {x.dtype} {x.shape}{' on a GPU' * x.device.is_gpu})"
+        f"{name} ({x.stype} {x.dtype} {x.shape}{(' on a GPU' if x.device.is_gpu else '')})"
         for name, x in arrays.items()
     )
 

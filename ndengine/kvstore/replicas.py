@@ -22,11 +22,10 @@ from typing import Any
 import numpy as np
 
 from ndengine import settings
-from ndengine.autograd.backward import watchers
-from ndengine.core.tape import Mark
+from ndengine.core.delivery import watchers
 from ndengine.kvstore import buckets
 from ndengine.kvstore.channel import Channel, library
-from ndengine.ndarray import NDArray, storage_of
+from ndengine.ndarray import Mark, NDArray, storage_of
 
 
 @dataclass

@@ -5,19 +5,17 @@ from __future__ import annotations
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ndengine.core import modes
 from ndengine.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from ndengine.formats.arrays import File
 from ndengine.frontend.array import Array
 from ndengine.imperative import invoke
+from ndengine.kvstore.replicas import Replicas
 from ndengine.ops.sparse.storage import retain
 from ndengine.optimizer import Optimizer, Updater, saving
 from ndengine.storage.dtypes import FLOAT32, is_half, widened
-
-if TYPE_CHECKING:
-    from ndengine.kvstore.replicas import Replicas
 
 Key = int | str
 Keys = Key | Sequence[Key]

@@ -9,9 +9,9 @@ from ndengine import npx
 from ndengine import numpy as np
 from ndengine._utils.exports import at_first_use
 from ndengine.device import waitall
+from ndengine.frontend.classic import namespace
 from ndengine.nd import contrib, linalg, op, random
 from ndengine.nd import op as _internal  # noqa: F401
-from ndengine.nd.calls import namespace
 from ndengine.nd.functions import (
     add,
     arange,

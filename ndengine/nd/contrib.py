@@ -1,8 +1,8 @@
 """The operators that MXNet calls contributed, and control flow."""
 
 from ndengine.errors import ShapeError
+from ndengine.frontend.classic import namespace
 from ndengine.imperative import invoke
-from ndengine.nd.calls import namespace
 from ndengine.nd.ndarray import NDArray
 from ndengine.npx.control_flow import cond, foreach, while_loop  # noqa: F401
 from ndengine.ops.array import indexing

@@ -9,10 +9,10 @@ import numpy as np
 
 from ndengine.core import conversion
 from ndengine.frontend.calls import as_shape, call, new_array, require_default
+from ndengine.frontend.classic import operator_function
 from ndengine.imperative import invoke
 from ndengine.ir.op import Function, Op
 from ndengine.nd import op
-from ndengine.nd.calls import operator_function
 from ndengine.nd.ndarray import NDArray
 from ndengine.numpy import forwarded, interop
 from ndengine.numpy.dlpack import from_dlpack as _from_dlpack

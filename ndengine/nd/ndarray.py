@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from ndengine.frontend.array import Array, shown
 from ndengine.frontend.calls import as_shape
+from ndengine.frontend.classic import operator_function
 from ndengine.frontend.indexing import get_item
-from ndengine.imperative import binary_operator, invoke, invoke_into
+from ndengine.frontend.operators import binary_operator
+from ndengine.imperative import invoke, invoke_into
 from ndengine.ir.op import Function
-from ndengine.nd.calls import operator_function
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.array import shape as shape_ops
 from ndengine.ops.classic import METHODS, TABLE

@@ -1,6 +1,6 @@
 """Every operator of the table, as a function of arrays."""
 
-from ndengine.nd.calls import namespace
+from ndengine.frontend.classic import namespace
 from ndengine.nd.ndarray import NDArray
 
 __getattr__, __dir__ = namespace(__name__, "", NDArray)

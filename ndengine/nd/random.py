@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ndengine.frontend.classic import namespace
 from ndengine.nd import op
-from ndengine.nd.calls import namespace
 from ndengine.nd.ndarray import NDArray
 from ndengine.storage.device import Device
 

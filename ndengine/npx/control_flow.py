@@ -55,7 +55,7 @@ def _rows(x: Any) -> Sequence[Any]:
 
 
 def _holds(name: str, condition: Any) -> bool:
-    if thread.modes.intercept is not None and not isinstance(condition, bool):
+    if thread.modes.interceptors and not isinstance(condition, bool):
         raise NotTraceable(f"{name}: its course depends on the data, so it cannot be in a graph.")
     return bool(condition)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError
+from ndengine.frontend.classic import operator_function
 from ndengine.imperative import invoke
 from ndengine.ir.op import Function
-from ndengine.nd.calls import operator_function
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.array import indexing, shape
 from ndengine.ops.linalg import products
@@ -44,7 +44,7 @@ def activation(data: Any, act_type: str = "relu", *, name: str | None = None) ->
 
 def _tempered(data: Any, temperature: float | None, dtype: Any) -> tuple[Any, float | None]:
     """Divide an eager array now, so that a schedule of temperatures compiles nothing."""
-    eager = isinstance(data, ndarray) and thread.modes.intercept is None and dtype is None
+    eager = isinstance(data, ndarray) and not thread.modes.interceptors and dtype is None
     eager = eager and not is_half(data.dtype)  # the op divides in float32
     return (data / temperature, None) if eager else (data, temperature)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import as_shape, call, optional_dtype
+from ndengine.frontend.classic import operator_function
 from ndengine.imperative import invoke
 from ndengine.ir.op import Op
-from ndengine.nd.calls import operator_function
 from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.elementwise import cast

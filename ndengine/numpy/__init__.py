@@ -4,8 +4,6 @@
 import importlib
 from typing import Any
 
-# First, because the modules of functions can only be imported from within it.
-from ndengine.numpy.multiarray import ndarray  # isort: skip
 from ndengine.numpy import (
     calculus,
     creation,
@@ -19,6 +17,7 @@ from ndengine.numpy import (
     interop,
     linalg,
     manipulation,
+    methods,  # noqa: F401
     products,
     random,
     reductions,
@@ -35,6 +34,7 @@ from ndengine.numpy.forwarded import *
 from ndengine.numpy.index_tricks import *
 from ndengine.numpy.interop import *
 from ndengine.numpy.manipulation import *
+from ndengine.numpy.multiarray import ndarray
 from ndengine.numpy.products import *
 from ndengine.numpy.reductions import *
 from ndengine.numpy.searching import *

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from math import pi
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ndengine.errors import ArgumentError
 from ndengine.numpy.calls import apply, as_operand, plain
 from ndengine.numpy.elementwise import negative
 from ndengine.numpy.manipulation import concatenate, ndim, ravel
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.math import calculus
 from ndengine.ops.reduce import cumulative
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> ndarray:

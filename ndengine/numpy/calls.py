@@ -13,13 +13,11 @@ import numpy
 from ndengine.core import conversion
 from ndengine.core.view_history import needs_gradient
 from ndengine.errors import AutogradError, DTypeError, MXNetError, TraceError, blame
-from ndengine.frontend.calls import new_array
+from ndengine.frontend.calls import as_array, new_array
 from ndengine.imperative import invoke, invoke_into
 from ndengine.ir.op import Attrs, Op
 from ndengine.ndarray import NDArray
-
-# The array class has these functions as methods, so it is defined after them and looked up late.
-from ndengine.numpy import multiarray
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.array.numpy_fallback import INPUT, numpy_call
 from ndengine.storage import dtypes
 from ndengine.storage.device import current_device
@@ -40,14 +38,14 @@ def as_operand(x: Any) -> Any:
     """An array or a symbol as it is, and anything else as a new array."""
     if is_operand(x):
         return x
-    return conversion.from_data(multiarray.ndarray, x, None, current_device())
+    return as_array(ndarray, x, None, current_device())
 
 
 def values_for(target: NDArray, values: Any) -> Any:
     """Values in the dtype of the array that is to hold them, and never rounded to another first."""
     if is_operand(values):
         return values.astype(target.dtype, copy=False)
-    return new_array(multiarray.ndarray, values, target.dtype, target.device, None)
+    return new_array(ndarray, values, target.dtype, target.device, None)
 
 
 def apply(op: Op, inputs: Sequence[Any], attrs: Attrs = (), out: Any = None) -> Any:
@@ -56,7 +54,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs = (), out: Any = None) -> 
     if inputs and type(inputs[0]) in NUMBERS and all(type(x) in NUMBERS for x in inputs):
         inputs = (as_operand(inputs[0]), *inputs[1:])
     if out is None:
-        return invoke(op, inputs, attrs, multiarray.ndarray)
+        return invoke(op, inputs, attrs, ndarray)
     return invoke_into(op, inputs, attrs, out[0] if type(out) is tuple and len(out) == 1 else out)
 
 

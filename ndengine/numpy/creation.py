@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
@@ -13,15 +13,12 @@ from ndengine.core.conversion import is_symbol
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import as_shape, call, new_array, optional_dtype, require_default
 from ndengine.ndarray import NDArray
-from ndengine.numpy import multiarray
 from ndengine.numpy.calls import apply, as_operand, plain
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import elementwise
 from ndengine.ops.array import arrangement, creation, diagonals, grids
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def array(
@@ -42,7 +39,7 @@ def array(
     elif isinstance(object, NDArray):
         device = device or ctx or object.device
     device = choose_device(device, ctx)
-    result = new_array(multiarray.ndarray, object, dtype, device, conversion.mxnet_dtype)
+    result = new_array(ndarray, object, dtype, device, conversion.mxnet_dtype)
     return (
         result[(None,) * (ndmin - result.ndim)].copy() if ndmin and ndmin > result.ndim else result
     )
@@ -62,11 +59,11 @@ def asarray(
     """
     dtype, device = optional_dtype(dtype), device or ctx
     if copy is False and isinstance(obj, numpy.ndarray):
-        obj = conversion.borrow(multiarray.ndarray, obj, choose_device(device))
+        obj = conversion.borrow(ndarray, obj, choose_device(device))
     elif conversion.is_on_foreign_gpu(obj):
         if copy is not False:
             return array(obj, dtype, device)
-        obj = conversion.borrow_from_gpu(multiarray.ndarray, obj)
+        obj = conversion.borrow_from_gpu(ndarray, obj)
     if isinstance(obj, NDArray):
         device = device or obj.device
         if not copy and device is obj.device and (dtype is None or dtype == obj.dtype):
@@ -74,7 +71,7 @@ def asarray(
     if copy is False:
         raise ArgumentError(f"asarray: this {type(obj).__name__} cannot be used without a copy.")
     device = choose_device(device)
-    return new_array(multiarray.ndarray, obj, dtype, device, conversion.natural_dtype)
+    return new_array(ndarray, obj, dtype, device, conversion.natural_dtype)
 
 
 asanyarray = asarray
@@ -112,7 +109,7 @@ def full(
     check_order("full", order)
     attrs = as_shape(shape), optional_dtype(dtype), choose_device(device, ctx)
     fill_value = as_operand(fill_value) if isinstance(fill_value, numpy.generic) else fill_value
-    return call(creation.full, (fill_value,), attrs, out, multiarray.ndarray)
+    return call(creation.full, (fill_value,), attrs, out, ndarray)
 
 
 def zeros(
@@ -241,7 +238,7 @@ def _spaced(
     if device is None and not any(isinstance(end, NDArray) for end in ends):
         device = choose_device(None)
     attrs = operator.index(num), bool(endpoint), optional_dtype(dtype), axis, scale, device
-    return call(grids.spaced, ends, attrs, None, multiarray.ndarray)
+    return call(grids.spaced, ends, attrs, None, ndarray)
 
 
 def linspace(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 from numpy import (
@@ -46,13 +46,11 @@ from numpy import (
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.ndarray import NDArray
 from ndengine.numpy.calls import as_operand
+from ndengine.numpy.multiarray import ndarray
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import SCALARS
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 boolean_dtypes = [bool]
 integer_dtypes = [int8, int16, int32, int64, uint8, uint16, uint32, uint64]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
@@ -11,11 +11,9 @@ from ndengine.errors import blame
 from ndengine.frontend.array import Array
 from ndengine.ndarray import NDArray
 from ndengine.numpy.creation import asarray
+from ndengine.numpy.multiarray import ndarray
 from ndengine.storage import dlpack, gpu
 from ndengine.storage.device import Device, choose_device
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def _buffer_from(x: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy
 
@@ -15,19 +15,15 @@ from ndengine.frontend.calls import require_default
 from ndengine.imperative import invoke
 from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray, is_deferred, materialize, share
-from ndengine.numpy import multiarray
 from ndengine.numpy.calls import NUMBERS, apply, named, values_for
 from ndengine.numpy.interop import ufunc_method
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import elementwise
 from ndengine.ops.array import creation, indexing
 from ndengine.ops.linalg import products
 from ndengine.ops.math import arithmetic, logic, transcendental, trigonometry
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Spec
-from ndengine.tracing.trace import Recorder
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 class _Unary(Protocol):
@@ -169,15 +165,14 @@ lcm = _binary(logic.lcm)
 
 def _part(op: Op, z: ndarray) -> ndarray:
     """The real or the imaginary part of a complex array, as a view."""
-    tracer = thread.modes.intercept
-    if tracer is not None or is_deferred(z):
+    if thread.modes.interceptors or is_deferred(z):
         part = invoke(op, (z,))
-        if isinstance(tracer, Recorder):
-            tracer.note_tied(z, part)
+        for interceptor in thread.modes.interceptors:
+            interceptor.note_tied(z, part)
         return part
     materialize(z)
     data = getattr(z._data, op.name)
-    part = share(multiarray.ndarray, data, Spec.of(data, z.device), z)
+    part = share(ndarray, data, Spec.of(data, z.device), z)
     part._var.size = -1  # so that no write to it counts as one to the whole storage
     if is_watched((z,)):  # so that asking for a gradient through it is an error
         part._ag = history_of(invoke(op, (z,)))
@@ -186,14 +181,14 @@ def _part(op: Op, z: ndarray) -> ndarray:
 
 def real(x: Any, out: Any = None, **kwargs: Any) -> ndarray:
     """A view of the real part; x itself, unless it is complex."""
-    if type(x) is multiarray.ndarray and out is None and not kwargs:
+    if type(x) is ndarray and out is None and not kwargs:
         return _part(arithmetic.real, x) if x._spec.dtype.kind == "c" else x
     return _ufunc(arithmetic.real, (x,), out, **kwargs)
 
 
 def imag(x: Any, out: Any = None, **kwargs: Any) -> ndarray:
     """A view of the imaginary part; read-only zeros, unless x is complex."""
-    if type(x) is multiarray.ndarray and out is None and not kwargs:
+    if type(x) is ndarray and out is None and not kwargs:
         if x._spec.dtype.kind == "c":
             return _part(arithmetic.imag, x)
         if not is_watched((x,)):
@@ -212,7 +207,7 @@ def power(x1: Any, x2: Any, out: Any = None, **kwargs: Any) -> ndarray:
 def matmul(a: Any, b: Any, out: Any = None, **kwargs: Any) -> ndarray:
     """The matrix product. Axes before the last two broadcast, and a vector acts as a matrix."""
     if out is None and not kwargs:
-        return invoke(products.matmul, (a, b), (), multiarray.ndarray)
+        return invoke(products.matmul, (a, b), (), ndarray)
     return _ufunc(products.matmul, (a, b), out, **kwargs)
 
 

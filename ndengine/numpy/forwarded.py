@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -12,13 +12,11 @@ from ndengine.errors import blame
 from ndengine.frontend.calls import require_default
 from ndengine.numpy.calls import apply, as_operand, call_numpy, named, plain
 from ndengine.numpy.manipulation import ravel
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import elementwise
 from ndengine.ops.array import select
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def _forward(name: str, doc: str) -> Callable[..., Any]:

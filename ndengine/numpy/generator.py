@@ -44,7 +44,7 @@ class Generator:
         )
 
     def _draw(self, name: str, /, *args: Any, **keywords: Any) -> ndarray:
-        if modes.thread.modes.intercept is not None:
+        if modes.thread.modes.interceptors:
             raise NotTraceable(f"{name}: a Generator cannot be traced. Use np.random's functions.")
         if is_watched([*args, *keywords.values()]):
             raise AutogradError(f"{name}: a Generator has no gradients. Use np.random's functions.")

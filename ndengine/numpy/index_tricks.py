@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
@@ -12,9 +12,7 @@ from ndengine.errors import UnsupportedError
 from ndengine.numpy.creation import array, asarray
 from ndengine.numpy.interop import in_numpy
 from ndengine.numpy.manipulation import atleast_1d, column_stack, concatenate
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
+from ndengine.numpy.multiarray import ndarray
 
 
 class _Indexed:

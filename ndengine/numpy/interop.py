@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 from numpy import (
@@ -24,10 +24,8 @@ from ndengine.errors import DeviceError, UnsupportedError
 from ndengine.ndarray import NDArray, materialize, overlaps
 from ndengine.numpy.calls import check_no_gradient
 from ndengine.numpy.creation import array, asarray
+from ndengine.numpy.multiarray import ndarray
 from ndengine.storage import gpu
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def from_numpy(ndarray: Any, zero_copy: bool = True) -> ndarray:

@@ -19,7 +19,7 @@ from ndengine.core import modes
 from ndengine.core.operands import convert
 from ndengine.errors import ArgumentError, DTypeError, LinAlgError, NotTraceable
 from ndengine.frontend.calls import call
-from ndengine.imperative import invoke
+from ndengine.imperative import invoke, runtime
 from ndengine.ndarray import NDArray
 from ndengine.numpy.multiarray import ndarray
 from ndengine.numpy.products import outer, tensordot, vecdot
@@ -276,11 +276,15 @@ def eigvalsh(a: Any, UPLO: str | bool = "L", *, upper: bool = False) -> ndarray:
 
 def _spectrum(a: Any, vectors: bool) -> list[ndarray]:
     """As in NumPy, the results are real if they can be. Only a look at the values can tell."""
-    if isinstance(a, NDArray) and modes.thread.modes.intercept is not None:
+    if isinstance(a, NDArray) and modes.thread.modes.interceptors:
         raise NotTraceable("eig: the dtype of its results depends on the data.")
     parts = invoke(decompositions.eig_parts, (a,), (vectors,), ndarray)
     known = isinstance(parts[1], NDArray)  # a symbol has no values, so it gives complex results
-    if known and convert([a], ndarray)[0].dtype.kind != "c" and not parts[1].asnumpy().any():
+    if (
+        known
+        and convert(runtime, [a], ndarray)[0].dtype.kind != "c"
+        and not parts[1].asnumpy().any()
+    ):
         return parts[::2]
     return [real + 1j * imaginary for real, imaginary in zip(parts[::2], parts[1::2], strict=True)]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
@@ -13,16 +13,13 @@ from ndengine.frontend.calls import as_shape, require_default
 from ndengine.frontend.indexing import get_item, rows_of
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
-from ndengine.numpy import multiarray
 from ndengine.numpy.calls import apply, as_operand, call_numpy, is_operand, plain, several
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import elementwise, families
 from ndengine.ops.array import arrangement, creation, diagonals, indexing, padding
 from ndengine.ops.array import shape as shapes
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Shape
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def shape(a: Any) -> Shape:
@@ -204,8 +201,8 @@ def block(arrays: Any) -> ndarray:
 
 def _has_fixed_shape(x: Any) -> bool:
     """Whether views of x may be cut to its shape. A symbol gets an op, which suits other shapes."""
-    symbolic = getattr(thread.modes.intercept, "makes_symbol", False)
-    return isinstance(x, multiarray.ndarray) and not symbolic
+    symbolic = any(x.makes_symbol for x in thread.modes.interceptors)
+    return isinstance(x, ndarray) and not symbolic
 
 
 def _split(x: Any, sections: Any, axis: int | None, even: bool) -> list[ndarray]:

@@ -1,18 +1,33 @@
-"""The methods that need nothing of an array but that ops accept it, so symbols share them."""
+"""The methods of `ndarray` that call the functions of `np`, which in turn make `ndarray`s."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-from ndengine.errors import DTypeError
+import numpy
+
+from ndengine.core.view_history import is_watched
+from ndengine.errors import ArgumentError, DTypeError
+from ndengine.frontend.array import Array
 from ndengine.frontend.calls import as_shape
 from ndengine.imperative import invoke
-from ndengine.numpy import creation, elementwise, manipulation, reductions, searching
+from ndengine.numpy import (
+    creation,
+    elementwise,
+    interop,
+    manipulation,
+    reductions,
+    searching,
+    standard,
+)
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.array import shape
+from ndengine.storage import dtypes
 
 
 class NumpyMethods:
-    """NumPy's functions as methods."""
+    """The methods that need nothing of an array but that ops accept it, so symbols share them."""
 
     __slots__ = ()
 
@@ -79,3 +94,76 @@ class NumpyMethods:
     def flatten(self, order: str = "C") -> Any:
         """A one-dimensional copy."""
         return creation.copy(manipulation.ravel(self, order))
+
+
+def _one_axis(name: str, axis: int | None) -> int:
+    if axis is None:
+        raise DTypeError(f"{name}: in place, it needs an axis. `np.{name}` takes axis=None.")
+    return axis
+
+
+class _ArrayMethods:
+    """Those that only an array has."""
+
+    def astype(
+        self: Any,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        """The values in another dtype. Without `copy`, an array that has it is returned as is."""
+        creation.check_order("astype", order)
+        if casting != "unsafe" and not numpy.can_cast(self.dtype, dtypes.as_dtype(dtype), casting):
+            raise DTypeError(f"astype: the rule {casting!r} forbids {self.dtype} to {dtype}.")
+        return Array.astype(self, dtype, copy)
+
+    def copy(self: Any, order: str = "C") -> Any:
+        """The same values in new memory."""
+        creation.check_order("copy", order)
+        return Array.copy(self)
+
+    def fill(self: Any, value: Any) -> None:
+        """Set every element to one value."""
+        self[...] = value
+
+    def sort(
+        self: Any,
+        axis: int = -1,
+        kind: str | None = None,
+        order: None = None,
+        *,
+        stable: bool | None = None,
+        descending: bool = False,
+    ) -> None:
+        """Sort each line along an axis, in place. `np.sort` gives a sorted copy."""
+        axis = _one_axis("sort", axis)
+        if not isinstance(kind, str | None):  # MXNet has `descending` here
+            raise DTypeError(f"sort: kind must be a name, not {kind!r}. Pass `descending` by name.")
+        source = self.copy() if is_watched((self,)) else self  # the gradient needs the old order
+        self[...] = searching.sort(source, axis, descending, order=order)
+
+    def partition(
+        self: Any, kth: Any, axis: int = -1, kind: str = "introselect", order: None = None
+    ) -> None:
+        """`np.partition`, in place."""
+        self[...] = searching.partition(self, kth, _one_axis("partition", axis), kind, order)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in standard.VERSIONS:
+            raise ArgumentError(
+                f"__array_namespace__: the versions are {standard.VERSIONS}, not {api_version!r}."
+            )
+        return sys.modules["ndengine.numpy"]
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return interop.array_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return interop.array_function(func, types, args, kwargs)
+
+
+for _name, _method in (vars(NumpyMethods) | vars(_ArrayMethods)).items():
+    if callable(_method) or isinstance(_method, property):
+        setattr(ndarray, _name, _method)

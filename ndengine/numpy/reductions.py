@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
@@ -12,12 +12,10 @@ from ndengine.imperative import invoke
 from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray
 from ndengine.numpy.calls import apply, is_operand
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import elementwise
 from ndengine.ops.array import diagonals
 from ndengine.ops.reduce import cumulative, masked, reduction, statistics
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def _reduce(op: Op, a: Any, attrs: tuple[Any, ...], out: Any, initial: Any, where: Any) -> ndarray:

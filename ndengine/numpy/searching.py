@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
@@ -17,13 +17,11 @@ from ndengine.numpy.calls import apply, as_operand, several, values_for
 from ndengine.numpy.creation import arange, asarray, zeros_like
 from ndengine.numpy.forwarded import argpartition, flatnonzero, unravel_index
 from ndengine.numpy.manipulation import expand_dims, moveaxis, ravel, resize, stack
+from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import elementwise
 from ndengine.ops.array import arrangement, indexing, sorting
 from ndengine.ops.array import select as choosing
 from ndengine.storage.spec import Shape
-
-if TYPE_CHECKING:
-    from ndengine.numpy.multiarray import ndarray
 
 
 def _direction(descending: Any) -> bool:

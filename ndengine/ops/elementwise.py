@@ -13,8 +13,7 @@ import numpy as np
 from ndengine.codegen import scalar
 from ndengine.codegen.scalar import Expr
 from ndengine.engine import ExecType
-from ndengine.ir.node import Node
-from ndengine.ir.op import Attrs, Inferred, literal
+from ndengine.ir.op import Attrs, Inferred, Node, literal
 from ndengine.ops.families import (
     ANY,
     FLOATING,

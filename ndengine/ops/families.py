@@ -14,8 +14,18 @@ import numpy as np
 from ndengine.codegen import scalar
 from ndengine.codegen.scalar import Expr
 from ndengine.errors import AxisError, DTypeError, ShapeError
-from ndengine.ir.node import Graph, Node, placeholder, registry, replay
-from ndengine.ir.op import Attrs, DispatchMode, Function, Inferred, Op, call_by_name
+from ndengine.ir.graph import Graph, replay
+from ndengine.ir.op import (
+    Attrs,
+    DispatchMode,
+    Function,
+    Inferred,
+    Node,
+    Op,
+    call_by_name,
+    placeholder,
+    registry,
+)
 from ndengine.storage import dtypes
 from ndengine.storage.dtypes import BOOL, INT64, DType
 from ndengine.storage.spec import Shape, Spec

@@ -13,8 +13,7 @@ import numpy as np
 
 from ndengine import settings
 from ndengine.errors import DTypeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Attrs, Op
+from ndengine.ir.op import Attrs, Node, Op
 from ndengine.ops.elementwise import absolute, clip, maximum, minimum, sign, where
 from ndengine.ops.families import Composite, composite
 from ndengine.ops.math.transcendental import sqrt

@@ -13,8 +13,8 @@ from typing import Any
 
 from ndengine.codegen.cpu.runtime import Step, hoist
 from ndengine.codegen.cpu.tiling import Memory, Operand
-from ndengine.ir.node import Graph, Node, placeholder
-from ndengine.ir.op import Attrs, Inferred
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import Attrs, Inferred, Node, placeholder
 from ndengine.ops.array.shape import stack
 from ndengine.ops.families import Composite
 from ndengine.ops.nn.layout import is_tiled
@@ -106,7 +106,7 @@ class _Scan(Composite):
     def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
         (body,) = attrs
         results, count = body.graph(specs).outputs, len(body.times(specs))
-        shapes = [(count,) * (k >= body.states) + x.shape for k, x in enumerate(results)]
+        shapes = [((count,) if k >= body.states else ()) + x.shape for k, x in enumerate(results)]
         return Inferred(tuple(map(Spec, shapes, (x.dtype for x in results))), True)
 
 

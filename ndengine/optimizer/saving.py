@@ -7,7 +7,7 @@ tests/optimizer/test_resuming.py holds a file of each version.
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy
 
@@ -20,8 +20,15 @@ from ndengine.frontend.calls import new_array
 from ndengine.graph.json.attribute_text import parse_json
 from ndengine.ndarray import NDArray
 
-if TYPE_CHECKING:
-    from ndengine.optimizer.base import Updater
+
+class Updater(Protocol):
+    """What is saved of an `optimizer.Updater`."""
+
+    optimizer: Any
+    states: dict[Any, Any]
+    _made_for: dict[Any, Any]
+    _outdated: frozenset[Any]
+
 
 VERSION = 1
 _DESCRIPTION = "ndengine_optimizer_states"
@@ -130,7 +137,7 @@ def load(updater: Updater, file: File, scaler: Any = None) -> None:
         differences = _differences(optimizer, description)
         weights = [] if differences else description["weights"]
         counts = {x["index"]: int(x["updates"]) for x in weights if x["updates"] is not None}
-        with modes.changed(recording=False, intercept=None):
+        with modes.changed(recording=False, interceptors=()):
             states = {
                 x["index"]: _decoded(x["state"], found, optimizer.param_dict.get(x["index"]))
                 for x in weights

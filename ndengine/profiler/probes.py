@@ -5,19 +5,14 @@ from __future__ import annotations
 import collections
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from time import perf_counter_ns as now
 from typing import Any
 
 from ndengine import engine
 from ndengine._utils import hooks
 from ndengine.compiler import plan, program
-from ndengine.compiler.vjp import Derivative
-from ndengine.core import dispatch
 from ndengine.engine.dependencies import Task
-from ndengine.graph import cached_op
-from ndengine.ir.op import Op
-from ndengine.ndarray import NDArray
 from ndengine.profiler.log import Table, log
 from ndengine.storage import pool
 
@@ -70,7 +65,7 @@ def _details(compiled: program.Program) -> dict[str, Any]:
     details: dict[str, Any] = {"kernels": dict(kernels)}
     if isinstance(compiled, plan.Plan):
         specs = compiled.call.specs
-        more = ["..."] * (len(specs) > _OPERANDS_SHOWN)
+        more = ["..."] if len(specs) > _OPERANDS_SHOWN else []
         details["operands"] = [*map(str, specs[:_OPERANDS_SHOWN]), *more]
     return details
 
@@ -126,35 +121,6 @@ def _time_task(task: Task) -> None:
     task.function = run
 
 
-def _timing(category: str, name_of: Callable[..., str]) -> Function:
-    def timed(function: Function, *args: Any, **kwargs: Any) -> Any:
-        with _Work(category, name_of(*args)):
-            return function(*args, **kwargs)
-
-    return timed
-
-
-def _time_dynamic_op(run: Function, op: Op, operands: Sequence[Any], *rest: Any) -> Any:
-    for x in operands:  # as `run` would, but that time belongs to other ops
-        if isinstance(x, NDArray):
-            x.wait_to_read()
-    with _Work("operator", op.name):
-        return run(op, operands, *rest)
-
-
-#: The planning that happens outside a `Program`, which reports its own.
-_PLANNING = (
-    (cached_op, "trace", _timing("planning", lambda *_: "tracing a block")),
-    (plan, "trace", _timing("planning", lambda call: call.op.name)),
-    (
-        Derivative,
-        "__init__",
-        _timing("planning", lambda _, of, *rest: f"the gradient of {of.name}"),
-    ),
-    (Derivative, "backward", _timing("planning", lambda of, *_: f"the gradient of {of.name}")),
-)
-
-
 def switch(active: bool, *, ops: bool = True, memory: bool = True) -> None:
     """Put the probes in place, or take them all away."""
     log.active, ops, memory = active, active and ops, active and memory
@@ -162,7 +128,4 @@ def switch(active: bool, *, ops: bool = True, memory: bool = True) -> None:
     program.set_observer(_timed_program, active=ops)
     program.set_observer(_sampled_program, active=memory)
     hooks.set_member(engine.default.observers, _time_task, ops)
-    hooks.set_wrapper(dispatch, "run_dynamic", _time_dynamic_op, active=ops)
-    for owner, name, wrapper in _PLANNING:
-        hooks.set_wrapper(owner, name, wrapper, active=ops)
     hooks.set_member(hooks.timers, _Work, ops)

@@ -35,7 +35,7 @@ def summary(tables: Mapping[Table, Rows], sort_by: str, ascending: bool) -> Summ
         rows = list(tables[table].items())
         rows.sort(key=lambda item: getattr(item[1], sort_by), reverse=not ascending)
         rows.sort(key=lambda item: (_FIRST.get(item[0][0], len(_FIRST)), item[0][0]))
-        columns = ["Total"] * (part == "Time") + ["Min", "Max", "Avg"]
+        columns = (["Total"] if part == "Time" else []) + ["Min", "Max", "Avg"]
         for (category, name), row in rows:
             numbers = {column: getattr(row, column.lower()) / unit for column in columns}
             parts[part].setdefault(category, {})[name] = {"Count": row.count, **numbers}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ndengine.core import conversion, modes
-from ndengine.core.inplace import clear
+from ndengine.core.delivery import clear
 from ndengine.errors import ArgumentError, IndexingError, UnsupportedError, blame
 from ndengine.frontend.indexing import get_item, parse
-from ndengine.imperative import invoke, invoke_into
+from ndengine.imperative import invoke, invoke_into, runtime
 from ndengine.nd.ndarray import NDArray
 from ndengine.ndarray import CLASS_FOR_STORAGE
 from ndengine.ops.array import indexing
@@ -86,7 +86,7 @@ class BaseSparseNDArray(NDArray):
                 f"a {self.stype} array can only be assigned as a whole, `x[:] = ...`."
             )
         if type(value) in (int, float) and value == 0 and not modes.thread.modes.recording:
-            clear(self)
+            clear(runtime, self)
         else:
             invoke_into(indexing.overwrite, (self, value), (), self)
 

@@ -28,7 +28,7 @@ from ndengine.graph.vertex import (
     variables,
     walk,
 )
-from ndengine.imperative import Imperative
+from ndengine.imperative import runtime
 from ndengine.ndarray import NDArray
 from ndengine.ops.classic import TABLE
 
@@ -195,7 +195,7 @@ class SymbolBase:
         return dict(zip(names, args, strict=False)) | dict(kwargs)
 
     def _zero_is_unknown(self) -> bool:
-        return not (self.numpy_shapes or Imperative().is_np_shape())
+        return not (self.numpy_shapes or runtime.is_np_shape())
 
     def given_shapes(self, shapes: Mapping[str, Any]) -> dict[str, Partial | None]:
         """Shapes as a user writes them for this symbol, as partial shapes."""

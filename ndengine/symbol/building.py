@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from ndengine.attribute import current as current_attributes
-from ndengine.core import conversion, modes
+from ndengine.core import modes
 from ndengine.core.operands import freeze
 from ndengine.errors import DTypeError, UnsupportedError
+from ndengine.frontend.calls import as_array
 from ndengine.graph.from_nodes import portable
-from ndengine.graph.infer.probing import count_outputs, declared_result
+from ndengine.graph.infer.probing import count_outputs
 from ndengine.graph.json.codec import note_key, with_open_shape
 from ndengine.graph.own_ops import constant_entry
 from ndengine.graph.vertex import Entry, Operand, Vertex
-from ndengine.imperative import Imperative
+from ndengine.imperative import CONSTRAINT_NOTE, runtime
 from ndengine.ir.op import Attrs, Op
 from ndengine.name import current as current_names
 from ndengine.ndarray import NDArray
@@ -26,7 +27,6 @@ from ndengine.ops.classic import Classic, input_names, is_annotation, mxnet_name
 from ndengine.storage.device import cpu
 from ndengine.storage.spec import SCALARS
 from ndengine.symbol.base import SymbolBase
-from ndengine.tracing.tracer import CONSTRAINT_NOTE
 
 _STARTS = {"moving_mean": '["zero", {}]', "moving_var": '["one", {}]'}
 
@@ -46,7 +46,7 @@ def _refuse_out(caller: str, out: Any) -> None:
 
 def _as_meant(vertex: Vertex) -> Vertex:
     """Leave the default device, and in the classic API each size of 0, to be decided later."""
-    return portable(vertex if Imperative().is_np_shape() else with_open_shape(vertex))
+    return portable(vertex if runtime.is_np_shape() else with_open_shape(vertex))
 
 
 def call_classic(
@@ -71,7 +71,7 @@ def call_classic(
     return _as_meant(vertex).outputs
 
 
-class Builder:
+class Builder(modes.Interceptor):
     """Takes the place of `invoke` for symbols. `default` is the class of results without operands.
 
     A builder that `collects` leaves its vertices unnamed, in `made`.
@@ -85,10 +85,6 @@ class Builder:
     def note_constant(self, array: NDArray) -> None:
         """Hear that the function has just made `array` from Python or NumPy data."""
         self._constants[id(array)] = array
-
-    def operand(self, x: NDArray) -> NDArray:
-        """The array to use in place of `x`: itself."""
-        return x
 
     def assign(self, name: str, target: NDArray, value: Any) -> None:
         """Refuse a write."""
@@ -104,7 +100,7 @@ class Builder:
             raise DTypeError(
                 f"{caller}: symbols and arrays cannot be mixed. Make a variable for the array."
             )
-        array = x if isinstance(x, NDArray) else conversion.from_data(NDArray, x, None, cpu())
+        array = x if isinstance(x, NDArray) else as_array(NDArray, x, None, cpu())
         return constant_entry(current_names().get(None, "constant"), array.asnumpy())
 
     def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
@@ -117,7 +113,7 @@ class Builder:
             self.made.append(vertex)
         else:
             vertex.name = current_names().get(None, vertex.kind.lower())
-        several = vertex.count > 1 or (declared_result(op) == "list[Node]" and not op.mutated)
+        several = vertex.count > 1 or op.gives_list
         if several and kind.numpy_shapes:
             return [kind([x]) for x in vertex.outputs]
         return kind(vertex.outputs)
@@ -133,7 +129,7 @@ def symbolic(function: Callable[..., Any], default: type[SymbolBase]) -> Callabl
     ) -> Any:
         _refuse_out(title, kwargs.get("out"))
         builder = Builder(default, collects=True)
-        with modes.changed(intercept=builder):
+        with modes.intercepting(builder):
             result = function(*args, **kwargs)
         if isinstance(result, NDArray):  # it only converted its data
             result = default([builder.input_for(title, result)])

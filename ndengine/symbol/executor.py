@@ -11,7 +11,6 @@ from ndengine import autograd
 from ndengine.autograd.backward import as_list, request
 from ndengine.core import modes
 from ndengine.errors import ArgumentError, AutogradError, DTypeError, ShapeError, UnsupportedError
-from ndengine.frontend.calls import recast
 from ndengine.graph.infer.shapes import Shapes, is_whole
 from ndengine.graph.infer.types import StorageTypes, Types
 from ndengine.graph.interpreter import Replay
@@ -19,7 +18,8 @@ from ndengine.graph.passes.rewrites import place_devices
 from ndengine.graph.states import States, using
 from ndengine.graph.vertex import Entry, walk
 from ndengine.imperative import invoke
-from ndengine.ndarray import NDArray, detached, ready
+from ndengine.ir.op import OpReq
+from ndengine.ndarray import NDArray, detached, ready, recast
 from ndengine.ops.array import creation
 from ndengine.ops.classic.attributes import literal
 from ndengine.storage import dtypes
@@ -182,7 +182,7 @@ class Executor:
                 x._ag.mark.fresh = False
             autograd.backward([heads[k] for k in live], [seeds[k] for k in live], True, is_train)
             for mark in (x._ag.mark for x in marked):
-                if not (mark.fresh or mark.adding):  # no output depends on it
+                if not (mark.fresh or mark.req is OpReq.kAddTo):  # no output depends on it
                     mark.grad[...] = 0
 
     def _fill(

@@ -14,7 +14,7 @@ from ndengine.frontend import indexing
 from ndengine.frontend.array import power_call
 from ndengine.graph.own_ops import constant_entry
 from ndengine.imperative import invoke
-from ndengine.ir.node import registry
+from ndengine.ir.op import registry
 from ndengine.name import current as current_names
 from ndengine.numpy import ndarray
 from ndengine.numpy.methods import NumpyMethods

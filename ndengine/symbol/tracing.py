@@ -7,15 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ndengine.compiler.vjp import Derivative
-from ndengine.core.tape import FREED, AGInfo, Part
 from ndengine.core.view_history import history_of
 from ndengine.errors import ArgumentError, AutogradError, TraceError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.json.attribute_text import find_op
 from ndengine.graph.own_ops import constant_entry
 from ndengine.graph.vertex import Entry, Vertex
-from ndengine.ir.node import Node, placeholder
-from ndengine.ndarray import NDArray
+from ndengine.ir.op import Node, placeholder
+from ndengine.ndarray import FREED, AGInfo, NDArray, Part
 from ndengine.numpy import ndarray
 from ndengine.ops.families import Composite
 from ndengine.symbol.functions import var

@@ -10,14 +10,14 @@ from ndengine.compiler.autodiff import inner_gradients
 from ndengine.core import modes
 from ndengine.core.modes import thread
 from ndengine.errors import NotTraceable, TraceError
-from ndengine.ir.node import Graph, Node, ordered, placeholder
-from ndengine.ir.op import Op, constant
-from ndengine.ndarray import NDArray, Storage, ready
+from ndengine.ir.graph import Graph, ordered
+from ndengine.ir.op import Node, Op, constant, placeholder
+from ndengine.ndarray import DCInfo, NDArray, Storage, ready
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.storage import dtypes, random
 from ndengine.storage.device import Device
 from ndengine.storage.spec import Spec
-from ndengine.tracing.tracer import DCInfo, Tracer, deferred_array
+from ndengine.tracing.tracer import Tracer, deferred_array
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -157,7 +157,7 @@ def trace(
     variables = [recorder.variable(type(x), x._spec) for x in arrays]
     traced_args, traced_kwargs = unflatten(layout, (array for array, _ in variables))
     results: list[NDArray] = []
-    with modes.changed(intercept=recorder):
+    with modes.intercepting(recorder):
         layout = flatten(function(*traced_args, **traced_kwargs), results)
         outputs = [recorder.result(x) for x in results]
     if not outputs or any(recorder.result(array) is not node for array, node in variables):

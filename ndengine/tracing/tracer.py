@@ -10,51 +10,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ndengine import imperative
 from ndengine.compiler.plan import Call, trace
 from ndengine.core import modes
-from ndengine.core.operands import Completed, complete, convert, draw_key, freeze
+from ndengine.core.operands import Completed, builder_among, complete, convert, draw_key, freeze
 from ndengine.errors import NotTraceable, TraceError
-from ndengine.ir.node import Node, placeholder
-from ndengine.ir.op import Attrs, Inferred, Op, constant, output
-from ndengine.ndarray import Alias, NDArray, Storage, class_for, detached, materialize, wrap
+from ndengine.imperative import runtime
+from ndengine.ir.op import Attrs, Inferred, Node, Op, constant, output, placeholder
+from ndengine.ndarray import Alias, DCInfo, NDArray, Storage, class_for, materialize, wrap
 from ndengine.ops.array import indexing
 from ndengine.storage import random
 from ndengine.storage.device import current_device
 from ndengine.storage.gpu import to_host
 from ndengine.storage.spec import Spec
 
-#: Notes on a node: the constraints it was traced under, and that it follows the training mode.
-CONSTRAINT_NOTE, FOLLOWS_MODE_NOTE = "__opt_constraint__", "follows_mode"
 #: A deferred array is computed in the dtypes that it was traced in.
 _AS_TRACED = modes.OptConstraint.DisableAMP
-
-
-class DCInfo:
-    """A traced value: its `node`, and either its `value` or the `inputs` to compute that from.
-
-    `value` is an array, or a list of them for a hub. `version` is its storage's version at the
-    time, so that a later change is noticed.
-    """
-
-    __slots__ = ("inputs", "node", "tracer", "value", "version")
-
-    def __init__(self, tracer: Tracer, node: Node, inputs: Sequence[Any] = ()) -> None:
-        self.tracer, self.node, self.inputs = tracer, node, inputs
-        self.value: Any = None
-        self.version = 0
-
-    def set_value(self, value: Any) -> None:
-        """Keep the value, and let the inputs go."""
-        self.value, self.inputs = value, ()
-        if isinstance(value, NDArray):
-            self.value = detached(value)
-            self.version = value._var.version
-
-    def describes(self, array: NDArray) -> bool:
-        """Whether a computed array still holds this value."""
-        held = self.value
-        return held is not None and held._data is array._data and self.version == array._var.version
 
 
 class DeferredAlias(Alias):
@@ -91,10 +61,9 @@ def deferred_array(cls: type[NDArray], info: DCInfo, spec: Spec | None = None) -
     return array
 
 
-class Tracer:
+class Tracer(modes.Interceptor):
     """Intercepts ops for `deferred_compute`. Its arrays compute themselves when they are read."""
 
-    #: Whether the graph is for the user to see or save, and not just to run on these shapes.
     makes_symbol = True
 
     def operand(self, x: NDArray) -> NDArray:
@@ -138,15 +107,15 @@ class Tracer:
 
     def node_of(self, op: Op, x: Any) -> Any:
         """What `op` is applied to in the graph, for a `DCInfo` or a Python scalar."""
-        if modes.thread.modes.recording and modes.thread.modes.intercept is self:
+        if modes.thread.modes.recording and self in modes.thread.modes.interceptors:
             raise TraceError(f"{op.name}: autograd cannot record while compute is deferred.")
         return x.node if isinstance(x, DCInfo) else constant(x)
 
     def apply(self, op: Op, inputs: Sequence[Any], attrs: Attrs, cls: type[NDArray]) -> Any:
         """Trace one op."""
-        if builder := next((x.builder for x in inputs if hasattr(type(x), "builder")), None):
+        if builder := builder_among(inputs):
             return builder.apply(op, inputs, attrs, cls)
-        operands: Sequence[Any] = convert(inputs, cls)
+        operands: Sequence[Any] = convert(runtime, inputs, cls)
         arrays = (x for x in operands if isinstance(x, NDArray) and x._spec is not random.KEY)
         cls = next(map(type, arrays), cls)
         operands = [self.operand(x) if isinstance(x, NDArray) else x for x in operands]
@@ -154,22 +123,21 @@ class Tracer:
         if isinstance(inputs, Completed):
             operands = Completed(operands)
         completed, attrs = complete(op, operands, freeze(op, attrs), self.new_key)
-        if imperative.autocast and not self.makes_symbol:
-            completed = Completed(imperative.autocast(op, completed, attrs) or completed)
+        if runtime.autocast and not self.makes_symbol:
+            completed = Completed(runtime.autocast(op, completed, attrs) or completed)
         infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
         nodes = tuple(self.node_of(op, x) for x in infos)
         if op.dynamic:
             return self.apply_dynamic(op, completed, nodes, attrs, cls)
         result = op.apply(nodes, attrs)
         made = result if isinstance(result, Node) else result[0].inputs[0]
-        made.notes = _notes(follows_mode)
-        info = DCInfo(self, made, infos)
+        info = runtime.record_deferred_compute(self, made, infos, follows_mode)
         if isinstance(result, Node):
             return self._handle(cls, info, completed)
         parts = [self._handle(cls, DCInfo(self, node, (info,)), ()) for node in result]
-        count = len(parts) - len(op.mutated) - (op.create_state is not None)
+        count = len(parts) - op.hidden_outputs
         if op.mutated:
-            graph, _ = trace(Call(op, attrs, tuple(x.spec for x in nodes), len(nodes)))
+            graph, _ = trace(Call(op, attrs, tuple(x.spec for x in nodes)))
             changed = {target for target, _ in graph.stores}
             for k, value in zip(op.mutated, parts[count:], strict=False):
                 # An array that is not deferred changes when the op is computed.
@@ -208,8 +176,8 @@ class Tracer:
         cls: type[NDArray],
     ) -> Any:
         """Trace an op whose shape depends on the data, by computing it now."""
-        with modes.changed(intercept=None):
-            result = imperative.invoke(op, operands, attrs, cls)
+        with modes.changed(interceptors=()):
+            result = runtime.invoke(op, operands, attrs, cls)
         arrays = [result] if isinstance(result, NDArray) else result
         nodes = op.make_nodes(
             inputs, attrs, Inferred(tuple(x._spec for x in arrays), arrays is result)
@@ -250,12 +218,12 @@ class Tracer:
     def compute(self, array: NDArray) -> None:
         """Give a deferred array its buffer, by computing whatever it needs."""
         alias = array._alias
-        with modes.changed(intercept=None, recording=False, constraint=_AS_TRACED):
+        with modes.changed(interceptors=(), recording=False, constraint=_AS_TRACED):
             if isinstance(alias, DeferredAlias):
                 node = self.info_of(array).node if alias.is_traced else None
                 if alias.root._data is None:
                     self.compute(alias.root)
-                value = alias.view_of_root(imperative.invoke)
+                value = alias.view_of_root(runtime.invoke)
                 array._dc = None if node is None else DCInfo(self, node)
             else:
                 value = _computed(self.info_of(array))
@@ -287,24 +255,20 @@ def _current(info: DCInfo) -> Any:
 
 def _evaluate(info: DCInfo) -> Any:
     node = info.node
-    assert node.op is not None
     values = [_current(x) if isinstance(x, DCInfo) else x for x in info.inputs]
     if node.op is output:
         return values[0][node.attrs[0]]
-    result = imperative.invoke(node.op, Completed(values), node.attrs)
-    if not node.op.mutated and not node.op.create_state:
+    return invoke_node(node, values)
+
+
+def invoke_node(node: Node, values: Sequence[Any]) -> Any:
+    """Make a node's call on arrays. For a hub, the inputs that it changed follow its results."""
+    assert node.op is not None
+    result = runtime.invoke(node.op, Completed(values), tuple(node.attrs))
+    if not node.op.hidden_outputs:
         return result
-    return [
-        *([result] if isinstance(result, NDArray) else result),
-        *(values[k] for k in node.op.mutated),
-    ]
-
-
-def _notes(follows_mode: bool) -> dict[str, str] | None:
-    notes = {FOLLOWS_MODE_NOTE: "1"} if follows_mode else {}
-    if constraint := modes.thread.modes.constraint:
-        notes[CONSTRAINT_NOTE] = str(int(constraint))
-    return notes or None
+    results = [result] if isinstance(result, NDArray) else result
+    return [*results, *(values[k] for k in node.op.mutated)]
 
 
 def _window(view: NDArray) -> Attrs:

@@ -156,6 +156,6 @@ def plot_network(
         settings = ", ".join(map("=".join, shown_attrs(vertex).items()))
         colour = _OP_COLOURS[zlib.crc32(vertex.kind.encode()) % len(_OP_COLOURS)]
         sources = [(numbers[x.vertex], label(x)) for x in vertex.entries if x.vertex in numbers]
-        return Box([vertex.name, vertex.kind, *[settings] * bool(settings)], colour, sources)
+        return Box([vertex.name, vertex.kind, *([settings] if settings else [])], colour, sources)
 
     return Drawing(title, save_format, list(map(box, numbers)), node_attrs or {})

@@ -11,8 +11,8 @@ from helpers import leaf
 
 import ndengine as mx
 from ndengine import autograd, gluon, nd, np
-from ndengine.core.tape import AGInfo
 from ndengine.errors import AutogradError
+from ndengine.ndarray import AGInfo
 
 CONVERSIONS = {
     "asarray": numpy.asarray,

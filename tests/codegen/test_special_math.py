@@ -8,7 +8,7 @@ from scipy import special
 
 import ndengine as mx
 from ndengine.imperative import invoke
-from ndengine.ir.node import registry
+from ndengine.ir.op import registry
 
 EDGES = [0, 0.5, 1, 2, 3, 1.4616321, 2.4570247, 1e-45, 3e38, np.inf, np.nan]
 

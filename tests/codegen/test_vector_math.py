@@ -12,7 +12,7 @@ from ndengine.codegen.cpu import runtime
 from ndengine.codegen.cpu.loops import Access, Loop
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import Target, host
-from ndengine.ir.node import registry
+from ndengine.ir.op import registry
 
 pytestmark = pytest.mark.skipif(not host().usable, reason="this processor runs no generated code")
 each_dtype = pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)

@@ -16,7 +16,8 @@ import ndengine as mx
 from ndengine.codegen.target import host
 from ndengine.compiler.program import Program
 from ndengine.graph.cached_op import CachedOp
-from ndengine.ir.node import Graph, placeholder, registry
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import placeholder, registry
 from ndengine.storage.spec import Spec
 
 pytestmark = pytest.mark.skipif(not host().usable, reason="no generated code for this CPU")

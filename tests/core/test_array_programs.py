@@ -25,7 +25,7 @@ WAYS = {
     "workers-generated": lambda: on_workers(engine="threaded", kernels="generated"),
     "inline": lambda: mx.settings.override(engine="threaded", kernels="auto"),
     "inline-generated": lambda: mx.settings.override(engine="threaded", kernels="generated"),
-    "held": deferring_everything,
+    "lazy": deferring_everything,
     "sync": lambda: on_workers(engine="sync", kernels="reference"),
 }
 

@@ -112,10 +112,10 @@ def transcript(seed, steps=250):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_shortcuts_change_nothing(seed):
+def test_inline_caches_change_nothing(seed):
     def run(calls_per_shortcut):
         with (
-            mock.patch.object(inline_cache, "_CALLS_PER_SHORTCUT", calls_per_shortcut),
+            mock.patch.object(inline_cache, "_CALLS_PER_CACHE", calls_per_shortcut),
             mock.patch.object(inline_cache, "_build", wraps=inline_cache._build) as build,
             mx.settings.override(engine="threaded", kernels="reference"),
         ):

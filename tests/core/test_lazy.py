@@ -201,12 +201,12 @@ def test_an_op_that_always_runs_alone_is_soon_not_held_until_it_has_company(larg
     assert (peaks[0], peaks[-1]) == (1, 0)
 
 
-def test_held_work_is_bounded(large):
+def test_lazy_work_is_bounded(large):
     x, kept = large, [large + k for k in range(100)]
     assert len(lazy.waiting) <= 32
     for _ in range(500):
         x = x + 1
-    assert len(x._dc.below) <= 48
+    assert len(x._var.lazy.below) <= 48
     assert_close(x, large.asnumpy() + 500)
     assert_close(kept[50], large.asnumpy() + 50)
 
@@ -254,7 +254,7 @@ LOOPS = {
 
 @pytest.mark.parametrize("name", LOOPS)
 @pytest.mark.parametrize("recording", [False, True])
-def test_held_runs_keep_few_chunks_alive(name, recording):
+def test_lazy_runs_keep_few_chunks_alive(name, recording):
     kept, chunks, most = [mx.np.zeros((1024, 600))], [], 0
     with mx.autograd.record() if recording else mx.autograd.pause():
         for _ in range(40):

@@ -61,7 +61,7 @@ def test_the_manual(gpu):
     page = (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), found := {})
     assert found["device"] is gpu is found["loss"].device
-    assert mx.imperative.autocast is None
+    assert mx.Imperative().autocast is None
 
 
 @pytest.mark.parametrize("script", ["tests/gpu/run.py", "benchmarks/gpu.py"])

@@ -27,7 +27,7 @@ def forms_of(case, device):
     specs += (SCALARS.get(type(x)) or Spec(np.shape(x), x.dtype, device) for x in case.values())
     named = case.op.unpack(case.attrs)
     attrs = tuple(True if name == "train" and x is None else x for name, x in named.items())
-    graph, _ = plan.trace(plan.Call(case.op, attrs, tuple(specs), len(specs)))
+    graph, _ = plan.trace(plan.Call(case.op, attrs, tuple(specs)))
     lowering = Lowering(layout.primitives(graph), Cuda(device), native=True, aliases=False)
     for step in (step for action in lowering.actions for step in action.steps):
         for launch in getattr(step, "default", [step]):

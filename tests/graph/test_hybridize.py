@@ -211,7 +211,7 @@ def test_a_call_that_has_often_been_repeated_still_notices_every_change(monkeypa
             assert_close(y, expected)
 
     check(2 * total)
-    assert net._cached_op.repeat is not call_cache.in_general
+    assert net._cached_op.cached_call is not call_cache.in_general
     monkeypatch.setitem(globals(), "SCALE", 3.0)
     check(3 * total)
     net.layer.weight.set_data(mx.np.ones((1, 3)))

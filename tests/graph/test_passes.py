@@ -82,7 +82,7 @@ def test_dispatch_modes():
         registered=False,
     )
     x = a.as_np_ndarray()
-    kept = mx.Imperative.invoke(residuals, (x,))
+    kept = mx.Imperative().invoke(residuals, (x,))
     net = sym.np.exp(sym.np.exp(kept, name="falls"), name="dense")
     graph = passes.apply(net, "InferStorageType", "PrintStoragePlan", stypes={"a": "csr"})
     assert list(graph["stype"].values()) == ["csr", "csr", "default", "default"]

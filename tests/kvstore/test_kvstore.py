@@ -6,7 +6,7 @@ from helpers import assert_close
 
 import ndengine as mx
 from ndengine import autograd, gluon, nd
-from ndengine.autograd.backward import watchers
+from ndengine.core.delivery import watchers
 
 DEVICES = [mx.cpu(0), mx.cpu(1)]
 

@@ -25,9 +25,10 @@ def compare(results, recorded):
         assert_close(result, np.reshape(values, shape), 2e-5, f"result {number}")
 
 
+@pytest.mark.parametrize("kernels", ["auto", "generated"])
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients_are_mxnets(case):
-    with mx.settings.override(kernels="reference"):
+def test_values_and_gradients_are_mxnets(case, kernels):
+    with mx.settings.override(kernels=kernels):
         compare(run(mx, mx.nd.op, case), RECORDED[case])
 
 
@@ -35,8 +36,7 @@ def test_values_and_gradients_are_mxnets(case):
     "case", [x for x in CASES if not re.search(r"_update|out=|onehot|from_", x)]
 )
 def test_a_hybridized_call_gives_the_same(case):
-    with mx.settings.override(kernels="reference"):
-        compare(run(mx, mx.nd.op, case, CachedOp), RECORDED[case])
+    compare(run(mx, mx.nd.op, case, CachedOp), RECORDED[case])
 
 
 @pytest.mark.parametrize("case", EXPORTS)

@@ -87,7 +87,7 @@ def test_values_are_those_of_numpy(call):
 @pytest.mark.parametrize("call", CALLS[::3])
 def test_a_traced_call_gives_the_same_values(call):
     expected, arrays = evaluate(np, call, operands()), operands()
-    with modes.changed(intercept=tracer):
+    with modes.intercepting(tracer):
         results = evaluate(np, call, {name: x.copy() for name, x in arrays.items()})
     assert_same(results, expected)
 

@@ -12,7 +12,7 @@ from ndengine.compiler.plan import Call, make_plan
 from ndengine.compiler.program import Program
 from ndengine.compiler.vjp import Derivative
 from ndengine.graph.cached_op import CachedOp
-from ndengine.ir.node import ordered
+from ndengine.ir.graph import ordered
 from ndengine.ops.families import graph_op
 from ndengine.ops.nn.convolution import correlate
 from ndengine.ops.nn.layout import reorder
@@ -97,7 +97,7 @@ def test_backward_saves_images_channel_last():
     with mx.autograd.train_mode():
         graph = traced(residual)
     specs = tuple(x.spec for x in graph.inputs)
-    plan = make_plan(Call(graph_op("net", graph), (), specs, len(specs)), specs)
+    plan = make_plan(Call(graph_op("net", graph), (), specs), ((), *specs))
     forward = Derivative(plan, [1, 2]).forward
     images = [spec.shape for spec in forward.outputs if spec.size == np.prod(SHAPES[0])]
     assert set(images) == {(2, 6, 6, 4)}

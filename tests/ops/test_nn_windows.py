@@ -16,7 +16,8 @@ from ndengine.codegen.cpu import windows
 from ndengine.codegen.cpu.conv import winograd_tiling
 from ndengine.codegen.target import host
 from ndengine.compiler.program import Program
-from ndengine.ir.node import Graph, placeholder
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import placeholder
 from ndengine.storage.spec import Spec
 
 KERNELS = ("reference", "generated")

@@ -12,7 +12,8 @@ import ndengine as mx
 from ndengine import np
 from ndengine.codegen.cpu import tiling
 from ndengine.graph.cached_op import CachedOp
-from ndengine.ir.node import ordered, placeholder
+from ndengine.ir.graph import ordered
+from ndengine.ir.op import placeholder
 from ndengine.ops.linalg import contractions
 from ndengine.storage.spec import Spec
 

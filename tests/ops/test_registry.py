@@ -318,7 +318,7 @@ def test_the_singleton_invokes_records_and_differentiates():
     assert runtime.set_is_recording(True) is False
     y = runtime.invoke(elementwise.multiply, (x, x))
     assert runtime.set_is_recording(False) is True
-    runtime.backward([y])
+    runtime.backward([y], [None])
     assert (y.item(), grad.item()) == (9, 7)
 
 

@@ -17,7 +17,8 @@ from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import host
 from ndengine.compiler.program import Program
 from ndengine.errors import ArgumentError, UnsupportedError
-from ndengine.ir.node import Graph, placeholder
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import placeholder
 from ndengine.ops import elementwise
 from ndengine.profiler import annotations, log, probes
 

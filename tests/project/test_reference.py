@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ndengine import reference
-from ndengine.ir.node import registry
+from ndengine.ir.op import registry
 from ndengine.ops.classic import TABLE
 
 

@@ -9,8 +9,6 @@ import pytest
 from places import EXAMPLES
 from sklearn.datasets import load_digits
 
-import ndengine as mx
-
 
 @pytest.fixture
 def run(monkeypatch):
@@ -36,8 +34,7 @@ def test_the_convolutional_network(run, tmp_path, capsys):
             path = tmp_path / f"{part}-{kind}-idx{values.ndim}-ubyte"
             path.write_bytes(header + values.astype("uint8").tobytes())
     plot = tmp_path / "plot.png"
-    with mx.settings.override(kernels="reference"):
-        run("train_fashion.py", "--quick", "--epochs", 20, "--data", tmp_path, "--plot", plot)
+    run("train_fashion.py", "--quick", "--epochs", 20, "--data", tmp_path, "--plot", plot)
     assert float(capsys.readouterr().out.split("accuracy: ")[-1].split("%")[0]) > 80
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -46,10 +43,7 @@ def test_the_convolutional_network(run, tmp_path, capsys):
 def test_text(run, tmp_path, model):
     text, plot = tmp_path / "text.txt", tmp_path / "plot.png"
     text.write_text("the quick brown fox jumps over the lazy dog " * 20)
-    with mx.settings.override(kernels="reference"):
-        found = run(
-            "train_text.py", model, "--quick", "--steps", 300, "--text", text, "--plot", plot
-        )
+    found = run("train_text.py", model, "--quick", "--steps", 300, "--text", text, "--plot", plot)
     assert found["held_out"] < 1.5
     assert plot.exists()
 

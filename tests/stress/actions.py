@@ -11,7 +11,7 @@ import numpy as np
 import ndengine as mx
 from ndengine import autograd, gluon, nd
 
-#: Sides of arrays that use NumPy's kernels, that use generated ones, and that are queued and held.
+#: Sides of arrays that use NumPy's kernels, that use generated ones, and that are queued and lazy.
 SIDES = 6, 96, 728
 SLOTS, MODULUS = 4, 7
 VIEWS = [*[lambda x: x] * 4, lambda x: x.T, lambda x: x[::-1], lambda x: x.detach()]

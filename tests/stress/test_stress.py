@@ -7,7 +7,8 @@ import pytest
 from helpers import run_program
 
 import ndengine as mx
-from ndengine.core import inplace, lazy
+from ndengine.core import lazy
+from ndengine.imperative import runtime
 from tests.stress import threads
 from tests.stress.actions import SIDES
 
@@ -19,9 +20,9 @@ def test_random_programs_on_four_threads(seed, sides):
 
 
 def _drop_additions(write):
-    def lossy(op, inputs, attrs, outs, adding):
+    def lossy(op, inputs, *rest):
         if op.name != "add" or type(inputs[1]) is not int:
-            write(op, inputs, attrs, outs, adding)
+            write(op, inputs, *rest)
 
     return lossy
 
@@ -34,11 +35,11 @@ class _Forgetful(dict):
 @pytest.mark.parametrize(
     "fault, verdict",
     [
-        (lambda: mock.patch.object(lazy, "_storages_read", lambda held: set()), "wrong value"),
-        (lambda: mock.patch("ndengine.imperative.write", _drop_additions(inplace.write)), "update"),
+        (lambda: mock.patch.object(lazy, "_storages_read", lambda run: set()), "wrong value"),
+        (lambda: mock.patch.object(runtime, "write", _drop_additions(runtime.write)), "update"),
         (lambda: mock.patch.object(mx.engine.default, "_unreported", _Forgetful()), "lost error"),
     ],
-    ids=["held ops see later writes", "an update is dropped", "failures are forgotten"],
+    ids=["lazy ops see later writes", "an update is dropped", "failures are forgotten"],
 )
 def test_it_notices(fault, verdict):
     with fault(), pytest.raises(AssertionError, match=verdict):

@@ -18,7 +18,8 @@ from ndengine.codegen.cpu import runtime, spmm, windows
 from ndengine.codegen.llvm import jit
 from ndengine.compiler import sparse_update
 from ndengine.compiler.program import Program
-from ndengine.ir.node import Graph, placeholder
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import placeholder
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64
 from ndengine.storage.spec import SCALARS, Spec
 
@@ -64,7 +65,7 @@ def plan_everything():
         spmm.transposed_product(dtype, width == 1)
     spmm._ranking()
     row, number = Spec((9,), FLOAT32), SCALARS[float]
-    sparse_update._build(ops.optimizers.sgd_update, (None,), [row, row, *[number] * 3], True)
+    sparse_update._build(ops.optimizers.sgd_update, (None,), (row, row, *[number] * 3), True)
     jit.address("runtime", runtime.generate)
 
 

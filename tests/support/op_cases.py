@@ -1,7 +1,7 @@
 """The test cases of every registered op."""
 
 from ndengine.extension.cases import cases_of
-from ndengine.ir.node import registry
+from ndengine.ir.op import registry
 
 
 def all_cases():

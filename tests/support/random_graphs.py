@@ -15,7 +15,8 @@ from guard_pages import laid_out
 from scipy import special
 
 import ndengine as mx
-from ndengine.ir.node import Graph, placeholder, registry
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import placeholder, registry
 from ndengine.ops.array.indexing import stored, thaw
 from ndengine.storage import dtypes
 from ndengine.storage.spec import SCALARS, Spec

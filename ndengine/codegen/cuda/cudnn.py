@@ -49,7 +49,7 @@ def _layout(x: Operand) -> tuple[list[int], list[int]]:
 
 
 def _spatial(values: Shape, neutral: int) -> list[int]:
-    return [neutral] * (len(values) == 1) + list(values)
+    return ([neutral] if len(values) == 1 else []) + list(values)
 
 
 class _Convolution:
@@ -87,7 +87,10 @@ class _Convolution:
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         # Tensor cores round float32 to TF32.
-        unwanted = [*_UNWANTED, *["TENSOR_CORE"] * (dtype == FLOAT32 and not settings.current.tf32)]
+        unwanted = [
+            *_UNWANTED,
+            *(["TENSOR_CORE"] if dtype == FLOAT32 and (not settings.current.tf32) else []),
+        ]
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in unwanted])
         graph.deselect_workspace_greater_than(self._workspace.nbytes)
         graph.check_support()

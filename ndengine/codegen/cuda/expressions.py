@@ -72,7 +72,7 @@ class Emitter:
     def _text(self, expr: Expr, args: list[str]) -> str:
         kind, dtype = expr.kind, expr.dtype
         # Signed overflow is undefined in C, and so is that of the narrow types, which become int.
-        wrapping = f"(u{max(32, 8 * dtype.itemsize)})" * (dtype.kind in "iu")
+        wrapping = f"(u{max(32, 8 * dtype.itemsize)})" if dtype.kind in "iu" else ""
         if kind in _ARITHMETIC:
             symbol = (_ON_BOOLS if dtype == BOOL else _ARITHMETIC)[kind]
             return f"{wrapping}{args[0]} {symbol} {wrapping}{args[1]}"
@@ -98,7 +98,7 @@ class Emitter:
                 return self._cast(expr.args[0], args[0], dtype)
             case "instruction" | "library":
                 name = "pow" if expr.detail == "power" else expr.detail
-                return f"{name}{'f' * (dtype == FLOAT32)}({', '.join(args)})"
+                return f"{name}{('f' if dtype == FLOAT32 else '')}({', '.join(args)})"
         raise AssertionError(f"{kind} cannot be evaluated here")
 
     def _cast(self, x: Expr, name: str, dtype: DType) -> str:

@@ -119,7 +119,7 @@ class Kernel:
             (slot, offset), word = locate(memory), k * loop.words_per_operand
             table[word] += offset
             addressed.append((word, slot))
-            scalars += [(word + 1, slot)] * (loop.places[k] is Place.HOST)
+            scalars += [(word + 1, slot)] if loop.places[k] is Place.HOST else []
 
         def enqueue(addresses: Sequence[int], bits: Sequence[int], stream: Any) -> None:
             words = table.copy()

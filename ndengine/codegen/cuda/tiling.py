@@ -55,7 +55,9 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Launch]:
     walked = tiling.in_memory_order(shape, folded if folds else (), body)
     idle = Axis(1, False, (0,) * len(body.operands))
     kept = tiling.merged([a for a in walked if not a.folded]) or [idle]
-    along = tiling.merged([a for a in walked if a.folded]) or [idle._replace(folded=True)] * folds
+    along = tiling.merged([a for a in walked if a.folded]) or (
+        [idle._replace(folded=True)] if folds else []
+    )
     extent = Extent(math.prod(shape), 1, 1, 1, 0)
     if folds:
         used = any(arg.kind == "fold" for expr in exprs for arg in expr.args)

@@ -13,8 +13,7 @@ import numpy
 from ndengine import numpy as np
 from ndengine.core import conversion
 from ndengine.errors import ShapeError
-from ndengine.frontend.calls import recast
-from ndengine.ndarray import NDArray, class_for
+from ndengine.ndarray import NDArray, class_for, recast
 from ndengine.optimizer.base import leaves
 from ndengine.sparse.batches import adopted, is_row, joined
 from ndengine.storage.device import cpu

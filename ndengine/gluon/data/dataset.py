@@ -10,10 +10,9 @@ import numpy
 
 from ndengine.core import modes
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.frontend.calls import recast
 from ndengine.gluon.data.batchify import Stack, class_of, from_host, is_on_gpu
 from ndengine.gluon.data.sampler import FilterSampler, Sampler
-from ndengine.ndarray import NDArray, ready
+from ndengine.ndarray import NDArray, ready, recast
 from ndengine.sparse.batches import adopted, rows_of
 
 #: Gives what stacking the samples at some indices would, without reading them one by one.

@@ -98,10 +98,12 @@ class _Conv(Spatial, Affine):
         given = self._kwargs
         parts = [sizes(self._in_channels, self._units)]
         parts += f"kernel_size={given['kernel']}", f"stride={given['stride']}"
-        parts += [f"padding={given['pad']}"] * any(given["pad"])
-        parts += [f"dilation={given['dilate']}"] * (max(given["dilate"]) > 1)
-        parts += [f"groups={given['num_group']}"] * (given["num_group"] > 1)
-        parts += ["bias=False"] * (self.bias is None) + [str(self.act)] * (self.act is not None)
+        parts += [f"padding={given['pad']}"] if any(given["pad"]) else []
+        parts += [f"dilation={given['dilate']}"] if max(given["dilate"]) > 1 else []
+        parts += [f"groups={given['num_group']}"] if given["num_group"] > 1 else []
+        parts += (["bias=False"] if self.bias is None else []) + (
+            [str(self.act)] if self.act is not None else []
+        )
         return ", ".join(parts)
 
     def infer_shape(self, x: Any, *args: Any) -> None:

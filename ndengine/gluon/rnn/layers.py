@@ -70,8 +70,8 @@ class _Layer(Stateful, HybridBlock):
     def _describe(self) -> str:
         given = self._sizes
         parts = [sizes(self._input_size, given["state_size"]), self._layout]
-        parts += [f"num_layers={given['num_layers']}"] * (given["num_layers"] > 1)
-        parts += [f"dropout={self._options['p']}"] * bool(self._options["p"])
+        parts += [f"num_layers={given['num_layers']}"] if given["num_layers"] > 1 else []
+        parts += [f"dropout={self._options['p']}"] if self._options["p"] else []
         return ", ".join(parts + ["bidirectional"] * given["bidirectional"])
 
     def _size(self, input_size: int) -> int:
@@ -81,7 +81,7 @@ class _Layer(Stateful, HybridBlock):
     def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
         given = self._sizes
         count, hidden = given["num_layers"] * (1 + given["bidirectional"]), given["state_size"]
-        widths = [given["projection_size"] or hidden] + [hidden] * (self._mode == "lstm")
+        widths = [given["projection_size"] or hidden] + ([hidden] if self._mode == "lstm" else [])
         return [{"shape": (count, batch_size, width), "__layout__": "LNC"} for width in widths]
 
     def infer_shape(self, x: Any, *args: Any) -> None:

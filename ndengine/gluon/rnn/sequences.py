@@ -8,9 +8,8 @@ from typing import Any
 from ndengine import npx
 from ndengine import numpy as np
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.frontend.calls import recast
 from ndengine.gluon.block import Block, HybridBlock
-from ndengine.ndarray import NDArray
+from ndengine.ndarray import NDArray, recast
 from ndengine.optimizer.base import leaves
 
 __all__ = ["HybridRecurrentCell", "RecurrentCell"]

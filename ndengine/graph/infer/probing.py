@@ -19,7 +19,7 @@ from ndengine.errors import MXNetError, TraceError
 from ndengine.graph.vertex import Entry, Vertex
 from ndengine.ir.op import CACHE_LIMIT, Attrs, Op, call_by_name
 from ndengine.ops.classic import Bound, Classic, output_count
-from ndengine.ops.families import Composite, Elementwise, Reduction, View
+from ndengine.ops.families import Elementwise, Reduction, View
 from ndengine.storage import dtypes, random
 from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.spec import SCALARS, Shape, Spec
@@ -52,7 +52,10 @@ class Form(NamedTuple):
     def operands(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         """The specs of all operands, given those of the arrays."""
         supply = iter(arrays)
-        return (*[random.KEY] * self.op.random, *(x or next(supply) for x in self.scalars))
+        return (
+            *([random.KEY] if self.op.random else []),
+            *(x or next(supply) for x in self.scalars),
+        )
 
     @property
     def settled_attrs(self) -> Attrs:
@@ -65,7 +68,7 @@ class Form(NamedTuple):
     def infer(self, arrays: Sequence[Spec]) -> Sequence[Spec]:
         """The specs of the visible outputs."""
         specs = self.op.inferred(self.operands(arrays), self.settled_attrs).specs
-        return specs[: len(specs) - len(self.op.mutated) - (self.op.create_state is not None)]
+        return specs[: len(specs) - self.op.hidden_outputs]
 
     def infer_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         """The shapes of the outputs, for whichever dtypes the op accepts."""
@@ -164,11 +167,6 @@ def _probed_count(form: Form) -> int:
     return max(counts, default=1)
 
 
-def declared_result(op: Op | None) -> str:
-    """The annotation of what a composite's body returns, or an empty string."""
-    return str(op.body.__annotations__.get("return", "")) if isinstance(op, Composite) else ""
-
-
 def count_outputs(vertex: Vertex) -> int:
     """How many outputs the op of a vertex has."""
     op = vertex.op
@@ -176,4 +174,4 @@ def count_outputs(vertex: Vertex) -> int:
         return output_count(op, vertex.attrs)
     if isinstance(op, Elementwise | View | Reduction):
         return 1
-    return 1 if declared_result(op) == "Node" else _probed_count(Form.of(vertex))
+    return _probed_count(Form.of(vertex))

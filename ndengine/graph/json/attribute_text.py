@@ -17,8 +17,7 @@ import numpy as np
 from ndengine.errors import ArgumentError, UnsupportedError
 from ndengine.graph.own_ops import OWN_OPS
 from ndengine.graph.vertex import Vertex
-from ndengine.ir.node import registry
-from ndengine.ir.op import Op
+from ndengine.ir.op import Op, registry
 from ndengine.ops.classic import Bound, Classic
 from ndengine.ops.classic.table import BODY
 from ndengine.storage import dtypes

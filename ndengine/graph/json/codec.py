@@ -15,7 +15,7 @@ from ndengine.graph.json.attribute_text import decode, encode, find_op, parse_js
 from ndengine.graph.json.spelling import is_mxnets
 from ndengine.graph.own_ops import barrier, random_vjp, vjp
 from ndengine.graph.vertex import Entry, Vertex, walk
-from ndengine.ir.node import check_count
+from ndengine.ir.graph import check_count
 from ndengine.ir.op import Op
 from ndengine.ops.array.indexing import window_update
 from ndengine.ops.classic import TABLE, Bound, Classic, is_annotation, output_count, parse_attrs

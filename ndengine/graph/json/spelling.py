@@ -14,8 +14,8 @@ from ndengine.errors import MXNetError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.infer.probing import Form
 from ndengine.graph.vertex import Entry, Vertex, rewritten, walk
-from ndengine.ir.node import Graph, Node, placeholder
-from ndengine.ir.op import Function, call_by_name, constant
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import Function, Node, call_by_name, constant, placeholder
 from ndengine.ops.classic import TABLE, Bound, Classic, output_count, parse_attrs
 from ndengine.ops.families import Composite, Elementwise
 from ndengine.storage.spec import Spec
@@ -273,7 +273,7 @@ def _spelled(vertex: Vertex) -> list[Entry]:
     assert op is not None
     _require(attrs.pop("device", None) is None)
     if op.name in _RULES:
-        scope = op.scope([*[None] * op.random, *vertex.inputs], vertex.attrs)
+        scope = op.scope([*([None] if op.random else []), *vertex.inputs], vertex.attrs)
         scope |= {"mx": mx, "inputs": vertex.inputs, "attrs": attrs}
         result = call_by_name(_RULES[op.name], scope)
     elif op.name in _SAME:

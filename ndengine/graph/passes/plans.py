@@ -13,7 +13,8 @@ from ndengine.compiler.lowering import Lowering
 from ndengine.core import modes
 from ndengine.graph.interpreter import Replay
 from ndengine.graph.vertex import Entry, all_entries, walk
-from ndengine.ir.node import Graph, Node
+from ndengine.ir.graph import Graph
+from ndengine.ir.op import Node
 from ndengine.ndarray import NDArray
 from ndengine.storage.spec import Spec
 from ndengine.tracing.trace import Recorder
@@ -70,7 +71,7 @@ class Compiled:
         entries = list(all_entries(walk(outputs)))
         recorder = Recorder()
         inputs = {name: recorder.variable(NDArray, spec) for name, spec in specs.items()}
-        with modes.changed(intercept=recorder, training=train):
+        with modes.intercepting(recorder), modes.changed(training=train):
             arrays = Replay(entries)({name: array for name, (array, _) in inputs.items()})
             traced = [
                 inputs[x.name][1] if x.vertex.op is None else recorder.result(array)

@@ -20,12 +20,12 @@ from ndengine.graph.infer.probing import Form, example
 from ndengine.graph.json.attribute_text import find_op
 from ndengine.graph.json.spelling import mxnet_calls
 from ndengine.graph.vertex import Entry, Vertex, identity, rewritten
-from ndengine.ir.node import Graph, Node, ordered, placeholder, rebuild, replay
-from ndengine.ir.op import CACHE_LIMIT, Attrs, Op, literal, output
+from ndengine.imperative import CONSTRAINT_NOTE
+from ndengine.ir.graph import Graph, ordered, rebuild, replay
+from ndengine.ir.op import CACHE_LIMIT, Attrs, Node, Op, literal, output, placeholder
 from ndengine.ops.classic import TABLE
 from ndengine.storage.dtypes import FLOAT32, DType
 from ndengine.storage.spec import Spec
-from ndengine.tracing.tracer import CONSTRAINT_NOTE
 
 
 class Need(enum.Enum):
@@ -80,15 +80,24 @@ class Policy:
         need = Need.FLOAT32 if arrays is None else _own_need(Form.of(vertex), tuple(arrays))
         return Need.FLOAT32 if need is Need.NARROW and self.narrow_ops is not None else need
 
-    def for_call(
-        self, op: Op, attrs: Attrs, inputs: Sequence[Node], notes: dict[str, str] | None = None
-    ) -> tuple[Need, list[DType]]:
-        """What a call on float32 nodes needs, and the dtype for each that has to be cast."""
+    def casts(
+        self, op: Op, attrs: Attrs, specs: Sequence[Spec], notes: dict[str, str] | None = None
+    ) -> dict[int, DType]:
+        """The operands of a call that have to be cast, by position."""
+        floats = [k for k, x in enumerate(specs) if x.dtype in (FLOAT32, self.dtype) and not x.weak]
+        if not floats or any(specs[k].dtype != FLOAT32 for k in op.mutated if k in floats):
+            return {}  # or it updates 16-bit arrays in place
         first = int(op.random)
-        vertex = Vertex(op, "", tuple(map(_stand_in, inputs[first:])), attrs, notes=notes or {})
-        need = self.need(vertex, [x.spec for x in inputs[first:] if not x.spec.weak])
-        narrows = (k >= first and _narrows(vertex, k - first, need) for k in range(len(inputs)))
-        return need, [self.dtype if narrow else FLOAT32 for narrow in narrows]
+        wide = [Spec(x.shape, FLOAT32, x.device) if k in floats else x for k, x in enumerate(specs)]
+        vertex = Vertex(op, "", tuple(map(_stand_in, wide[first:])), attrs, notes=notes or {})
+        need = self.need(vertex, [x for x in wide[first:] if not x.weak])
+        if need is Need.EITHER and len({specs[k].dtype for k in floats}) == 1:
+            return {}
+        inexact = (x.dtype for x in specs if x.dtype.kind in "fc" and not x.weak)
+        if need is Need.NARROW and any(dtype.itemsize > 4 for dtype in inexact):
+            return {}  # float64 is always asked for on purpose
+        wanted = {k: self.dtype if _narrows(vertex, k - first, need) else FLOAT32 for k in floats}
+        return {k: dtype for k, dtype in wanted.items() if dtype != specs[k].dtype}
 
     def _is_wide(self, call: Vertex) -> bool:
         return call.op in self.wide_ops or any(
@@ -133,11 +142,10 @@ class Policy:
             op = node.op
             if op is None or op is literal:
                 return node
-            need, wanted = self.for_call(op, node.attrs, node.inputs, node.notes)
-            floats = [k for k, x in enumerate(node.inputs) if x.dtype == FLOAT32]
-            if need is not Need.EITHER or any(inputs[k].dtype == FLOAT32 for k in floats):
-                for k in floats:
-                    inputs[k] = inputs[k].astype(wanted[k])
+            for k, dtype in self.casts(
+                op, node.attrs, [x.spec for x in inputs], node.notes
+            ).items():
+                inputs[k] = inputs[k].astype(dtype)
             return rebuild(node, inputs)
 
         converted = graph.with_results(replay(graph.results, {}, apply))
@@ -151,8 +159,8 @@ def _narrows(vertex: Vertex, position: int, need: Need) -> bool:
     return need is Need.NARROW and position not in vertex.mutated and not is_count
 
 
-def _stand_in(x: Node) -> Any:
+def _stand_in(x: Spec) -> Any:
     """An operand as the input of a vertex: a number, or a variable of the same shape."""
-    if x.spec.weak:
+    if x.weak:
         return x.dtype.type(1).item()
     return Entry(Vertex(None, "", notes={"__shape__": str(x.shape)}))

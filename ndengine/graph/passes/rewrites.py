@@ -111,7 +111,7 @@ def fold_constants(outputs: Sequence[Entry], known: Mapping[str, NDArray]) -> li
     used = [*(x for vertex in order if vertex not in fixed for x in vertex.entries), *outputs]
     # A vertex with no array among its inputs is as small as it can be already.
     edge = [x for x in dict.fromkeys(used) if x.vertex in fixed and x.vertex.entries]
-    with modes.changed(recording=False, intercept=None, constraint=modes.OptConstraint.DisableAMP):
+    with modes.changed(recording=False, interceptors=(), constraint=modes.OptConstraint.DisableAMP):
         values = dict(zip(edge, Replay(edge)(known), strict=True))
 
     def change(vertex: Vertex, original: Vertex) -> list[Entry]:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, AxisError, ShapeError
-from ndengine.ir.node import Node, check_count
-from ndengine.ir.op import Op
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.creation import broadcast_to, filled, positions, positions_along
 from ndengine.ops.array.indexing import ARRAY, gather, take
 from ndengine.ops.array.shape import alike, along, concatenate, flat, join, swapaxes, transpose
@@ -125,7 +125,7 @@ def stack_as(*parts: Node, how: str) -> Node:
     return concatenate.body(*parts, axis=min(axis, parts[0].ndim - 1))
 
 
-@composite(samples=[Sample(floats(3, 1), floats(2), expect=np.broadcast_arrays)])
+@composite(gives_list=True, samples=[Sample(floats(3, 1), floats(2), expect=np.broadcast_arrays)])
 def broadcast_arrays(*parts: Node) -> list[Node]:
     """Copies of arrays, each repeated to fill the shape that they broadcast to."""
     shape = broadcast_shapes(*(x.shape for x in parts))
@@ -133,12 +133,13 @@ def broadcast_arrays(*parts: Node) -> list[Node]:
 
 
 @composite(
+    gives_list=True,
     samples=[
         Sample(floats(2, 6), sections=3, axis=1, expect=lambda x: np.split(x, 3, 1)),
         Sample(floats(5), sections=(1, -1, 9), expect=lambda x: np.split(x, (1, -1, 9))),
         Sample(floats(5), sections=3, even=False, expect=lambda x: np.array_split(x, 3)),
         Sample(floats(5), sections=3, raises=ValueError),
-    ]
+    ],
 )
 def split(x: Node, *, sections: Ints, axis: int | None = 0, even: bool = True) -> list[Node]:
     """Cut an axis into some equal pieces, or at some positions.
@@ -165,7 +166,7 @@ def pieces(
     return axis, list(itertools.pairwise((0, *sections, size)))
 
 
-@composite(samples=[Sample(floats(2, 3), axis=1, expect=lambda x: list(x.T))])
+@composite(gives_list=True, samples=[Sample(floats(2, 3), axis=1, expect=lambda x: list(x.T))])
 def unstack(x: Node, *, axis: int = 0) -> list[Node]:
     """The slices of x along an axis."""
     x = moveaxis(x, axis, 0)

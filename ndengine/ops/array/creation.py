@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op, constant
+from ndengine.ir.op import Node, Op, constant
 from ndengine.ops.elementwise import to_device
 from ndengine.ops.families import View, composite
 from ndengine.ops.samples import Sample, floats

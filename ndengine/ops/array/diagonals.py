@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node, placeholder
+from ndengine.ir.op import Node, placeholder
 from ndengine.ops.array.creation import filled, positions
 from ndengine.ops.array.indexing import window_update
 from ndengine.ops.elementwise import where

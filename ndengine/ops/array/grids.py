@@ -8,7 +8,7 @@ from math import nan, pi
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.arrangement import flip, moveaxis
 from ndengine.ops.array.creation import broadcast_to, filled, placed, positions, positions_along
 from ndengine.ops.array.shape import stack
@@ -29,6 +29,7 @@ def _float_of(operands: Sequence[Node]) -> DType:
 
 
 @composite(
+    gives_list=True,
     samples=[
         Sample(
             floats(2),
@@ -53,7 +54,7 @@ def _float_of(operands: Sequence[Node]) -> DType:
             expect=lambda a, b: (np.geomspace(a, b, 5), (b - a) / 4),
         ),
         Sample(0, 1, num=-1, raises=ValueError),
-    ]
+    ],
 )
 def spaced(
     start: Node,
@@ -90,11 +91,12 @@ def spaced(
 
 
 @composite(
+    gives_list=True,
     samples=[
         like(np.meshgrid, floats(2), floats(3), floats(1)),
         like(np.meshgrid, floats(2), floats(3), indexing="ij", sparse=True),
         Sample(floats(2), indexing="yx", raises=ValueError),
-    ]
+    ],
 )
 def meshgrid(*lines: Node, indexing: str = "xy", sparse: bool = False) -> list[Node]:
     """The coordinates of the grid that some vectors span. With "xy", the first two axes swap."""

@@ -16,8 +16,7 @@ from ndengine.codegen.cpu.tiling import Operand
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, IndexingError, ShapeError
 from ndengine.ir.like_numpy import assign, check_indices
-from ndengine.ir.node import Node, placeholder, registry
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op, placeholder, registry
 from ndengine.ops.array.creation import (
     filled,
     positions,

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node, check_count
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Node
 from ndengine.ops.array.arrangement import flat_or_axis, flip, lifted, moveaxis, rearranged
 from ndengine.ops.array.creation import broadcast_to, filled, positions_along
 from ndengine.ops.array.indexing import check_fits, index_update

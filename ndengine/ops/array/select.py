@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.arrangement import lifted, take_along_axis
 from ndengine.ops.array.creation import broadcast_to, filled
 from ndengine.ops.array.indexing import ARRAY, bounded, fit_value, scatter_add

@@ -11,8 +11,7 @@ import numpy as np
 
 from ndengine.codegen.cpu.tiling import Operand
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.families import View, common_dtype, composite, normal_axes, normal_axis
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.storage.spec import Shape, Spec

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.arrangement import line_indices
 from ndengine.ops.array.creation import filled
 from ndengine.ops.array.indexing import ARRAY, scatter_add

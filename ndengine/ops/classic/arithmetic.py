@@ -8,8 +8,7 @@ import operator
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node, registry
-from ndengine.ir.op import Function, constant
+from ndengine.ir.op import Function, Node, constant, registry
 from ndengine.ops import elementwise
 from ndengine.ops.classic.table import TABLE, alias, classic, one_of, signed
 from ndengine.ops.elementwise import absolute, ceil, floor, floor_divide, sign, trunc, where

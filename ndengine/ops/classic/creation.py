@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ArgumentError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array import creation as core
 from ndengine.ops.array import diagonals
 from ndengine.ops.array.shape import concatenate

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function
+from ndengine.ir.op import Function, Node
 from ndengine.ops.classic.table import classic, signed
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import widening

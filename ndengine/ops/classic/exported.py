@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ndengine.errors import ArgumentError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array import arrangement, diagonals, padding
 from ndengine.ops.array.creation import filled
 from ndengine.ops.classic.creation import linspace

@@ -66,7 +66,7 @@ def _binding_function(op: Classic, apply: Apply, title: str) -> Function:
         if named or len(inputs) != len(bound.slots):
             inputs += [named.pop(key, None) for key in bound.slots[len(inputs) :]]
             if named or len(inputs) > len(bound.slots):
-                got = f"{len(args)} by position" + f", and {list(named)}" * bool(named)
+                got = f"{len(args)} by position" + (f", and {list(named)}" if named else "")
                 raise DTypeError(f"{title}: its inputs are {list(bound.slots)}, but it got {got}.")
         return apply(bound, inputs, (None,) * len(bound.attrs), keywords)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array import indexing as core
 from ndengine.ops.array.creation import broadcast_to, filled, positions, positions_along
 from ndengine.ops.array.indexing import ARRAY

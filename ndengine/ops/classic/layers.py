@@ -6,8 +6,7 @@ import math
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function, call_by_name
+from ndengine.ir.op import Function, Node, call_by_name
 from ndengine.ops.array.creation import filled, positions_along
 from ndengine.ops.array.indexing import check_fits
 from ndengine.ops.classic.table import classic, need_rank, one_of, signed

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function
+from ndengine.ir.op import Function, Node
 from ndengine.ops.array.arrangement import moveaxis
 from ndengine.ops.array.creation import filled, positions
 from ndengine.ops.array.diagonals import diagonal, with_diagonal

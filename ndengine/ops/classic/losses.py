@@ -8,8 +8,7 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function
+from ndengine.ir.op import Function, Node
 from ndengine.ops.array.creation import filled, positions_along
 from ndengine.ops.classic.table import classic, one_of
 from ndengine.ops.elementwise import maximum, sign, where

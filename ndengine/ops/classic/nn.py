@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine.errors import ArgumentError, ShapeError, UnsupportedError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function
+from ndengine.ir.op import Function, Node
 from ndengine.ops.array.shape import transpose
 from ndengine.ops.classic.table import classic, one_of
 from ndengine.ops.families import Composite
@@ -110,7 +109,9 @@ def _embedding(
 
 
 def _rnn_inputs(mode: str, use_sequence_length: bool) -> Sequence[str]:
-    optional = ["state_cell"] * (mode == "lstm") + ["sequence_length"] * use_sequence_length
+    optional = (["state_cell"] if mode == "lstm" else []) + (
+        ["sequence_length"] if use_sequence_length else []
+    )
     return "data", "parameters", "state", *optional
 
 
@@ -187,8 +188,8 @@ _restated(
     doc=ctc.ctc_loss.doc,
     uses=lambda use_data_lengths, use_label_lengths: (
         ["data", "label"]
-        + ["data_lengths"] * use_data_lengths
-        + ["label_lengths"] * use_label_lengths
+        + (["data_lengths"] if use_data_lengths else [])
+        + (["label_lengths"] if use_label_lengths else [])
     ),
 )
 def _ctc_loss(

@@ -6,8 +6,7 @@ import functools
 from typing import Any
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node, registry
-from ndengine.ir.op import REQUIRED, Op
+from ndengine.ir.op import REQUIRED, Node, Op, registry
 from ndengine.ops.array import arrangement, creation, diagonals, shape
 from ndengine.ops.classic.arithmetic import binary, number, unary
 from ndengine.ops.classic.table import TABLE, alias, classic, one_of, signed
@@ -112,7 +111,7 @@ def _reduction(name: str, core: Composite, combine: Op, *aliases: str) -> None:
         keepdims: bool = False,
         initial: float | None = None,
     ) -> Node:
-        result = core(a, axis, keepdims, *[dtype] * (dtype is not None))
+        result = core(a, axis, keepdims, *([dtype] if dtype is not None else []))
         return result if initial is None else combine(result, number(initial)).astype(result.dtype)
 
     classic(f"_npi_{name}", f"_np_{name}", *aliases, doc=core.doc)(body)

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node, check_count, freeze_key
-from ndengine.ir.op import Function, constant
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Function, Node, constant, freeze_key
 from ndengine.ops.array import shape as core
 from ndengine.ops.array.indexing import index_update
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank

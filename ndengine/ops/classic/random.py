@@ -11,8 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function, constant
+from ndengine.ir.op import Function, Node, constant
 from ndengine.ops.array.creation import positions
 from ndengine.ops.array.indexing import ARRAY, gather
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank, signed
@@ -52,7 +51,7 @@ def _distribution(
     signed(from_numbers, ["seed"], attrs)
     signed(like, ["seed", "data"], defaults)
     signed(from_arrays, ["seed", *(inputs or defaults)], {"shape": _SHAPE, "dtype": _DTYPE})
-    short = [name] * (name in ("uniform", "normal"))
+    short = [name] if name in ("uniform", "normal") else []
     classic(f"_random_{name}", f"random_{name}", *short, doc=doc, numbers=numbers)(from_numbers)
     if name != "binomial":  # which MXNet does not have
         classic(f"_random_{name}_like", doc=doc, numbers=numbers)(like)

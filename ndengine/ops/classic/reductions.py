@@ -6,8 +6,7 @@ import functools
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function
+from ndengine.ir.op import Function, Node
 from ndengine.ops.array.creation import filled, positions_along
 from ndengine.ops.array.indexing import ARRAY, gather, scatter
 from ndengine.ops.array.shape import stack, swapaxes, transpose

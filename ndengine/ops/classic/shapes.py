@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array import arrangement, creation, diagonals, padding
 from ndengine.ops.array import shape as core
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank, one_of

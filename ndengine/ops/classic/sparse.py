@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops import optimizers
 from ndengine.ops.classic.table import at_least_1d, classic
 from ndengine.ops.families import widening

@@ -14,8 +14,8 @@ from typing import Any
 
 from ndengine import settings
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node, check_count
-from ndengine.ir.op import Attrs, Function, Op, call_by_name
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Attrs, Function, Node, Op, call_by_name
 from ndengine.ops.families import Composite
 
 #: Every operator, under each of its names.
@@ -166,4 +166,6 @@ def one_of(name: str, value: Any, choices: Any) -> None:
 def need_rank(x: Node, rank: int, *, or_more: bool = False) -> None:
     """Refuse an input with the wrong number of axes."""
     if x.ndim < rank or (x.ndim > rank and not or_more):
-        raise ShapeError(f"it needs {rank}{' or more' * or_more} axes, not shape {x.shape}.")
+        raise ShapeError(
+            f"it needs {rank}{(' or more' if or_more else '')} axes, not shape {x.shape}."
+        )

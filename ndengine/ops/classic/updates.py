@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ndengine.ir.node import Node
-from ndengine.ir.op import REQUIRED
+from ndengine.ir.op import REQUIRED, Node
 from ndengine.ops import optimizers
 from ndengine.ops.classic.table import classic, signed
 from ndengine.ops.elementwise import where

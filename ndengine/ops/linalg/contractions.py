@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.arrangement import moveaxis
 from ndengine.ops.array.diagonals import diagonal
 from ndengine.ops.array.shape import stack, transpose

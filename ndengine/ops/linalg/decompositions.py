@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import LinAlgError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.creation import positions, zeros_like
 from ndengine.ops.array.diagonals import tri
 from ndengine.ops.array.shape import concatenate

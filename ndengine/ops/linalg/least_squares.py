@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import LinAlgError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op, constant
+from ndengine.ir.op import Node, Op, constant
 from ndengine.ops.array.creation import filled
 from ndengine.ops.array.indexing import check_fits
 from ndengine.ops.elementwise import absolute, maximum, where

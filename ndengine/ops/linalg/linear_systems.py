@@ -12,8 +12,7 @@ import numpy as np
 from ndengine.engine import limit_blas
 from ndengine.errors import ArgumentError, LinAlgError, ShapeError
 from ndengine.ir.like_numpy import scipy_module
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.arrangement import moveaxis
 from ndengine.ops.array.creation import broadcast_to
 from ndengine.ops.array.shape import transpose

@@ -10,8 +10,7 @@ import numpy as np
 
 from ndengine.engine import limit_blas
 from ndengine.errors import LinAlgError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function, Op
+from ndengine.ir.op import Function, Node, Op
 from ndengine.ops.array.diagonals import eye, tril, triu
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import common_dtype

@@ -8,8 +8,7 @@ from math import inf
 import numpy as np
 
 from ndengine.errors import ArgumentError, LinAlgError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import constant
+from ndengine.ir.op import Node, constant
 from ndengine.ops.array.shape import transpose
 from ndengine.ops.elementwise import absolute, stop_gradient, where
 from ndengine.ops.families import composite, normal_axes, widening

@@ -11,8 +11,7 @@ from ndengine.codegen.cpu import gemm_tiling, tiling
 from ndengine.codegen.cuda import blas
 from ndengine.engine import limit_blas
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.shape import transpose
 from ndengine.ops.families import broadcast_shapes, common_dtype, composite
 from ndengine.ops.reduce.reduction import fold_sum

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.creation import zeros_like
 from ndengine.ops.elementwise import (
     DIVIDING,

@@ -7,8 +7,8 @@ from math import inf, pi
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node, check_count
-from ndengine.ir.op import Op, constant
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Node, Op, constant
 from ndengine.ops.array.arrangement import at_least, flip, moveaxis
 from ndengine.ops.array.creation import broadcast_to, filled, positions
 from ndengine.ops.array.diagonals import diagonal

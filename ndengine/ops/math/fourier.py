@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.arrangement import roll
 from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import where

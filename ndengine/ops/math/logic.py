@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.ir.node import Node
-from ndengine.ir.op import constant
+from ndengine.ir.op import Node, constant
 from ndengine.ops.elementwise import absolute, isnan
 from ndengine.ops.families import (
     PREDICATE,

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.ir.node import Node
-from ndengine.ir.op import constant
+from ndengine.ir.op import Node, constant
 from ndengine.ops.elementwise import absolute, copy, square, where
 from ndengine.ops.families import (
     FLOATING,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import FLOATING, REAL_FLOATING, Elementwise, composite, widening
 from ndengine.ops.math.transcendental import sin, sqrt

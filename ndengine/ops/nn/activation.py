@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.elementwise import absolute, where
 from ndengine.ops.families import REAL, REAL_FLOATING, Elementwise, composite, normal_axis, widening
 from ndengine.ops.linalg.products import fully_connected

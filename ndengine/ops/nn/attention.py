@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node, freeze_key
+from ndengine.ir.op import Node, freeze_key
 from ndengine.ops.array.creation import broadcast_to, positions, zeros_like
 from ndengine.ops.array.indexing import check_fits, index_update
 from ndengine.ops.array.shape import concatenate
@@ -91,7 +91,7 @@ def _attend_grad(
             zeros_like(q[..., rows, :1]), (*to_scores.shape[:-1], k.shape[-2] - cols.stop)
         )
         to_mask.append(concatenate(to_scores, unseen, axis=-1) if unseen.size else to_scores)
-    return [_joined(to_q), to_k, to_v, *[_joined(to_mask)] * (mask is not None)]
+    return [_joined(to_q), to_k, to_v, *([_joined(to_mask)] if mask is not None else [])]
 
 
 def _attended(q: Any, k: Any, v: Any, mask: Any = True) -> Any:

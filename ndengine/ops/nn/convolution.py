@@ -17,8 +17,7 @@ from ndengine.codegen.cpu.conv import planning
 from ndengine.codegen.cpu.windows import Window
 from ndengine.codegen.cuda import convolution as on_cuda
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node, freeze_key
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op, freeze_key
 from ndengine.ops.array.creation import filled
 from ndengine.ops.array.indexing import index_update
 from ndengine.ops.array.shape import stack, transpose

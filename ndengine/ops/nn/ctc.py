@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, IndexingError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.creation import filled, positions
 from ndengine.ops.array.shape import concatenate
 from ndengine.ops.elementwise import where

@@ -9,8 +9,7 @@ import numpy as np
 from ndengine.codegen.cpu import pooling
 from ndengine.codegen.cuda import rows as on_cuda
 from ndengine.errors import IndexingError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.families import Composite, composite, no_gradient
 from ndengine.ops.nn.layout import check_shape, is_tiled
 from ndengine.ops.samples import Sample, floats, integers

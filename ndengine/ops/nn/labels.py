@@ -17,8 +17,7 @@ from ndengine.codegen import scalar
 from ndengine.codegen.cpu import tiling
 from ndengine.codegen.cpu.tiling import FAULT, Body, Operand
 from ndengine.codegen.cuda import tiling as cuda_tiling
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op, constant
+from ndengine.ir.op import Node, Op, constant
 from ndengine.ops.elementwise import absolute, floor, where
 from ndengine.ops.families import composite, no_gradient
 from ndengine.ops.reduce.reduction import fold_max

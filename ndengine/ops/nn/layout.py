@@ -16,8 +16,7 @@ import numpy as np
 from ndengine.codegen.cpu import interleave
 from ndengine.codegen.cpu.tiling import Operand
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.shape import transpose
 from ndengine.ops.families import Composite, View, common_dtype
 from ndengine.ops.samples import Sample, floats
@@ -92,7 +91,9 @@ def is_channel_last(x: Node | Spec, layout: str | None) -> bool:
 
 def per_axis(name: str, sizes: Sizes, count: int, least: int) -> Shape:
     """One size for each spatial axis, from as many or from one. The default is `least`."""
-    given: Sequence[Any] = sizes if isinstance(sizes, Sequence) else [sizes] * (sizes is not None)
+    given: Sequence[Any] = (
+        sizes if isinstance(sizes, Sequence) else ([sizes] if sizes is not None else [])
+    )
     result = tuple(map(operator.index, given or [least]))
     if len(result) not in (1, count) or min(result) < least:
         raise ArgumentError(f"{name} needs {count} sizes of at least {least}, not {sizes}.")

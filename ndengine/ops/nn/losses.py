@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.creation import positions_along
 from ndengine.ops.array.shape import expand_dims, squeeze
 from ndengine.ops.elementwise import absolute, minimum, where

@@ -10,7 +10,7 @@ import numpy as np
 
 from ndengine.codegen.cpu.windows import Window
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.creation import filled
 from ndengine.ops.elementwise import absolute, maximum, square, stop_gradient
 from ndengine.ops.families import composite, normal_axis
@@ -180,7 +180,7 @@ def batch_norm(
         ]
     else:
         y = (x - mean) * (scale / sqrt(variance + eps)) + shift
-    used = [mean, 1 / sqrt(variance + eps)] * output_mean_var
+    used = [mean, 1 / sqrt(variance + eps)] if output_mean_var else []
     return y.astype(dtype), *(value.reshape(beta.shape) for value in used), *moving
 
 

@@ -12,8 +12,8 @@ from ndengine.codegen.cpu.pooling import Kind
 from ndengine.codegen.cpu.windows import Window
 from ndengine.codegen.cuda import windows as on_cuda
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node, check_count
-from ndengine.ir.op import Op
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.creation import positions
 from ndengine.ops.array.shape import along, concatenate
 from ndengine.ops.elementwise import absolute, maximum, minimum, where

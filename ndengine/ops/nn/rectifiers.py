@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.indexing import check_fits
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import REAL_FLOATING, Elementwise, composite

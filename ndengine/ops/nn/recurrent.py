@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node, check_count
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Node
 from ndengine.ops.array.creation import broadcast_to, positions, zeros_like
 from ndengine.ops.array.shape import along, concatenate, stack
 from ndengine.ops.elementwise import clip, is_literal, isnan, where
@@ -82,8 +83,15 @@ def _sweep(
     clipping: Clipping = None,
 ) -> Nodes:
     x, weight, h, extra, active = operands
-    constants = [weight, *[extra] * (mode == "gru"), *([] if projection is None else [projection])]
-    states, sequences = [h, *[extra] * (mode == "lstm")], [x] if active is None else [x, active]
+    constants = [
+        weight,
+        *([extra] if mode == "gru" else []),
+        *([] if projection is None else [projection]),
+    ]
+    states, sequences = (
+        [h, *([extra] if mode == "lstm" else [])],
+        [x] if active is None else [x, active],
+    )
     last, stacked = scan(_cell, states, sequences, constants, mode, clipping, reverse=reverse)
     return [*stacked, *last[1:]]
 
@@ -159,7 +167,13 @@ def _sweep_grad(
         to_z.reshape((count, weight.shape[0])).mT, earlier.reshape((count, h.shape[1]))
     )
     to_extra = to_z if mode == "gru" else next(iter(to_cell), None)
-    return [next(iter(to_x), to_z), to_weight, to_h, to_extra, *[None] * (active is not None)]
+    return [
+        next(iter(to_x), to_z),
+        to_weight,
+        to_h,
+        to_extra,
+        *([None] if active is not None else []),
+    ]
 
 
 def _is_zero(g: Node) -> bool:
@@ -211,7 +225,11 @@ def _layout(
     rows, width, shapes = GATES[mode] * size, projected or size, []
     for layer in range(check_count("num_layers", layers, 1024)):
         inputs = directions * width if layer else features
-        shapes += [(rows, inputs), (rows, width), *[(width, size)] * bool(projected)] * directions
+        shapes += [
+            (rows, inputs),
+            (rows, width),
+            *([(width, size)] if projected else []),
+        ] * directions
     return [*shapes, *[(rows,)] * (2 * layers * directions)]
 
 
@@ -241,6 +259,7 @@ def _bounds(shapes: Sequence[Shape]) -> list[tuple[int, int]]:
 
 
 @composite(
+    gives_list=True,
     grad={"flat": lambda g: concatenate(*g, axis=None)},
     samples=[
         Sample(floats(5), shapes=((2, 2), (1,)), expect=lambda x: (x[:4].reshape(2, 2), x[4:]))

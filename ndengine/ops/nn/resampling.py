@@ -8,7 +8,7 @@ import operator
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.creation import broadcast_to, positions
 from ndengine.ops.array.indexing import take
 from ndengine.ops.array.shape import concatenate

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op, OpContext
+from ndengine.ir.op import Node, Op, OpContext
 from ndengine.ops.array.indexing import take
 from ndengine.ops.families import composite, no_gradient
 from ndengine.ops.random.distributions import (

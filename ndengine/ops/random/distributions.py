@@ -18,8 +18,7 @@ import numpy as np
 
 from ndengine.errors import ArgumentError, DTypeError, ShapeError
 from ndengine.ir.like_numpy import scipy_module
-from ndengine.ir.node import Node
-from ndengine.ir.op import Function, Op, OpContext, constant
+from ndengine.ir.op import Function, Node, Op, OpContext, constant
 from ndengine.ops.elementwise import where
 from ndengine.ops.families import Composite, broadcast_shapes, composite
 from ndengine.ops.math.transcendental import exp, expm1, log, sqrt

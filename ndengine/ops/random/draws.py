@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, DTypeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op, constant, literal
+from ndengine.ir.op import Node, Op, constant, literal
 from ndengine.ops.array.creation import positions
 from ndengine.ops.array.indexing import check_fits
 from ndengine.ops.elementwise import absolute, maximum, stop_gradient, where

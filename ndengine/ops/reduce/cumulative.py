@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError
-from ndengine.ir.node import Node, check_count
-from ndengine.ir.op import Op
+from ndengine.ir.graph import check_count
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.arrangement import flat_or_axis, flip
 from ndengine.ops.array.creation import broadcast_to, filled
 from ndengine.ops.array.shape import along, concatenate, join

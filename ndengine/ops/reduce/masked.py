@@ -7,7 +7,7 @@ from math import inf, nan
 import numpy as np
 
 from ndengine.errors import ArgumentError
-from ndengine.ir.node import Node, registry
+from ndengine.ir.op import Node, registry
 from ndengine.ops.array.creation import broadcast_to, filled
 from ndengine.ops.elementwise import isnan, maximum, minimum, where
 from ndengine.ops.families import composite

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.array.creation import broadcast_to, positions_along
 from ndengine.ops.elementwise import isnan, where
 from ndengine.ops.families import (

@@ -8,7 +8,7 @@ from math import nan
 import numpy as np
 
 from ndengine.errors import ArgumentError, ShapeError
-from ndengine.ir.node import Node
+from ndengine.ir.op import Node
 from ndengine.ops.array.arrangement import moveaxis, take_along_axis
 from ndengine.ops.array.creation import broadcast_to, filled
 from ndengine.ops.array.shape import expand_dims, flat

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import IndexingError, MXNetError
-from ndengine.ir.node import registry
-from ndengine.ir.op import Op
+from ndengine.ir.op import Op, registry
 from ndengine.ops import elementwise
 from ndengine.ops.array import indexing, shape
 from ndengine.ops.families import Elementwise
@@ -40,7 +39,7 @@ def _apply(xp: Any, op: Elementwise, values: Sequence[Any], attrs: dict[str, Any
     packed = op.pack(**attrs)
     (spec,) = op._infer(specs, packed).specs
     operands = [xp.asarray(x, dtype) for x, dtype in zip(values, op.dtypes(specs)[0], strict=True)]
-    kernel, out = op._bound(specs, packed, xp), xp.empty(spec.shape, spec.dtype)
+    kernel, out = op._bound(specs, packed, None, xp), xp.empty(spec.shape, spec.dtype)
     if op.takes_out:
         kernel(*operands, out=out)
     else:

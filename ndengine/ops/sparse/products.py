@@ -15,8 +15,7 @@ from ndengine import settings
 from ndengine.codegen.cpu import spmm
 from ndengine.codegen.target import host
 from ndengine.ir.like_numpy import scipy_module
-from ndengine.ir.node import Node, registry
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op, registry
 from ndengine.ops.families import common_dtype
 from ndengine.ops.sparse.storage import is_sparse, with_storage
 from ndengine.storage import dtypes, pool

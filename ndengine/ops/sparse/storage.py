@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndengine.errors import ArgumentError, IndexingError, ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Op
+from ndengine.ir.op import Node, Op
 from ndengine.ops.samples import Sample, floats
 from ndengine.storage.dtypes import FLOAT32, INT64, DType
 from ndengine.storage.sparse import CSR, KINDS, RowSparse, Sparse

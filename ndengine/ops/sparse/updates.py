@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ndengine.errors import ShapeError
-from ndengine.ir.node import Node
-from ndengine.ir.op import Attrs, Op, constant
+from ndengine.ir.op import Attrs, Node, Op, constant
 from ndengine.ops.sparse.storage import with_storage
 from ndengine.storage import pool
 from ndengine.storage.sparse import RowSparse
 from ndengine.storage.spec import Spec
-
-
-class Compiled:
-    """The compiler, which lies above the ops, leaves here its way to run an op on raw buffers."""
-
-    run: ClassVar[Callable[[Op, Attrs, Sequence[Any]], Sequence[Any]]]
-    #: Tries to run an update in place on the listed rows, and says whether it could.
-    run_on_rows: ClassVar[Callable[[Op, Attrs, Sequence[Any], Any], bool]]
 
 
 def _rows_in(xp: Any, array: Any, rows: Any) -> tuple[Any, Any]:
@@ -67,7 +58,7 @@ def _lazily(rule: Op, attrs: Attrs) -> Op:
     """An op that applies `rule` only to the rows that the gradient has, in place where it may."""
     changed = (0, *rule.mutated)
 
-    def kernel(xp: Any, *inputs: Any, out: tuple[Any, ...]) -> None:
+    def kernel(xp: Any, *inputs: Any, out: tuple[Any, ...], ctx: Any) -> None:
         grad = inputs[1]
         count = len(grad.indices)
         if not count:
@@ -77,7 +68,7 @@ def _lazily(rule: Op, attrs: Attrs) -> Op:
             operands = [inputs[0], grad.data, *inputs[2:]]
             for k, (matrix, _) in zip(changed, homes, strict=True):
                 operands[k] = matrix
-            if Compiled.run_on_rows(rule, attrs, operands, grad.indices):
+            if ctx.compiler.run_on_rows(rule, attrs, operands, grad.indices):
                 return
         # Repeating the last row rounds the count up to one of a few sizes, each planned once.
         step = 1 << max(0, count.bit_length() - 3)
@@ -85,7 +76,8 @@ def _lazily(rule: Op, attrs: Attrs) -> Op:
         operands = [*inputs[:1], _padded(xp, grad.data, None, size), *inputs[2:]]
         for k, (matrix, places) in zip(changed, homes, strict=True):
             operands[k] = _padded(xp, matrix, places, size)
-        for (matrix, places), rows in zip(homes, Compiled.run(rule, attrs, operands), strict=True):
+        results = ctx.compiler.run(rule, attrs, operands)
+        for (matrix, places), rows in zip(homes, results, strict=True):
             _put_rows(xp, matrix, places, rows[:count])
 
     def infer(inputs: Sequence[Spec]) -> list[Spec]:

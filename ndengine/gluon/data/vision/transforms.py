@@ -131,7 +131,7 @@ class RandomApply(Block):
 
 class _OnHost(HybridBlock):
     def forward(self, x: Any) -> Any:
-        if thread.modes.intercept is not None:
+        if thread.modes.interceptors:
             raise NotTraceable(f"{type(self).__name__}: it is computed by NumPy.")
         _require_image(self, x := _as_array(x))
         return conversion.from_data(type(x), self._on_host(x.asnumpy()), x.dtype, x.device)

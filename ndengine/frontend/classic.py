@@ -20,7 +20,7 @@ def operator_function(name: str, cls: type[NDArray], title: str | None = None) -
     """An operator as a function. Its results are of class `cls`, unless an input is an array."""
 
     def apply(op: Classic, inputs: list[Any], attrs: Attrs, keywords: dict[str, Any]) -> Any:
-        eager = thread.modes.intercept is None
+        eager = not thread.modes.interceptors
         for x in inputs:
             if not isinstance(x, NDArray):
                 eager = False
