@@ -24,6 +24,14 @@ from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 from ndengine.storage.dtypes import FLOAT32, DType
 
+__all__ = [
+    "add", "arange", "array", "concatenate", "divide", "empty", "equal", "eye", "from_dlpack",
+    "from_numpy", "full", "greater", "greater_equal", "histogram", "lesser", "lesser_equal",
+    "linspace", "logical_and", "logical_or", "logical_xor", "maximum", "minimum", "modulo",
+    "moveaxis", "multiply", "not_equal", "onehot_encode", "ones", "power", "split_v2", "subtract",
+    "to_dlpack_for_read", "to_dlpack_for_write", "true_divide", "zeros",
+]  # fmt: skip
+
 
 def _classic_dtype(data: Any, values: Any) -> DType:
     """float32, unless that would round an integer or drop an imaginary part."""

@@ -10,24 +10,11 @@ from ndengine.device import (
     num_gpus,
     waitall,
 )
+from ndengine.npx import functions, random
 from ndengine.npx import nn as _nn
-from ndengine.npx import random
 from ndengine.npx.control_flow import cond, foreach, while_loop
 from ndengine.npx.files import save, savez
-from ndengine.npx.functions import (
-    activation,
-    batch_dot,
-    dropout,
-    fully_connected,
-    log_softmax,
-    nonzero,
-    one_hot,
-    pick,
-    relu,
-    sigmoid,
-    softmax,
-    sparse_cross_entropy,
-)
+from ndengine.npx.functions import *  # noqa: F403
 from ndengine.npx.functions import classic_function as _classic
 from ndengine.npx.nn import *  # noqa: F403
 from ndengine.numpy.dlpack import from_dlpack
@@ -86,17 +73,16 @@ stop_gradient = _classic("stop_gradient")
 topk = _classic("topk")
 
 __all__ = [
-    "Device", "activation", "add_n", "arange_like", "batch_dot", "batch_flatten",
-    "broadcast_greater", "broadcast_like", "cast", "cond", "constraint_check", "cpu", "cpu_pinned",
-    "current_context", "current_device", "digamma", "dropout", "erf", "erfinv", "foreach",
-    "from_dlpack", "from_numpy", "fully_connected", "gamma", "gammaln", "gather_nd", "gpu",
-    "gpu_memory_info", "index_add", "index_update", "is_np_array", "is_np_default_dtype",
-    "is_np_shape", "log_softmax", "masked_log_softmax", "masked_softmax", "nonzero", "norm",
-    "num_gpus", "one_hot", "pad", "pick", "random", "relu", "reset_np", "reshape", "reshape_like",
-    "round_ste", "seed", "sequence_last", "sequence_mask", "sequence_reverse", "set_np",
-    "set_np_default_dtype", "shape_array", "sigmoid", "sign_ste", "slice", "slice_channel",
-    "slice_like", "smooth_l1", "softmax", "softsign", "sparse_cross_entropy", "stop_gradient",
-    "to_dlpack_for_read", "to_dlpack_for_write", "topk", "use_np", "use_np_array", "use_np_shape",
-    "waitall", "while_loop", "load", "save", "savez",
+    "Device", "add_n", "arange_like", "batch_flatten", "broadcast_greater", "broadcast_like",
+    "cast", "cond", "constraint_check", "cpu", "cpu_pinned", "current_context", "current_device",
+    "digamma", "erf", "erfinv", "foreach", "from_dlpack", "from_numpy", "gamma", "gammaln",
+    "gather_nd", "gpu", "gpu_memory_info", "index_add", "index_update", "is_np_array",
+    "is_np_default_dtype", "is_np_shape", "masked_log_softmax", "masked_softmax", "norm",
+    "num_gpus", "pad", "random", "reset_np", "reshape", "reshape_like", "round_ste", "seed",
+    "sequence_last", "sequence_mask", "sequence_reverse", "set_np", "set_np_default_dtype",
+    "shape_array", "sign_ste", "slice", "slice_channel", "slice_like", "smooth_l1", "softsign",
+    "stop_gradient", "to_dlpack_for_read", "to_dlpack_for_write", "topk", "use_np", "use_np_array",
+    "use_np_shape", "waitall", "while_loop", "load", "save", "savez",
 ]  # fmt: skip
+__all__ += functions.__all__
 __all__ += _nn.__all__

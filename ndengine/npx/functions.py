@@ -17,6 +17,11 @@ from ndengine.ops.nn import losses
 from ndengine.ops.random import draws
 from ndengine.storage.dtypes import is_half
 
+__all__ = [
+    "activation", "batch_dot", "dropout", "fully_connected", "log_softmax", "nonzero", "one_hot",
+    "pick", "relu", "sigmoid", "softmax", "sparse_cross_entropy",
+]  # fmt: skip
+
 
 def classic_function(name: str) -> Function:
     """The operator that MXNet offers in `npx` under this name."""

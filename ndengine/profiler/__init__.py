@@ -11,22 +11,9 @@
 See docs/debugging.md.
 """
 
+from ndengine.profiler import control
 from ndengine.profiler.annotations import Counter, Domain, Event, Frame, Marker, Task, scope
-from ndengine.profiler.control import (
-    dump,
-    dump_profile,
-    dumps,
-    pause,
-    profile,
-    profiler_set_config,
-    profiler_set_state,
-    resume,
-    set_config,
-    set_state,
-)
+from ndengine.profiler.control import *  # noqa: F403
 
-__all__ = [
-    "Counter", "Domain", "Event", "Frame", "Marker", "Task", "dump", "dump_profile", "dumps",
-    "pause", "profile", "profiler_set_config", "profiler_set_state", "resume", "scope",
-    "set_config", "set_state",
-]  # fmt: skip
+__all__ = ["Counter", "Domain", "Event", "Frame", "Marker", "Task", "scope"]
+__all__ += control.__all__

@@ -17,6 +17,11 @@ from ndengine.formats.atomic import FileName, replacing
 from ndengine.profiler import probes, reports
 from ndengine.profiler.log import log
 
+__all__ = [
+    "dump", "dump_profile", "dumps", "pause", "profile", "profiler_set_config",
+    "profiler_set_state", "resume", "set_config", "set_state",
+]  # fmt: skip
+
 
 @dataclasses.dataclass(frozen=True)
 class _Config:

@@ -1,18 +1,9 @@
 """Datasets, and the loader that turns them into batches."""
 
-from ndengine.gluon.data import batchify, vision
+from ndengine.gluon.data import batchify, sampler, vision
 from ndengine.gluon.data.dataloader import DataLoader
 from ndengine.gluon.data.dataset import ArrayDataset, Dataset, SimpleDataset
-from ndengine.gluon.data.sampler import (
-    BatchSampler,
-    FilterSampler,
-    IntervalSampler,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-)
+from ndengine.gluon.data.sampler import *  # noqa: F403
 
-__all__ = [
-    "ArrayDataset", "BatchSampler", "DataLoader", "Dataset", "FilterSampler", "IntervalSampler",
-    "RandomSampler", "Sampler", "SequentialSampler", "SimpleDataset", "batchify", "vision",
-]  # fmt: skip
+__all__ = ["ArrayDataset", "DataLoader", "Dataset", "SimpleDataset", "batchify", "vision"]
+__all__ += sampler.__all__

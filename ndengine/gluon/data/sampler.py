@@ -12,6 +12,11 @@ from ndengine.errors import ArgumentError
 from ndengine.storage import random
 from ndengine.storage.device import cpu
 
+__all__ = [
+    "BatchSampler", "FilterSampler", "IntervalSampler", "RandomSampler", "Sampler",
+    "SequentialSampler",
+]  # fmt: skip
+
 
 def host_generator() -> numpy.random.Generator:
     """A NumPy generator that `mx.random.seed` fixes."""

@@ -1,12 +1,7 @@
 """Image datasets and transforms."""
 
-from ndengine.gluon.data.vision import transforms
-from ndengine.gluon.data.vision.datasets import (
-    CIFAR10,
-    CIFAR100,
-    MNIST,
-    FashionMNIST,
-    ImageFolderDataset,
-)
+from ndengine.gluon.data.vision import datasets, transforms
+from ndengine.gluon.data.vision.datasets import *  # noqa: F403
 
-__all__ = ["CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "ImageFolderDataset", "transforms"]
+__all__ = ["transforms"]
+__all__ += datasets.__all__

@@ -23,6 +23,8 @@ from ndengine.errors import ArgumentError, MXNetError
 from ndengine.gluon.data.batchify import from_host
 from ndengine.gluon.data.dataset import ArrayDataset, Dataset, Gather
 
+__all__ = ["CIFAR10", "CIFAR100", "FashionMNIST", "ImageFolderDataset", "MNIST"]
+
 Folder = str | os.PathLike[str] | None
 Transform = Callable[[Any, Any], Any] | None
 
