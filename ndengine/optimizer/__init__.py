@@ -1,27 +1,8 @@
 """Optimizers."""
 
+from ndengine.optimizer import rules
 from ndengine.optimizer.base import Optimizer, Updater, create, get_updater, register
-from ndengine.optimizer.rules import (
-    FTML,
-    LAMB,
-    LARS,
-    NAG,
-    SGD,
-    SGLD,
-    AdaBelief,
-    AdaDelta,
-    AdaGrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Ftrl,
-    Nadam,
-    RMSProp,
-    Signum,
-)
+from ndengine.optimizer.rules import *  # noqa: F403
 
-__all__ = [
-    "FTML", "LAMB", "LARS", "NAG", "SGD", "SGLD", "AdaBelief", "AdaDelta", "AdaGrad", "Adam",
-    "AdamW", "Adamax", "Ftrl", "Nadam", "Optimizer", "RMSProp", "Signum", "Updater", "create",
-    "get_updater", "register",
-]  # fmt: skip
+__all__ = ["Optimizer", "Updater", "create", "get_updater", "register"]
+__all__ += rules.__all__

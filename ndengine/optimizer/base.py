@@ -61,6 +61,7 @@ class Optimizer:
     register = staticmethod(register)
     create_optimizer = staticmethod(_catalog.create)
     _default_lr: ClassVar[float] = 0.01
+    _update_op: ClassVar[Op | None] = None
 
     def __init__(
         self,
@@ -219,7 +220,7 @@ class Optimizer:
 
     def rule(self) -> tuple[Op, dict[str, Any]] | None:
         """The update op, and its attributes other than `clip_gradient`."""
-        return None
+        return None if self._update_op is None else (self._update_op, {})
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> tuple[float, ...]:
         """The op's scalar inputs, for a weight that is getting its update number `count`."""

@@ -15,6 +15,11 @@ from ndengine.ops import optimizers
 from ndengine.optimizer.base import Optimizer, Several, register
 from ndengine.storage.dtypes import FLOAT16
 
+__all__ = [
+    "AdaBelief", "AdaDelta", "AdaGrad", "Adam", "AdamW", "Adamax", "FTML", "Ftrl", "LAMB", "LARS",
+    "NAG", "Nadam", "RMSProp", "SGD", "SGLD", "Signum",
+]  # fmt: skip
+
 Rule = tuple[Op, dict[str, Any]]
 Scalars = tuple[float, ...]
 
@@ -92,6 +97,7 @@ class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). The default rate is 0.001."""
 
     _default_lr = 0.001
+    _update_op = optimizers.adam_update
 
     def __init__(
         self,
@@ -103,9 +109,6 @@ class Adam(Optimizer):
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
-
-    def rule(self) -> Rule:
-        return optimizers.adam_update, {}
 
     def _widened_state(self, state: Any) -> Any:
         wide = super()._widened_state(state)
@@ -125,6 +128,8 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). The default rate is 0.001."""
 
+    _update_op = optimizers.adamw_update
+
     def __init__(
         self,
         learning_rate: float | None = None,
@@ -137,9 +142,6 @@ class AdamW(Adam):
         super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
         self.correct_bias = correct_bias
 
-    def rule(self) -> Rule:
-        return optimizers.adamw_update, {}
-
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         corrected, *shared = super().hyperparameters(lr, wd, count)
         return 1.0, *shared, corrected if self.correct_bias else lr
@@ -150,9 +152,7 @@ class Adamax(Adam):
     """Adam with the infinity norm. The default rate is 0.002."""
 
     _default_lr = 0.002
-
-    def rule(self) -> Rule:
-        return optimizers.adamax_update, {}
+    _update_op = optimizers.adamax_update
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         lr /= 1 - self.beta1**count
@@ -162,6 +162,8 @@ class Adamax(Adam):
 @register
 class Nadam(Adam):
     """Adam with Nesterov's momentum (Dozat, 2016). The default rate is 0.001."""
+
+    _update_op = optimizers.nadam_update
 
     def __init__(
         self,
@@ -175,9 +177,6 @@ class Nadam(Adam):
         super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
         self.schedule_decay = schedule_decay
         self._products = [1.0]
-
-    def rule(self) -> Rule:
-        return optimizers.nadam_update, {}
 
     def _momentum(self, count: int) -> float:
         return self.beta1 * (1 - 0.5 * 0.96 ** (count * self.schedule_decay))
@@ -235,6 +234,7 @@ class LARS(Optimizer):
     """Momentum with a rate for each weight, from the ratio of its norm to its gradient's."""
 
     _default_lr = 0.1
+    _update_op = optimizers.lars_update
 
     def __init__(
         self,
@@ -247,9 +247,6 @@ class LARS(Optimizer):
         self.momentum, self.eta, self.epsilon = momentum, eta, kwargs.pop("eps", epsilon)
         super().__init__(learning_rate=learning_rate, **kwargs)
 
-    def rule(self) -> Rule:
-        return optimizers.lars_update, {}
-
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.momentum, self.eta, self.epsilon
 
@@ -258,8 +255,7 @@ class LARS(Optimizer):
 class AdaBelief(AdamW):
     """Adam with the gradient's variance about its moving mean. Weight decay is as in `Adam`."""
 
-    def rule(self) -> Rule:
-        return optimizers.adabelief_update, {}
+    _update_op = optimizers.adabelief_update
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         _, *shared, rate = super().hyperparameters(lr, wd, count)
@@ -271,6 +267,7 @@ class FTML(Adam):
     """Follow the moving leader (Zheng and Kwok, 2017). The default rate is 0.0025."""
 
     _default_lr = 0.0025
+    _update_op = optimizers.ftml_update
 
     def __init__(
         self,
@@ -281,9 +278,6 @@ class FTML(Adam):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, beta1, beta2, epsilon, **kwargs)
-
-    def rule(self) -> Rule:
-        return optimizers.ftml_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         betas = self.beta1, self.beta2
@@ -296,12 +290,10 @@ class SGLD(Optimizer):
     """Langevin dynamics: half a step of SGD, plus noise whose variance is the rate, default 0.1."""
 
     _default_lr = 0.1
+    _update_op = optimizers.sgd_update
 
     def __init__(self, learning_rate: float | None = None, **kwargs: Any) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
-
-    def rule(self) -> Rule:
-        return optimizers.sgd_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr / 2, wd, self.rescale_grad
@@ -316,14 +308,13 @@ class SGLD(Optimizer):
 class AdaGrad(Optimizer):
     """AdaGrad (Duchi and others, 2011). The default rate is 0.01. `eps` is MXNet 1's `epsilon`."""
 
+    _update_op = optimizers.adagrad_update
+
     def __init__(
         self, learning_rate: float | None = None, epsilon: float = 1e-6, **kwargs: Any
     ) -> None:
         self.epsilon = kwargs.pop("eps", epsilon)
         super().__init__(learning_rate=learning_rate, **kwargs)
-
-    def rule(self) -> Rule:
-        return optimizers.adagrad_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.epsilon
@@ -334,6 +325,7 @@ class AdaDelta(Optimizer):
     """AdaDelta (Zeiler, 2012). The default rate is 1."""
 
     _default_lr = 1.0
+    _update_op = optimizers.adadelta_update
 
     def __init__(
         self,
@@ -344,9 +336,6 @@ class AdaDelta(Optimizer):
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.rho, self.epsilon = rho, epsilon
-
-    def rule(self) -> Rule:
-        return optimizers.adadelta_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.rho, self.epsilon
@@ -393,6 +382,7 @@ class Ftrl(Optimizer):
     """FTRL-Proximal, whose L1 penalty `lamda1` gives exact zeros. The default rate is 0.1."""
 
     _default_lr = 0.1
+    _update_op = optimizers.ftrl_update
 
     def __init__(
         self,
@@ -403,9 +393,6 @@ class Ftrl(Optimizer):
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.lamda1, self.beta = lamda1, beta
-
-    def rule(self) -> Rule:
-        return optimizers.ftrl_update, {}
 
     def hyperparameters(self, lr: float, wd: float, count: int) -> Scalars:
         return lr, wd, self.rescale_grad, self.lamda1, self.beta
