@@ -6,6 +6,9 @@ of their elements.
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,15 +24,16 @@ __all__ = [
     "uniform",
 ]  # fmt: skip
 __getattr__, __dir__ = namespace(__name__, "_random_", NDArray)
+Parameters = tuple[Any, ...]
 
 
 def _draw(
     name: str,
-    parameters: tuple[Any, ...],
-    shape: Any,
-    dtype: Any,
-    ctx: Any,
-    out: Any,
+    parameters: Parameters,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Device | None = None,
+    out: Any = None,
     **options: Any,
 ) -> NDArray:
     options |= {"shape": shape, "dtype": dtype, "out": out}
@@ -41,119 +45,73 @@ def _draw(
     return getattr(op, f"_random_{name}")(*parameters, ctx=ctx, **options)
 
 
-def uniform(
-    low: Any = 0,
-    high: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+def _sampler(parameters: Callable[..., Parameters]) -> Callable[..., NDArray]:
+    """Make a sampler of a function that gives its op's parameters. `_draw`'s options follow."""
+    own, shared = inspect.signature(parameters).parameters, inspect.signature(_draw)
+
+    @functools.wraps(parameters)
+    def sampler(*args: Any, **options: Any) -> NDArray:
+        named = {key: options.pop(key) for key in own if key in options}
+        values = parameters(*args[: len(own)], **named)
+        return _draw(parameters.__name__, values, *args[len(own) :], **options)
+
+    merged = [*own.values(), *list(shared.parameters.values())[2:]]
+    vars(sampler)["__signature__"] = shared.replace(parameters=merged)
+    return sampler
+
+
+@_sampler
+def uniform(low: Any = 0, high: Any = 1) -> Parameters:
     """Floats spread evenly from low up to high."""
-    return _draw("uniform", (low, high), shape, dtype, ctx, out, **options)
+    return low, high
 
 
-def normal(
-    loc: Any = 0,
-    scale: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def normal(loc: Any = 0, scale: Any = 1) -> Parameters:
     """Floats from the normal distribution with mean loc and standard deviation scale."""
-    return _draw("normal", (loc, scale), shape, dtype, ctx, out, **options)
+    return loc, scale
 
 
-def exponential(
-    scale: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def exponential(scale: Any = 1) -> Parameters:
     """Floats from the exponential distribution with mean scale."""
-    return _draw("exponential", (1 / scale,), shape, dtype, ctx, out, **options)
+    return (1 / scale,)
 
 
-def gamma(
-    alpha: Any = 1,
-    beta: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def gamma(alpha: Any = 1, beta: Any = 1) -> Parameters:
     """Floats from the gamma distribution with shape alpha and scale beta."""
-    return _draw("gamma", (alpha, beta), shape, dtype, ctx, out, **options)
+    return alpha, beta
 
 
-def poisson(
-    lam: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def poisson(lam: Any = 1) -> Parameters:
     """How many independent events occur when lam are expected."""
-    return _draw("poisson", (lam,), shape, dtype, ctx, out, **options)
+    return (lam,)
 
 
-def binomial(
-    n: Any = 1,
-    p: Any = 0.5,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def binomial(n: Any = 1, p: Any = 0.5) -> Parameters:
     """How many of n trials succeed, each with probability p."""
-    return _draw("binomial", (n, p), shape, dtype, ctx, out, **options)
+    return n, p
 
 
-def negative_binomial(
-    k: Any = 1,
-    p: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def negative_binomial(k: Any = 1, p: Any = 1) -> Parameters:
     """How many trials fail before k succeed, each with probability p."""
-    return _draw("negative_binomial", (k, p), shape, dtype, ctx, out, **options)
+    return k, p
 
 
-def generalized_negative_binomial(
-    mu: Any = 1,
-    alpha: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def generalized_negative_binomial(mu: Any = 1, alpha: Any = 1) -> Parameters:
     """Counts with mean mu and variance mu + alpha * mu**2."""
-    return _draw("generalized_negative_binomial", (mu, alpha), shape, dtype, ctx, out, **options)
+    return mu, alpha
 
 
-def randint(
-    low: int,
-    high: int,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Device | None = None,
-    out: Any = None,
-    **options: Any,
-) -> NDArray:
+@_sampler
+def randint(low: int, high: int) -> Parameters:
     """Whole numbers, int32 by default, from low up to but not including high."""
-    return _draw("randint", (low, high), shape, dtype, ctx, out, **options)
+    return low, high
 
 
 def randn(*shape: int, loc: Any = 0, scale: Any = 1, **options: Any) -> NDArray:

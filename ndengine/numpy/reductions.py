@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -167,77 +168,41 @@ def cumulative_prod(
     return apply(cumulative.cumprod, (x,), (axis, optional_dtype(dtype), include_initial), out)
 
 
-def _spread(
-    op: Op,
-    a: Any,
-    axis: Any,
-    dtype: Any,
-    out: Any,
-    keepdims: bool,
-    lost: tuple[float, float],
-    skip_nan: bool,
-) -> ndarray:
-    if lost[0] and lost[1]:
-        raise ArgumentError(f"{op.name}: give `ddof` or `correction`, not both.")
-    return apply(
-        op, (a,), (axis, keepdims, optional_dtype(dtype), lost[0] or lost[1], skip_nan), out
-    )
+def _spread(name: str, op: Op, skip_nan: bool, doc: str) -> Callable[..., ndarray]:
+    def function(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        correction: float = 0,
+    ) -> ndarray:
+        if ddof and correction:
+            raise ArgumentError(f"{op.name}: give `ddof` or `correction`, not both.")
+        attrs = axis, keepdims, optional_dtype(dtype), ddof or correction, skip_nan
+        return apply(op, (a,), attrs, out)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
 
 
-def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    correction: float = 0,
-) -> ndarray:
-    """The variance: the summed squares over the count less `ddof`, also called `correction`."""
-    return _spread(statistics.var, a, axis, dtype, out, keepdims, (ddof, correction), False)
-
-
-def std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    correction: float = 0,
-) -> ndarray:
-    """The square root of `var`. Its gradient is zero where all elements are equal."""
-    return _spread(statistics.std, a, axis, dtype, out, keepdims, (ddof, correction), False)
-
-
-def nanvar(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    correction: float = 0,
-) -> ndarray:
-    """`var` of the elements that are not NaN."""
-    return _spread(statistics.var, a, axis, dtype, out, keepdims, (ddof, correction), True)
-
-
-def nanstd(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    correction: float = 0,
-) -> ndarray:
-    """`std` of the elements that are not NaN."""
-    return _spread(statistics.std, a, axis, dtype, out, keepdims, (ddof, correction), True)
+var = _spread(
+    "var",
+    statistics.var,
+    False,
+    "The variance: the summed squares over the count less `ddof`, also called `correction`.",
+)
+std = _spread(
+    "std",
+    statistics.std,
+    False,
+    "The square root of `var`. Its gradient is zero where all elements are equal.",
+)
+nanvar = _spread("nanvar", statistics.var, True, "`var` of the elements that are not NaN.")
+nanstd = _spread("nanstd", statistics.std, True, "`std` of the elements that are not NaN.")
 
 
 def average(
@@ -257,76 +222,43 @@ def average(
     return (result, total) if returned else result
 
 
-def _quantile(
-    a: Any, q: Any, axis: Any, out: Any, keepdims: bool, method: str, skip_nan: bool, whole: int
-) -> ndarray:
-    if not is_operand(q):
-        fractions = numpy.asarray(q, float)
-        if not ((fractions >= 0) & (fractions <= whole)).all():
-            name = "quantile" if whole == 1 else "percentile"
-            raise ArgumentError(f"{name}: q must lie between 0 and {whole}, got {q}.")
-        q = fractions if fractions.ndim else float(fractions)
-    return apply(statistics.quantile, (a, q), (axis, keepdims, method, skip_nan, whole), out)
+def _quantile(name: str, whole: int, skip_nan: bool, doc: str) -> Callable[..., ndarray]:
+    def function(
+        a: Any,
+        q: Any,
+        axis: Any = None,
+        out: Any = None,
+        overwrite_input: Any = None,
+        method: str = "linear",
+        keepdims: bool = False,
+        *,
+        interpolation: str | None = None,
+    ) -> ndarray:
+        if not is_operand(q):
+            fractions = numpy.asarray(q, float)
+            if not ((fractions >= 0) & (fractions <= whole)).all():
+                kind = "quantile" if whole == 1 else "percentile"
+                raise ArgumentError(f"{kind}: q must lie between 0 and {whole}, got {q}.")
+            q = fractions if fractions.ndim else float(fractions)
+        attrs = axis, keepdims, interpolation or method, skip_nan, whole
+        return apply(statistics.quantile, (a, q), attrs, out)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
 
 
-def quantile(
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    out: Any = None,
-    overwrite_input: Any = None,
-    method: str = "linear",
-    keepdims: bool = False,
-    *,
-    interpolation: str | None = None,
-) -> ndarray:
-    """The values below which lie the fractions q of the elements. The axes of q come first."""
-    return _quantile(a, q, axis, out, keepdims, interpolation or method, False, 1)
-
-
-def percentile(
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    out: Any = None,
-    overwrite_input: Any = None,
-    method: str = "linear",
-    keepdims: bool = False,
-    *,
-    interpolation: str | None = None,
-) -> ndarray:
-    """`quantile`, with q in percent."""
-    return _quantile(a, q, axis, out, keepdims, interpolation or method, False, 100)
-
-
-def nanquantile(
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    out: Any = None,
-    overwrite_input: Any = None,
-    method: str = "linear",
-    keepdims: bool = False,
-    *,
-    interpolation: str | None = None,
-) -> ndarray:
-    """`quantile` of the elements that are not NaN."""
-    return _quantile(a, q, axis, out, keepdims, interpolation or method, True, 1)
-
-
-def nanpercentile(
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    out: Any = None,
-    overwrite_input: Any = None,
-    method: str = "linear",
-    keepdims: bool = False,
-    *,
-    interpolation: str | None = None,
-) -> ndarray:
-    """`percentile` of the elements that are not NaN."""
-    return _quantile(a, q, axis, out, keepdims, interpolation or method, True, 100)
+quantile = _quantile(
+    "quantile",
+    1,
+    False,
+    "The values below which lie the fractions q of the elements. The axes of q come first.",
+)
+percentile = _quantile("percentile", 100, False, "`quantile`, with q in percent.")
+nanquantile = _quantile("nanquantile", 1, True, "`quantile` of the elements that are not NaN.")
+nanpercentile = _quantile(
+    "nanpercentile", 100, True, "`percentile` of the elements that are not NaN."
+)
 
 
 def median(

@@ -29,11 +29,7 @@ def _stacking(how: str) -> None:
 for _how in ("hstack", "vstack", "dstack", "column_stack"):
     _stacking(_how)
 
-
-@classic("_npi_advanced_indexing_multiple")
-def advanced_indexing(data: Node, indices: Node) -> Node:
-    """`data[indices[0], indices[1], ...]`."""
-    return gather_nd.body(data, indices)
+classic("_npi_advanced_indexing_multiple")(gather_nd.body)
 
 
 @classic("_npi_repeats")

@@ -272,12 +272,6 @@ def _norm(
     return norms.norm(data, named.get(flag, ord), axis, keepdims)
 
 
-@classic("_npi_cholesky")
-def _cholesky(A: Node, *, lower: bool = True) -> Node:
-    """`np.linalg.cholesky`."""
-    return potrf.body(A, lower=lower)
-
-
 @classic("_npi_eigh", outputs=lambda: 2)
 def _eigh(A: Node, *, UPLO: str = "L") -> tuple[Node, Node]:
     """`np.linalg.eigh`."""
@@ -291,6 +285,7 @@ def _eigvalsh(A: Node, *, UPLO: str = "L") -> Node:
     return _eigh.body(A, UPLO=UPLO)[0]
 
 
+classic("_npi_cholesky", doc="`np.linalg.cholesky`.")(potrf.body)
 classic("_npi_kron", doc="`np.kron`.")(lambda a, b: contractions.kron(a, b))
 classic("_npi_solve", doc="`np.linalg.solve`.")(lambda A, B: linear_systems.solve(A, B))
 classic("_npi_qr", doc="`np.linalg.qr`.", outputs=lambda: 2)(lambda A: decompositions.qr(A))
