@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from ndengine import npx
@@ -43,6 +43,17 @@ class Spatial:
                 f"{type(self).__name__}: layout must be one of {allowed}, not {layout!r}."
             )
         return layout or allowed[0]
+
+
+def for_each_ndim(name: str, doc: str, *bases: type, **members: Any) -> Iterator[Any]:
+    """The 1-D, 2-D and 3-D forms of a `Spatial` layer, in the module of its first base.
+
+    `name` and `doc` are templates, which may mention {ndim} and {layouts}.
+    """
+    for ndim, axes in enumerate(("W", "HW", "DHW"), 1):
+        text = doc.format(ndim=ndim, layouts=f'"NC{axes}" or "N{axes}C"')
+        own = {"__module__": bases[0].__module__, "__doc__": text, "_ndim": ndim}
+        yield type(name.format(ndim=ndim), bases, own | members)
 
 
 class _Conv(Spatial, Affine):

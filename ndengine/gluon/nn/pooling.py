@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ndengine import npx
 from ndengine.gluon.block import HybridBlock
-from ndengine.gluon.nn.convolution import Sizes, Spatial
+from ndengine.gluon.nn.convolution import Sizes, Spatial, for_each_ndim
 
 __all__ = [
     "AvgPool1D", "AvgPool2D", "AvgPool3D", "GlobalAvgPool1D", "GlobalAvgPool2D", "GlobalAvgPool3D",
@@ -68,22 +68,9 @@ class _GlobalPool(_Pool):
         self._kwargs = {"global_pool": True, "layout": self._kwargs["layout"]}
 
 
-class MaxPool1D(_Pool):
-    """The largest value in each window of "NCW" or "NWC" data."""
-
-    _ndim = 1
-
-
-class MaxPool2D(_Pool):
-    """The largest value in each window of "NCHW" or "NHWC" data."""
-
-    _ndim = 2
-
-
-class MaxPool3D(_Pool):
-    """The largest value in each window of "NCDHW" or "NDHWC" data."""
-
-    _ndim = 3
+MaxPool1D, MaxPool2D, MaxPool3D = for_each_ndim(
+    "MaxPool{ndim}D", "The largest value in each window of {layouts} data.", _Pool
+)
 
 
 class AvgPool1D(_AvgPool):
@@ -116,37 +103,15 @@ class AvgPool3D(_AvgPool):
     _ndim = 3
 
 
-class GlobalMaxPool1D(_GlobalPool):
-    """The largest value in each channel of "NCW" or "NWC" data. The rank is kept."""
-
-    _ndim, _type = 1, "max"
-
-
-class GlobalMaxPool2D(_GlobalPool):
-    """The largest value in each channel of "NCHW" or "NHWC" data. The rank is kept."""
-
-    _ndim, _type = 2, "max"
-
-
-class GlobalMaxPool3D(_GlobalPool):
-    """The largest value in each channel of "NCDHW" or "NDHWC" data. The rank is kept."""
-
-    _ndim, _type = 3, "max"
-
-
-class GlobalAvgPool1D(_GlobalPool):
-    """The mean of each channel of "NCW" or "NWC" data. The rank is kept."""
-
-    _ndim, _type = 1, "avg"
-
-
-class GlobalAvgPool2D(_GlobalPool):
-    """The mean of each channel of "NCHW" or "NHWC" data. The rank is kept."""
-
-    _ndim, _type = 2, "avg"
-
-
-class GlobalAvgPool3D(_GlobalPool):
-    """The mean of each channel of "NCDHW" or "NDHWC" data. The rank is kept."""
-
-    _ndim, _type = 3, "avg"
+GlobalMaxPool1D, GlobalMaxPool2D, GlobalMaxPool3D = for_each_ndim(
+    "GlobalMaxPool{ndim}D",
+    "The largest value in each channel of {layouts} data. The rank is kept.",
+    _GlobalPool,
+    _type="max",
+)
+GlobalAvgPool1D, GlobalAvgPool2D, GlobalAvgPool3D = for_each_ndim(
+    "GlobalAvgPool{ndim}D",
+    "The mean of each channel of {layouts} data. The rank is kept.",
+    _GlobalPool,
+    _type="avg",
+)

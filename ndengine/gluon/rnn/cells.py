@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ndengine import npx
 from ndengine.errors import ArgumentError
 from ndengine.gluon.nn.basic import sizes
-from ndengine.gluon.nn.convolution import Sizes, Spatial
+from ndengine.gluon.nn.convolution import Sizes, Spatial, for_each_ndim
 from ndengine.gluon.parameter import Parameter
 from ndengine.gluon.rnn.sequences import HybridRecurrentCell
 
@@ -247,55 +247,13 @@ class _ConvCell(Spatial, _Cell):
         return npx.convolution(x, weight, bias, layout=self._layout, **window)
 
 
-class Conv1DRNNCell(_ConvCell, _Plain):
-    """The plain cell with 1-D convolutions in place of its products."""
-
-    _ndim = 1
-
-
-class Conv2DRNNCell(_ConvCell, _Plain):
-    """The plain cell with 2-D convolutions in place of its products."""
-
-    _ndim = 2
-
-
-class Conv3DRNNCell(_ConvCell, _Plain):
-    """The plain cell with 3-D convolutions in place of its products."""
-
-    _ndim = 3
-
-
-class Conv1DLSTMCell(_ConvCell, LSTMCell):
-    """The LSTM cell with 1-D convolutions in place of its products."""
-
-    _ndim = 1
-
-
-class Conv2DLSTMCell(_ConvCell, LSTMCell):
-    """The LSTM cell with 2-D convolutions in place of its products."""
-
-    _ndim = 2
-
-
-class Conv3DLSTMCell(_ConvCell, LSTMCell):
-    """The LSTM cell with 3-D convolutions in place of its products."""
-
-    _ndim = 3
-
-
-class Conv1DGRUCell(_ConvCell, GRUCell):
-    """The GRU cell with 1-D convolutions in place of its products."""
-
-    _ndim = 1
-
-
-class Conv2DGRUCell(_ConvCell, GRUCell):
-    """The GRU cell with 2-D convolutions in place of its products."""
-
-    _ndim = 2
-
-
-class Conv3DGRUCell(_ConvCell, GRUCell):
-    """The GRU cell with 3-D convolutions in place of its products."""
-
-    _ndim = 3
+_CONV_DOC = "cell with {ndim}-D convolutions in place of its products."
+Conv1DRNNCell, Conv2DRNNCell, Conv3DRNNCell = for_each_ndim(
+    "Conv{ndim}DRNNCell", f"The plain {_CONV_DOC}", _ConvCell, _Plain
+)
+Conv1DLSTMCell, Conv2DLSTMCell, Conv3DLSTMCell = for_each_ndim(
+    "Conv{ndim}DLSTMCell", f"The LSTM {_CONV_DOC}", _ConvCell, LSTMCell
+)
+Conv1DGRUCell, Conv2DGRUCell, Conv3DGRUCell = for_each_ndim(
+    "Conv{ndim}DGRUCell", f"The GRU {_CONV_DOC}", _ConvCell, GRUCell
+)
