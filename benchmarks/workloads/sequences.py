@@ -112,10 +112,7 @@ def transformer_block(lib: Any, width: int, heads: int) -> Any:
 
 @workload(
     "Transformer {0} x {1}, {3} tokens, batch {4}",
-    training=[
-        size(2, 96, 3, 37, 7, optimizer="Adam"),
-        size(1, 256, 4, 128, 8, optimizer="Adam"),
-    ],
+    training=[size(2, 96, 3, 37, 7, optimizer="Adam"), size(1, 256, 4, 128, 8, optimizer="Adam")],
     inference=[size(2, 96, 3, 37, 7), size(4, 256, 4, 128, 1)],
 )
 def transformer(lib: Any, depth: int, width: int, heads: int, length: int, batch: int) -> Program:

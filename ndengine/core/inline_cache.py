@@ -125,10 +125,7 @@ def _build(
     )
     results = "d0" if plan.returns_one else listed(f"d{k}" for k in range(len(plan.outputs)))
     give_up = "return otherwise(operands, default)"
-    code.add(
-        f"try: {unpacking(len(operands), 'operands')}",
-        f"except ValueError: {give_up}",
-    )
+    code.add(f"try: {unpacking(len(operands), 'operands')}", f"except ValueError: {give_up}")
     if plan.written:
         code.add(
             "with engine.lock:",

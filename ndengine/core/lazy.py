@@ -31,15 +31,7 @@ from ndengine.core.operands import Completed
 from ndengine.core.view_history import history_of
 from ndengine.errors import MXNetError
 from ndengine.ir.op import Attrs, Node, Op, remember
-from ndengine.ndarray import (
-    FREE,
-    NDArray,
-    Storage,
-    before_change,
-    materialize,
-    storage_of,
-    wrap,
-)
+from ndengine.ndarray import FREE, NDArray, Storage, before_change, materialize, storage_of, wrap
 from ndengine.ops.families import Composite
 
 #: How many ops one run may have, and how many arrays may be lazy at once.

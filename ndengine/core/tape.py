@@ -16,17 +16,7 @@ from ndengine._utils import hooks
 from ndengine._utils.hooks import Line, user_line
 from ndengine.compiler.plan import Plan
 from ndengine.compiler.vjp import Derivative
-from ndengine.ndarray import (
-    FREE,
-    FREED,
-    AGInfo,
-    NDArray,
-    Part,
-    Storage,
-    materialize,
-    snapshot,
-    storage_of,
-)
+from ndengine.ndarray import FREE, FREED, AGInfo, NDArray, Part, materialize, snapshot, storage_of
 
 #: The guard of something that cannot change.
 UNGUARDED = FREE, FREE.version
@@ -97,7 +87,7 @@ def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[A
             saved.append(snapshot(x)._data)
             guards.append(UNGUARDED)
         elif isinstance(x, NDArray):
-            var: Storage = x._var
+            var = x._var
             if var is FREE:
                 var = storage_of(x)
             var.saved = True

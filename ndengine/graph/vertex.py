@@ -149,8 +149,7 @@ def all_entries(order: Iterable[Vertex]) -> Iterator[Entry]:
 
 
 def rewritten(
-    outputs: Sequence[Entry],
-    change: Callable[[Vertex, Vertex], Vertex | Sequence[Entry] | None],
+    outputs: Sequence[Entry], change: Callable[[Vertex, Vertex], Vertex | Sequence[Entry] | None]
 ) -> list[Entry]:
     """A new graph, made by calling `change(vertex, original)` on each vertex, inputs first.
 

@@ -49,8 +49,7 @@ mgrid = _Indexed(
     "`mgrid[0:2, 0:1:5j]` stacks the coordinates of a grid. An imaginary step is a count.",
 )
 ogrid = _Indexed(
-    lambda key: _ours(numpy.ogrid[key]),
-    "`mgrid`, as a tuple of arrays that broadcast to the grid.",
+    lambda key: _ours(numpy.ogrid[key]), "`mgrid`, as a tuple of arrays that broadcast to the grid."
 )
 
 

@@ -501,11 +501,7 @@ def test_an_abandoned_tape_is_freed(no_collector, differentiate):
 
 def _square(rule):
     op = Elementwise(
-        "suspect",
-        dtypes=FLOATING,
-        kernel=lambda xp, x: x * x,
-        grad={"x": rule},
-        registered=False,
+        "suspect", dtypes=FLOATING, kernel=lambda xp, x: x * x, grad={"x": rule}, registered=False
     )
     return lambda arrays: [invoke(op, arrays)]
 

@@ -253,10 +253,7 @@ def test_ctc_labels_and_masks():
     x[:, :, 2] = -INF
     expected = run(block, x, [[0, 1], [1, -1]])
     assert numpy.isfinite(expected[1]).all()
-    for inputs in (
-        ([[0, 1, 255], [1, -100, -100]],),
-        ([[0, 1, 9], [1, -1, NAN]], [4, 4], [2, 2]),
-    ):
+    for inputs in (([[0, 1, 255], [1, -100, -100]],), ([[0, 1, 9], [1, -1, NAN]], [4, 4], [2, 2])):
         for got, wanted in zip(run(block, x, *inputs), expected, strict=True):
             assert_allclose(got, wanted, rtol=1e-6)
     for label in 3, 0.5, NAN:

@@ -101,10 +101,7 @@ CLASSIC = [
         for name, given in PARAMETERS.items()
     ),
     *(f"!0 * nd.random.{name}_like(x)" for name in PARAMETERS if name != "binomial"),
-    *each(
-        "nd.random_pdf_@(p, q[:, 0]), nd.random_pdf_@(p, q[:, 1], is_log=True)",
-        "exponential",
-    ),
+    *each("nd.random_pdf_@(p, q[:, 0]), nd.random_pdf_@(p, q[:, 1], is_log=True)", "exponential"),
     *each("nd.random_pdf_@(p, q[:, 0], q[:, 1])", "normal gamma"),
     *lines("""
     !nd.random_pdf_negative_binomial(a, label + 1, p[:, 0] / 2), nd.random_pdf_dirichlet(p, q)

@@ -17,13 +17,7 @@ from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, IndexingError, ShapeError
 from ndengine.ir.like_numpy import assign, check_indices
 from ndengine.ir.op import Node, Op, placeholder, registry
-from ndengine.ops.array.creation import (
-    filled,
-    positions,
-    positions_along,
-    spread,
-    zeros_like,
-)
+from ndengine.ops.array.creation import filled, positions, positions_along, spread, zeros_like
 from ndengine.ops.elementwise import maximum, minimum, remainder, where
 from ndengine.ops.families import View, broadcast_shapes, composite, no_gradient, normal_axis
 from ndengine.ops.reduce.reduction import fold_sum, sum_to
@@ -137,7 +131,7 @@ window_update: Op = Op(
             strides=(2,),
             offset=1,
             expect=lambda x, v: np.array([x[0], v[0], x[2], v[1]]),
-        ),
+        )
     ],
 )
 

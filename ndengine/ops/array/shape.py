@@ -64,11 +64,7 @@ transpose: View = View(
 @composite(aliases=True, samples=[Sample(floats(2, 3, 4), axis1=0, axis2=-1, expect=lambda x: x.T)])
 def swapaxes(x: Node, *, axis1: int, axis2: int) -> Node:
     """A view with two axes exchanged."""
-    axes, first, second = (
-        list(range(x.ndim)),
-        normal_axis(axis1, x.ndim),
-        normal_axis(axis2, x.ndim),
-    )
+    axes, first, second = [*range(x.ndim)], normal_axis(axis1, x.ndim), normal_axis(axis2, x.ndim)
     axes[first], axes[second] = second, first
     return transpose(x, tuple(axes))
 

@@ -3,24 +3,6 @@
 `nd`, `sym` and the reader of model files all stand on `TABLE`. Start reading at `table.Classic`.
 """
 
-from ndengine.ops.classic import (  # noqa: F401
-    arithmetic,
-    creation,
-    densities,
-    exported,
-    indexing,
-    layers,
-    linalg,
-    losses,
-    nn,
-    numpy,
-    parts,
-    random,
-    reductions,
-    shapes,
-    sparse,
-    updates,
-)
 from ndengine.ops.classic.attributes import TYPE_CODES, is_annotation, parse_attrs
 from ndengine.ops.classic.functions import METHODS, make_function
 from ndengine.ops.classic.table import TABLE, Bound, Classic, input_names, mxnet_name, output_count

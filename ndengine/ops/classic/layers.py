@@ -53,9 +53,7 @@ def activate(data: Node, *, act_type: str) -> Node:
 
 
 @classic(
-    "Dropout",
-    "_npx_dropout",
-    implies=lambda mode: {"train": True} if mode == "always" else {},
+    "Dropout", "_npx_dropout", implies=lambda mode: {"train": True} if mode == "always" else {}
 )
 def dropout(
     seed: Node,

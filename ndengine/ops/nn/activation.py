@@ -142,7 +142,7 @@ def log_softmax(x: Node, *, axis: int = -1) -> Node:
             floats(5),
             act_type="tanh",
             expect=lambda x, w, b: np.tanh(x @ w.T + b),
-        ),
+        )
     ]
 )
 def dense(
