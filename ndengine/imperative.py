@@ -1,6 +1,6 @@
 """The Imperative singleton: the one road from a call to the engine and the tape, and back.
 
-`invoke` finds the plan for its operands' specs, runs it, and records it if asked to. Everything
+`invoke` finds the plan for its operands, runs it, and records it if asked to. Everything
 else was done once, when the plan was made. A call that keeps coming back gets an inline cache,
 which does the same with the loops unrolled.
 
@@ -13,8 +13,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from ndengine.compiler.plan import Call, check_destinations, check_writable, make_plan, plans_of
-from ndengine.compiler.vjp import Derivative
+from ndengine.compiler import planner
+from ndengine.compiler.plan import Plan, check_destinations, check_writable
+from ndengine.compiler.planner import Key
+from ndengine.compiler.signature import Fit
 from ndengine.core import delivery, dispatch, inline_cache, inplace, lazy, tape
 from ndengine.core.backprop import PlainPass, walk
 from ndengine.core.modes import NumpyShape, OptConstraint, thread
@@ -25,7 +27,9 @@ from ndengine.ir.op import Attrs, Node, Op, OpReq
 from ndengine.ndarray import FREED, AGInfo, Computer, DCInfo, Mark, NDArray, materialize, storage_of
 from ndengine.ops.array import indexing
 from ndengine.storage import dtypes, random
-from ndengine.storage.spec import SCALARS
+from ndengine.storage.spec import SCALAR_KINDS
+
+_KEY = random.KEY.kind
 
 #: Notes on a node: the constraints it was traced under, and that it follows the training mode.
 CONSTRAINT_NOTE, FOLLOWS_MODE_NOTE = "__opt_constraint__", "follows_mode"
@@ -69,16 +73,16 @@ class Imperative:
             return modes.interceptors[0].apply(op, inputs, attrs, cls)
         hint: Any
         try:  # this is `inline_cache.hint_for`, without the cost of a call
-            first, last = getattr(inputs[0], "_spec", None), getattr(inputs[-1], "_spec", None)
-            hint = attrs, modes.recording, first, last
+            first, last = getattr(inputs[0], "_kind", None), getattr(inputs[-1], "_kind", None)
+            hint = attrs[op.sized :], modes.recording, first, last
             cache = op.inline_caches.get(hint)
         except (TypeError, IndexError):  # an attribute is a list, or there are no operands
             hint = cache = None
-        return cache(inputs, cls) if cache else self._dispatch(op, attrs, hint, inputs, cls)
+        return cache(inputs, attrs, cls) if cache else self._dispatch(op, hint, inputs, attrs, cls)
 
     def invoke_now(self, op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
         """`invoke`, for the run behind a lazy array: its result must not be lazy in turn."""
-        return self._dispatch(op, attrs, None, inputs, NDArray, may_defer=False)
+        return self._dispatch(op, None, inputs, attrs, NDArray, may_defer=False)
 
     def invoke_into(
         self, op: Op, inputs: Sequence[Any], attrs: Attrs, out: Any, req: OpReq = OpReq.kWriteTo
@@ -121,15 +125,15 @@ class Imperative:
             lazy.flush([storage_of(out) for out in outs])
         hint = None
         if len(inputs) == 2 and outs[0] is inputs[0] and not attrs and req is OpReq.kWriteTo:
-            hint = outs[0]._spec, getattr(inputs[1], "_spec", None)  # `a += b` looks here
-        return self._dispatch(op, attrs, hint, inputs, type(outs[0]), outs, req)
+            hint = outs[0]._kind, getattr(inputs[1], "_kind", None)  # `a += b` looks here
+        return self._dispatch(op, hint, inputs, attrs, type(outs[0]), outs, req)
 
     def _dispatch(
         self,
         op: Op,
-        attrs: Attrs,
         hint: Any,
         inputs: Sequence[Any],
+        attrs: Attrs,
         cls: type[NDArray],
         outs: Sequence[NDArray] = (),
         req: OpReq = OpReq.kWriteTo,
@@ -140,82 +144,84 @@ class Imperative:
             return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
         operands, writes = inplace.with_destinations(inputs, outs, req) if outs else (inputs, None)
 
-        # One pass finds the key of the plan, the buffers, and whether any operand is pending.
-        signature: list[Any] = [attrs]
-        buffers, ready, some_lazy, first = [], True, False, None
+        # One pass finds the operands' kinds and buffers, and whether any of them is pending.
+        kinds, buffers, ready, some_lazy, first = [], [], True, False, None
         for x in operands:
             if isinstance(x, NDArray):
-                signature.append(x._spec)
+                kinds.append(x._kind)
                 buffers.append(x._data)
                 if not x._var.readable:
                     ready = False
                     if x._var.lazy is not None:
-                        some_lazy = True
+                        some_lazy, buffers[-1] = True, x._promised.phantom()
                     elif buffers[-1] is None:
                         return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
                 elif buffers[-1] is None:  # another thread has just computed it
                     buffers[-1] = x._data
-                if first is None and x._spec is not random.KEY:
+                if first is None and x._kind is not _KEY:
                     first, cls = x, type(x)
-            elif type(x) in SCALARS:
-                signature.append(SCALARS[type(x)])
+            elif type(x) in SCALAR_KINDS:
+                kinds.append(SCALAR_KINDS[type(x)])
                 buffers.append(x)
             else:
                 return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
-        key: Any = (*signature, writes) if writes else tuple(signature)
+        recording = thread.modes.recording and not outs
+        parents, mask = (
+            histories(inputs) if recording and not (some_lazy or op.dynamic) else ((), 0)
+        )
+        key: Any = attrs[op.sized :], tuple(kinds), writes, mask, False
+        matched = [*buffers, attrs[: op.sized]] if op.sized else buffers
         try:
-            plan = plans_of(op).get(key)
+            plans: Any = op.variants.get(key)
         except TypeError:  # an attribute is a list
             return self._prepare_and_retry(op, freeze(op, attrs), inputs, cls, outs, req)
-        if plan is None and self.autocast and not outs:
+        if plans is None and self.autocast and not outs:
             if (cast := self.autocast(op, inputs, attrs)) is inputs:
-                key, hint = (*key, OptConstraint.DisableAMP), None  # the next may not be exempt
-                plan = plans_of(op).get(key)
+                key, hint = (*key[:-1], True), None  # the next call may not be exempt
             elif cast is not None:
                 return self.invoke(op, cast, attrs, cls)
-        plan = plan or make_plan(Call(op, attrs, tuple(signature[1:]), writes), key)
+        fit = plans and plans.match(*matched)
+        if not fit or fit[0].stored:
+            plans, fit = planner.find(op, Key(*key), attrs := freeze(op, attrs), buffers)
+            hint = hint if plans.sized == op.sized else None
+        plan: Plan = fit[0].plan if mask else fit[0]
         if plan.dynamic:
             return dispatch.execute_dynamic(plan, operands, cls)
 
         # On large arrays, an op may wait to be fused with later ones, or join those that wait.
-        if plan.deferrable or some_lazy:
-            deferrable = plan.deferrable or (plan.elementwise and plan.all_loops and not outs)
-            if deferrable and may_defer and lazy.may_defer(plan, inputs, some_lazy):
-                return lazy.defer(self, plan, inputs, cls)
+        if some_lazy or (fit[0].may_be_lazy if mask else plan.deferrable):
+            alone = planner.find(op, Key(*key)._replace(mask=0), attrs, buffers)[1] if mask else fit
+            lone: Plan = alone[0]
+            deferrable = lone.deferrable or (some_lazy and lone.elementwise and lone.all_loops)
+            if deferrable and may_defer and not outs and lazy.may_defer(lone, inputs, some_lazy):
+                return lazy.defer(self, alone, attrs, inputs, cls)
             if some_lazy and not plan.all_loops:
                 return self._prepare_and_retry(op, attrs, inputs, cls, outs, req)
             if some_lazy and outs:
-                return self.write(*lazy.composed_with_operands(self, plan, inputs), (), outs, req)
+                fused, sources = lazy.composed_with_operands(self, plan, attrs, inputs)
+                return self.write(fused, sources, (), outs, req)
             if some_lazy:
-                return lazy.consume(self, plan, inputs, cls)
+                return lazy.consume(self, plan, attrs, inputs, cls)
 
-        derivative, recording = None, thread.modes.recording and not outs
-        if recording:
-            parents, mask = histories(inputs)
-            if mask:
-                derivative = tape.derivative_for(plan, mask)
-                plan = derivative.forward
-                if any([parent.rule is FREED for parent in parents]):
-                    hint = None  # inline caches leave such calls to this path
-        if ready and hint is not None and inline_cache.is_due(plan):
-            general = self._general_path(op, attrs, hint, bool(outs))
-            inline_cache.add(op, hint, general, plan, operands, cls, derivative, recording)
-        outputs = dispatch.execute(plan, operands, buffers, ready, cls)
-        if derivative is not None:
-            self.record_op(derivative, parents, inputs, outputs)
+        # Inline caches leave a call whose history has been freed to this path.
+        if ready and hint is not None and not (mask and any([x.rule is FREED for x in parents])):
+            if inline_cache.is_due(fit[0]):
+                general = self._general_path(op, hint, bool(outs))
+                inline_cache.add(plans, fit[0], hint, general, operands, cls, recording)
+        outputs = dispatch.execute(plan, fit, operands, buffers, ready, cls)
+        if mask:
+            self.record_op(fit, parents, inputs, outputs)
         elif outs and not thread.modes.recording:
             for k in plan.written:
                 if k not in plan.reads:
                     inplace.forget_spent(operands[k])
         return outputs[0] if plan.single else outputs[: plan.visible]
 
-    def _general_path(
-        self, op: Op, attrs: Attrs, hint: Any, in_place: bool
-    ) -> inline_cache.InlineCache:
+    def _general_path(self, op: Op, hint: Any, in_place: bool) -> inline_cache.InlineCache:
         """Where an inline cache sends a call that is not like its own."""
         if in_place:
-            return lambda inputs, _: self.write(op, inputs, (), inputs[:1], OpReq.kWriteTo)
-        return functools.partial(self._dispatch, op, attrs, hint)
+            return lambda inputs, *_: self.write(op, inputs, (), inputs[:1], OpReq.kWriteTo)
+        return functools.partial(self._dispatch, op, hint)
 
     def _prepare_and_retry(
         self,
@@ -237,18 +243,14 @@ class Imperative:
     # Recording, and gradients
 
     def record_op(
-        self,
-        derivative: Derivative,
-        parents: Sequence[AGInfo],
-        inputs: Sequence[Any],
-        outputs: Sequence[NDArray],
+        self, fit: Fit, parents: Sequence[AGInfo], inputs: Sequence[Any], outputs: Sequence[NDArray]
     ) -> None:
-        """Put a call on the tape. `outputs` are those of `derivative.forward`."""
-        info = tape.record(derivative, parents, (*inputs, *outputs))
-        if derivative.plan.single:
+        """Put a call on the tape. `fit` has its derivative, and `outputs` are all of its plan's."""
+        info, plan = tape.record(fit, parents, (*inputs, *outputs)), fit[0].plan
+        if plan.single:
             outputs[0]._ag = info
         else:
-            tape.attach_outputs(info, outputs[: derivative.plan.visible])
+            tape.attach_outputs(info, outputs[: plan.visible])
 
     def record_deferred_compute(
         self, tracer: Computer, node: Node, inputs: Sequence[Any], follows_mode: bool

@@ -1,6 +1,6 @@
 """`NDArray`: the handle. The front ends subclass it to add their operators and methods.
 
-A handle is a NumPy buffer and its `Spec`, plus three things that most arrays never need, and so get
+A handle is a NumPy buffer and its `Kind`, plus three things that most arrays never need, and so get
 only on demand: an engine variable (`Storage`), an entry on the tape (`AGInfo`), and an entry in a
 deferred trace (`DCInfo`). `Imperative` fills in the last two.
 
@@ -15,6 +15,7 @@ Invariants:
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol, TypeVar
 
@@ -22,6 +23,7 @@ import numpy as np
 
 from ndengine import engine
 from ndengine._utils.exports import resolve
+from ndengine.compiler.signature import Fit
 from ndengine.compiler.vjp import Derivative
 from ndengine.engine import Var
 from ndengine.errors import ArgumentError, ShapeError
@@ -31,7 +33,7 @@ from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.pool import Array
 from ndengine.storage.sparse import Sparse
-from ndengine.storage.spec import Shape, Spec
+from ndengine.storage.spec import Kind, Shape, Spec
 
 
 class Computer(Protocol):
@@ -107,15 +109,17 @@ class AGInfo:
         saved: The residuals: the buffers that the rule needs.
         guards: For each of those, its storage's variable and the version that was saved.
         mark: Where this value's gradient is kept, if it is.
+        fit: The sizes of the call, if the rule is a `Derivative`.
         order: An even number, lower for later entries.
     """
 
-    __slots__ = ("guards", "mark", "order", "parents", "rule", "saved")
+    __slots__ = ("fit", "guards", "mark", "order", "parents", "rule", "saved")
     rule: Derivative | Part | CustomRule | _Freed | None
     parents: Sequence[AGInfo]
     saved: Sequence[Any]
     guards: Sequence[tuple[Storage, int]]
     mark: Mark | None
+    fit: Fit
     order: int
 
 
@@ -163,51 +167,61 @@ class Alias:
 class NDArray:
     """An n-dimensional array whose values may still be on their way."""
 
-    __slots__ = ("__weakref__", "_ag", "_alias", "_data", "_dc", "_spec", "_var")
+    __slots__ = ("__weakref__", "_ag", "_alias", "_data", "_dc", "_kind", "_promised", "_var")
     _data: Any
-    _spec: Spec
+    _kind: Kind
+    #: The spec of an array that has no buffer yet. It is not set on others.
+    _promised: Spec
     _var: Storage
     _alias: Alias | None
     _ag: AGInfo | None
     _dc: DCInfo | None
 
     @property
+    def _spec(self) -> Spec:
+        data = self._data
+        return self._promised if data is None else self._kind.spec_of(data)
+
+    @property
     def shape(self) -> Shape:
         """The size along each axis."""
-        return self._spec.shape
+        data = self._data
+        return self._promised.shape if data is None else data.shape
 
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return self._spec.dtype
+        return self._kind.dtype
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._spec.ndim
+        data = self._data
+        return data.ndim if type(data) is np.ndarray else len(self.shape)
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._spec.size
+        data = self._data
+        return data.size if type(data) is np.ndarray else math.prod(self.shape)
 
     @property
     def device(self) -> Device:
         """Where the array lives."""
-        return self._spec.device  # type: ignore[return-value]
+        return self._kind.device  # type: ignore[return-value]
 
     ctx = context = device
 
     @property
     def stype(self) -> str:
         """The storage type; "default" means dense."""
-        return self._spec.stype
+        return self._kind.stype
 
     def wait_to_read(self) -> None:
         """Wait until the values are there. If computing them failed, raise that error."""
         if not self._var.readable:
             ready(self)
-        if (device := self._spec.device) and device.is_gpu:
+        if (device := self._kind.device) and device.is_gpu:
             device.gpu.synchronize()
 
     def asnumpy(self) -> Array:
@@ -217,7 +231,7 @@ class NDArray:
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number. With no index, the array must have a single element."""
-        if not index and self._spec.size != 1:
+        if not index and self.size != 1:
             raise ShapeError(f"item: an array of shape {self.shape} is not a single number.")
         return on_host(self).item(*index)
 
@@ -255,11 +269,13 @@ Handle = TypeVar("Handle", bound=NDArray)
 _new = object.__new__
 
 
-def wrap(cls: type[Handle], data: Any, spec: Spec) -> Handle:
-    """A handle for a buffer that nothing else holds. `spec` must describe the buffer exactly."""
+def wrap(cls: type[Handle], data: Any, like: Spec | Kind) -> Handle:
+    """A handle for a buffer that nothing else holds. With no buffer, it needs a whole spec."""
     array = _new(cls)
     array._data = data
-    array._spec = spec
+    array._kind = like.kind
+    if data is None:
+        array._promised = like  # type: ignore[assignment]
     array._var = FREE
     array._alias = array._ag = array._dc = None
     return array
@@ -307,14 +323,16 @@ def shared_storage(array: NDArray) -> Storage:
     """The variable of an array that is about to get a view."""
     var = storage_of(array)
     if not var.shared:
-        var.shared, var.size = True, array._spec.size
+        var.shared, var.size = True, array.size
     return var
 
 
-def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:
+def share(cls: type[Handle], data: Any, like: Spec | Kind, base: NDArray) -> Handle:
     """A handle for a view of the buffer of `base`."""
     view = _new(cls)
-    view._data, view._spec, view._ag, view._dc = data, spec, None, None
+    view._data, view._kind, view._ag, view._dc = data, like.kind, None, None
+    if data is None:
+        view._promised = like  # type: ignore[assignment]
     view._var = base._var if base._var.shared else shared_storage(base)
     view._alias = Alias(base if base._alias is None else base._alias.root)
     return view
@@ -323,7 +341,9 @@ def share(cls: type[Handle], data: Any, spec: Spec, base: NDArray) -> Handle:
 def detached(array: Handle, cls: type[Handle] | None = None) -> Handle:
     """Another handle for the same memory, with no history and no tie to the array it came from."""
     materialize(array)
-    twin = share(cls or type(array), array._data, array._spec, array)
+    twin = share(
+        cls or type(array), array._data, array._spec if array._data is None else array._kind, array
+    )
     twin._alias = None
     return twin
 
@@ -340,7 +360,7 @@ def overlaps(a: NDArray, b: NDArray) -> bool:
 CLASS_FOR_STORAGE: dict[str, type[NDArray]] = {}
 
 
-def class_for(cls: type[NDArray], spec: Spec) -> type[NDArray]:
+def class_for(cls: type[NDArray], spec: Spec | Kind) -> type[NDArray]:
     """The class of a result that would follow `cls`, were it not for their storage types."""
     dense = spec.stype == "default" and cls not in CLASS_FOR_STORAGE.values()
     return cls if dense else CLASS_FOR_STORAGE[spec.stype]
@@ -348,7 +368,7 @@ def class_for(cls: type[NDArray], spec: Spec) -> type[NDArray]:
 
 def recast(array: NDArray, cls: type[Handle]) -> Handle:
     """Give a handle that nobody else has seen yet another front end's class."""
-    array.__class__ = class_for(cls, array._spec)
+    array.__class__ = class_for(cls, array._kind)
     return array  # type: ignore[return-value]
 
 

@@ -30,6 +30,7 @@ class Settings:
     cpu: str
     tf32: bool
     cache_dir: Path
+    store_plans: bool
 
 
 def _choice(name: str, value: object) -> str:
@@ -60,6 +61,7 @@ def _from_environment() -> Settings:
         cpu=env.get("NDENGINE_CPU", ""),
         tf32=bool(_count("NDENGINE_TF32")),
         cache_dir=Path(env.get("NDENGINE_CACHE_DIR") or Path(cache_home, "ndengine")),
+        store_plans=not _count("NDENGINE_FRESH_PLANS"),
     )
 
 

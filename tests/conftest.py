@@ -27,6 +27,8 @@ settings.load_profile("seeded")
 # Which ops are queued, and how work is shared out, should not depend on the machine.
 mx.settings.current.threads = mx.settings.current.threads or 2
 mx.engine.thread_budget.cache_clear()
+# Which code plans a call should not depend on earlier runs, and tests change the planner's limits.
+mx.settings.current.store_plans, os.environ["NDENGINE_FRESH_PLANS"] = False, "1"
 
 
 def pytest_addoption(parser):

@@ -150,7 +150,7 @@ def grad(
 def _result(x: NDArray, g: Any, alone: bool) -> NDArray:
     """A gradient as a new array like `x`. `alone` says that no other result is the same one."""
     if type(g) is tuple:
-        if alone and g[2] and g[1] is x._spec and x._ag is not None and x._ag.rule is None:
+        if alone and g[2] and g[1] is x._kind and x._ag is not None and x._ag.rule is None:
             return wrap(type(x), g[0], g[1])
         g = wrap(NDArray, g[0], g[1])
     # Going through the variable gives the result its class, and a history even if it is constant.

@@ -8,7 +8,8 @@ from typing import Any
 from ndengine import imperative
 from ndengine.autograd.replay import RecordedPass
 from ndengine.core import modes, tape
-from ndengine.core.backprop import Flows, PlainPass, check_saved
+from ndengine.core.backprop import Flows, PlainPass
+from ndengine.core.backward_steps import check_saved
 from ndengine.core.view_history import histories
 from ndengine.errors import AutogradError, DTypeError, NotTraceable, ShapeError
 from ndengine.ndarray import AGInfo, NDArray, Part, detached, overlaps, storage_of

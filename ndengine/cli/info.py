@@ -16,7 +16,7 @@ from ndengine import engine, settings
 from ndengine._utils.text import aligned, printable
 from ndengine._utils.version import VERSION
 from ndengine.codegen import target
-from ndengine.codegen.llvm import cache
+from ndengine.storage import disk_cache
 from ndengine.storage.device import num_gpus
 
 Rows = list[tuple[str, str]]
@@ -81,7 +81,7 @@ def _size(entry: Path) -> int:
 def _cache() -> Rows:
     rows = [("folder", str(settings.current.cache_dir))]
     try:
-        folder = cache._folder()
+        folder = Path(disk_cache._folder())
         sizes = list(map(_size, folder.iterdir()))
     except OSError as error:
         return [*rows, ("usable", f"no, so each process compiles for itself: {error}")]

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import itertools
+import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ndengine import settings
 from ndengine.errors import ArgumentError
+from ndengine.storage import disk_cache
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,42 @@ def llvm() -> Any:
     return binding
 
 
+def _processor() -> list[str]:
+    """What tells this processor from others, where Linux says."""
+    try:
+        with open("/proc/cpuinfo") as file:
+            lines = list(itertools.takewhile(str.strip, file))
+    except OSError:
+        return []
+    return [line for line in lines if line.startswith(("model", "flags", "Features", "CPU part"))]
+
+
+@functools.cache
+def _detected() -> list[str]:
+    """LLVM's triple, processor, features and version. It is asked once for each machine."""
+    package: Any = importlib.util.find_spec("llvmlite")
+    # An emulator may offer less than Linux lists, and NumPy asks the processor itself.
+    offered = sys.modules["numpy._core._multiarray_umath"].__cpu_features__
+    identity = _processor(), offered, package.origin, os.stat(package.origin).st_mtime_ns
+    name = disk_cache.name_for("host", identity)
+    if identity[0] and (known := disk_cache.load(name)):
+        return known.decode().split("\n")
+    binding = llvm()
+    found = [binding.get_process_triple(), binding.get_host_cpu_name()]
+    found += binding.get_host_cpu_features().flatten(), str(binding.llvm_version_info)
+    disk_cache.save(name, "\n".join(found).encode())
+    return found
+
+
+def llvm_version() -> str:
+    """The version of the LLVM that compiles kernels."""
+    return _detected()[3]
+
+
 @functools.cache
 def host() -> Target:
     """This processor, held to AVX2 if the `cpu` setting says so."""
-    binding = llvm()
-    features = binding.get_host_cpu_features().flatten()
-    target = Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    target = Target(*_detected()[:3])
     if not settings.current.cpu:
         return target
     if settings.current.cpu != "avx2" or not (target.is_x86 and target.usable):

@@ -18,6 +18,7 @@ from ndengine.ops.array.shape import join
 from ndengine.ops.elementwise import is_literal
 from ndengine.ops.linalg.products import gemm
 from ndengine.ops.reduce.reduction import sum_to
+from ndengine.storage import dims, views
 
 #: A piece that reads more than this is efficient alone, and not worth keeping until the end.
 _SMALL_BYTES = 512 << 10
@@ -75,12 +76,11 @@ def _span(piece: Node) -> tuple[int, int, int] | None:
         k for k, part in enumerate(key) if part != (None, None, None) and part is not Ellipsis
     )
     axis = place - len(key) + piece.ndim if Ellipsis in key[:place] else place
-    chosen: Any = range(piece.shape[axis])[
-        slice(*key[place]) if type(key[place]) is tuple else key[place]
-    ]
-    if isinstance(chosen, int):
-        return axis, chosen, chosen + 1
-    return (axis, chosen.start, chosen.stop) if chosen.step == 1 and chosen else None
+    if type(part := key[place]) is not tuple:
+        start = part + piece.shape[axis] if part < 0 else part
+        return axis, start, start + 1
+    start, count, step = views.sliced(piece.shape[axis], *part)
+    return (axis, start, start + count) if step == 1 and count else None
 
 
 def _slices(pieces: Sequence[Node]) -> Node | None:
@@ -111,33 +111,37 @@ def _is_slice_of_zeros(g: Node) -> bool:
     return whole and is_literal(g.inputs[0].inputs[0], 0)
 
 
+def _is_small(combine: Any, g: Node) -> bool:
+    source = g.source()[0]
+    if combine is _products:
+        read = sum(operand.spec.nbytes for operand in source.inputs)
+        return read <= _SMALL_BYTES or read <= source.spec.nbytes
+    return combine is _slices or g.spec.nbytes <= _SMALL_BYTES
+
+
 class Sum:
     """The gradient of `x` so far."""
 
     def __init__(self, x: Node) -> None:
         self.x = x
         self._total: Node | None = None
-        self._waiting: dict[Any, list[Node]] = {}
+        self._waiting: dict[Any, list[tuple[Node, Node]]] = {}
 
     def _kind(self, g: Node) -> tuple[Callable[[Sequence[Node]], Node | None], Any] | None:
         """How to combine `g` with others, and what those must have in common with it."""
         x, (source, offset) = self.x, g.source()
         if g.shape != x.shape:
             folds_rows = g.ndim > x.ndim or x.shape[0] == 1
-            return (
-                (_rows, (g.shape[1:], g.dtype))
-                if folds_rows and g.spec.nbytes <= _SMALL_BYTES
-                else None
-            )
+            return (_rows, (g.shape[1:], g.dtype)) if folds_rows else None
         if source.op is gemm and source.ndim == 2:
-            read = sum(operand.spec.nbytes for operand in source.inputs)
-            small = read <= max(_SMALL_BYTES, source.spec.nbytes)
-            return (_products, (source.spec, g.spec, offset)) if small else None
+            return _products, (source.spec, g.spec, offset)
         span = _span(g) if _is_slice_of_zeros(g) else None
         return span and (_slices, (g.dtype, span[0]))
 
+    def _fitted(self, g: Node) -> Node:
+        return sum_to(g, self.x.shape).astype(self.x.dtype)
+
     def _add(self, g: Node) -> None:
-        g = sum_to(g, self.x.shape).astype(self.x.dtype)
         if self._total is None:
             self._total = g
         elif _is_transposed(g) and _is_transposed(self._total):
@@ -148,19 +152,29 @@ class Sum:
     def include(self, g: Node) -> None:
         """Count one more gradient, which may still be broadcast and of another dtype."""
         if kind := self._kind(g):
-            self._waiting.setdefault(kind, []).append(g)
+            pieces = self._waiting.setdefault(dims.as_key(kind), [])
+            pieces.append((g, self._fitted(g)))  # made now, or g would be kept until the end
+            # A single piece gives the same sum either way, so its size needs no guard.
+            if len(pieces) > 1 and not all(_is_small(kind[0], x) for x, _ in pieces[-2:]):
+                for _, piece in self._waiting.pop(dims.as_key(kind)):
+                    self._add(piece)
         else:
-            self._add(g)
+            self._add(self._fitted(g))
 
     def result(self) -> Node:
         """The whole gradient."""
-        for (combine, _), pieces in self._waiting.items():
+        for (combine, _), pairs in self._waiting.items():
+            pieces = [g for g, _ in pairs]
             # Joining costs a copy of what the pieces read, and saves passes over their sum.
             source = pieces[0].source()[0]
-            thin = combine is _products and sum(x.size for x in source.inputs) <= source.size
+            thin = (
+                len(pieces) > 1
+                and combine is _products
+                and sum(x.size for x in source.inputs) <= source.size
+            )
             worthwhile = len(pieces) >= (2 if thin else _FEWEST_PIECES) or combine is _slices
             combined = combine(pieces) if worthwhile else None
-            for g in pieces if combined is None else [combined]:
+            for g in [x for _, x in pairs] if combined is None else [self._fitted(combined)]:
                 self._add(g)
         self._waiting = {}
         assert self._total is not None

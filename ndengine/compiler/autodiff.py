@@ -13,6 +13,7 @@ from ndengine.ir.op import STATE, Node, Op, call_by_name, output
 from ndengine.ops.array.creation import full_like, zeros_like
 from ndengine.ops.elementwise import copy
 from ndengine.storage import dtypes
+from ndengine.storage.dims import hint
 
 
 class _Missing(Op):
@@ -53,7 +54,7 @@ def _input_gradients(node: Node, g: Any, out: Any, wanted: list[bool]) -> Sequen
     rules: Mapping[str, Any] = op.grad or {}
     gradients: list[Node | None] = [None] * len(node.inputs)
     # The small ones come first: what they read may then make room for the large ones.
-    for k, x in sorted(enumerate(node.inputs), key=lambda pair: pair[1].size):
+    for k, x in sorted(enumerate(node.inputs), key=lambda pair: hint(pair[1].size)):
         name = op.inputs[min(k, len(op.inputs) - 1)]
         if not wanted[k] or rules.get(name, False) is None:
             continue

@@ -9,9 +9,11 @@ from ndengine.codegen.cpu import runtime, step_fusion, tiling
 from ndengine.codegen.cpu.tiling import Body, Memory
 from ndengine.codegen.cuda import launches
 from ndengine.codegen.cuda import tiling as cuda_tiling
+from ndengine.compiler.pycode import Recipe
 from ndengine.compiler.rewrite import is_dense_call
 from ndengine.ir.op import Node, call_by_name
 from ndengine.storage.device import Device
+from ndengine.storage.dims import below
 from ndengine.storage.spec import Shape
 
 Locate = Callable[[Memory], tuple[int, int]]
@@ -24,8 +26,6 @@ class Backend:
     """Steps for the thread team. `device` holds the values that belong to no device."""
 
     device: Device | None = None
-    #: How much scratch a run of steps may have without allocating it.
-    stack_bytes = runtime.MAX_STACK_BYTES
 
     def loop(self, shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Any]:
         """The steps of a fused loop."""
@@ -59,18 +59,18 @@ class Backend:
         """The slot and the byte offset of `tiling.FAULT`."""
         return runtime.FAULT_SLOT, 0
 
-    def bind(
-        self, steps: list[Any], locate: Locate, stack_bytes: int, nanoseconds: float
-    ) -> Callable[..., None]:
-        """A function that runs some steps."""
-        return runtime.bind(steps, locate, stack_bytes, long_running=nanoseconds > _LONG_RUNNING)
+    def function(
+        self, steps: list[Any], locate: Locate, scratch: int, nanoseconds: float
+    ) -> Recipe:
+        """How to make a function that runs some steps."""
+        table = runtime.table_of(steps, locate, scratch, below(_LONG_RUNNING, nanoseconds))
+        return Recipe(runtime.Table.bound, (table,))
 
 
 class Cuda(Backend):
     """Launches for one GPU."""
 
     device: Device
-    stack_bytes = 0
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -91,11 +91,12 @@ class Cuda(Backend):
     def fault_record(self) -> tuple[int, int]:
         return runtime.ZERO_SLOT, self.device.gpu.fault_record()
 
-    def bind(
-        self, steps: list[Any], locate: Locate, stack_bytes: int, nanoseconds: float
-    ) -> Callable[..., None]:
+    def function(
+        self, steps: list[Any], locate: Locate, scratch: int, nanoseconds: float
+    ) -> Recipe:
         with self.device.gpu as gpu:
-            return launches.Run(steps, locate, gpu)
+            run = launches.Run(steps, locate, gpu)
+        return Recipe(lambda: run, ())
 
 
 CPU = Backend()

@@ -11,7 +11,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,15 @@ from ndengine.codegen.cpu import runtime
 from ndengine.codegen.cpu.tiling import COUNTER, FAULT, Memory
 from ndengine.compiler import memory_planner as arenas
 from ndengine.compiler.lowering import Action, Lowering
-from ndengine.compiler.pycode import PyCode, listed
+from ndengine.compiler.pycode import PyCode, Recipe, listed
 from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
-from ndengine.ir.op import Compiler, Node, literal
-from ndengine.storage import faults, pool, sparse
+from ndengine.ir.op import Compiler, Node, Op, is_size, literal
+from ndengine.storage import dims, faults, pool, sparse
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import UINT8
 from ndengine.storage.gpu import address_of, transfer
-from ndengine.storage.spec import Shape, Spec
+from ndengine.storage.spec import Kind, Shape, Spec
 
 #: A temporary this large is a block of the pool, where programs with the same arrays can share it.
 _APART_FROM = 2 << 20
@@ -41,23 +41,41 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
-def _adopt(xp: Any, result: Any, spec: Spec, shape: Shape, destination: Any, *others: Any) -> Any:
+def _adopt(xp: Any, kind: Kind, result: Any, shape: Shape, destination: Any, *others: Any) -> Any:
     """Make what a reference kernel returned into a contiguous buffer that nothing else holds."""
-    if spec.stype != "default":
+    if kind.stype != "default":
         if destination is None:
-            return result.astype(spec.dtype)
-        destination.take_over(result.astype(spec.dtype))
+            return result.astype(kind.dtype)
+        destination.take_over(result.astype(kind.dtype))
         return destination
-    array = (np if spec.dtype.kind == "O" else xp).asarray(result, spec.dtype, order="C")
-    if array.shape != spec.shape:
-        raise MXNetError(f"its kernel returned shape {array.shape}, but {spec.shape} was inferred.")
+    array = (np if kind.dtype.kind == "O" else xp).asarray(result, kind.dtype, order="C")
+    if array.shape != shape:
+        raise MXNetError(f"its kernel returned shape {array.shape}, but {shape} was inferred.")
     if destination is not None:
-        destination[...] = array.reshape(shape)
+        destination[...] = array.reshape(destination.shape)
         return destination
+    is_view = array.base is not None
     for x in others:
-        if x is array or (type(x) is type(array) and xp.may_share_memory(array, x)):
-            return array.reshape(shape).copy()
-    return array if shape == spec.shape else array.reshape(shape)
+        if x is array or (is_view and type(x) is type(array) and xp.may_share_memory(array, x)):
+            return array.copy()
+    return array
+
+
+def _adopter(kind: Kind, device: Device | None) -> Callable[..., Any]:
+    adopt = functools.partial(_adopt, device.xp if device else np, kind)
+    return device.gpu.within(adopt) if device and device.is_gpu else adopt
+
+
+def _allocate(kind: Kind, shape: Shape) -> Any:
+    return sparse.allocator(Spec(shape, kind.dtype, kind.device, stype=kind.stype))()
+
+
+def _is_same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(dims.is_same, a, b))
+
+
+def _quiet() -> Callable[[], contextvars.Context]:
+    return _QUIET.copy
 
 
 def _keep(cache: dict[bytes, Any], recipe: bytes, kept: Any) -> None:
@@ -67,13 +85,13 @@ def _keep(cache: dict[bytes, Any], recipe: bytes, kept: Any) -> None:
 
 
 class Writer:
-    """Builds `function(*inputs, *outputs)`. It allocates the outputs that it is not given."""
+    """Writes `run(*inputs, sizes, *outputs)`, which allocates the outputs that it is not given."""
 
     def __init__(self, lowering: Lowering, compiler: Compiler, *, single: bool) -> None:
         self._compiler = compiler
         self.lowering, self.backend = lowering, lowering.backend
         self.arena_bytes, self.parallel = 0, False
-        self.code = PyCode(quiet=_QUIET.copy)
+        self.code = PyCode(quiet=Recipe(_quiet, ()))
         self._names: dict[Memory, str] = {}
         self._shapes: dict[Memory, Shape] = {}
         self._weak: set[Memory] = set()
@@ -91,7 +109,8 @@ class Writer:
             for k, (node, owned) in enumerate(zip(lowering.outputs, lowering.owned, strict=True))
             if owned
         }
-        parameters = [*self._names.values(), *(f"o{k}=None" for k in range(len(lowering.outputs)))]
+        optional = "sizes", *(f"o{k}" for k in range(len(lowering.outputs)))
+        parameters = [*self._names.values(), *(f"{name}=None" for name in optional)]
         #: The offsets of what the steps marked `invariant` leave for the others, in the buffer
         #: `kept`.
         self._kept: dict[Memory, int] = {}
@@ -100,16 +119,34 @@ class Writer:
         self._write_actions()
         results = [self._value(node, f"r{k}") for k, node in enumerate(lowering.outputs)]
         self.code.add(f"return {results[0] if single else listed(results)}")
-        self.function = self.code.function(*parameters)
-        if self.backend.device is not None:
-            self.function = self.backend.device.gpu.within(self.function)
+        self.source = self.code.source(*parameters)
 
     def _device(self, spec: Spec) -> Device | None:
         return spec.device or self.backend.device
 
     def _allocation(self, spec: Spec) -> str:
         """An expression for a new buffer."""
-        return f"{self.code.refer(sparse.allocator(spec.on(self._device(spec))))}()"
+        spec, code = spec.on(self._device(spec)), self.code
+        if not dims.varies(*spec.shape):
+            return f"{code.made(sparse.allocator, spec.mapped(dims.hint))}()"
+        if spec.stype != "default" or (spec.device and spec.device.device_type != "cpu"):
+            return f"{code.refer(_allocate)}({code.refer(spec.kind)}, {code.value(spec.shape)})"
+        small = f"{code.value(spec.size)} < {-(-pool.SMALLEST // spec.dtype.itemsize)}"
+        empty = f"({code.refer(np.empty)} if {small} else {code.refer(pool.empty)})"
+        return f"{empty}({code.value(spec.shape)}, {code.refer(spec.dtype)})"
+
+    def _call(self, node: Node, device: Device | None, args: list[str]) -> list[str]:
+        """The reference kernel of a node, then its arguments and its symbolic attributes."""
+        assert node.op is not None
+        op, attrs = node.op, dims.mapped(node.attrs, dims.hint)
+        specs = [x.spec.mapped(dims.hint) for x in node.inputs]
+        kernel = self.code.made(Op.reference, op, specs, attrs, device, self._compiler)
+        named = zip(op.attrs, node.attrs, attrs, strict=False)
+        return [
+            kernel,
+            *args,
+            *(f"{k}={self.code.value(x)}" for k, x, old in named if x is not old),
+        ]
 
     def _memory(self, node: Node) -> Memory:
         return self.lowering.memory_of(node.source()[0])
@@ -163,7 +200,9 @@ class Writer:
             source = weights.get(memory), value, memory is COUNTER
             described.append((*source, memory.nbytes, self._kept.get(memory)))
         numbers = {memory: (k, 0) for k, memory in enumerate(memories)}
-        described += [runtime.encode(step, numbers.__getitem__) for step in steps]
+        for step in steps:
+            words = runtime.encode(step, numbers.__getitem__)
+            described.append([getattr(word, "symbol", word) for word in words])
         return hashlib.sha256(repr(described).encode()).digest()
 
     def _write_actions(self) -> None:
@@ -219,18 +258,17 @@ class Writer:
             views.append(node)
             node = node.inputs[0]
         if node.op is literal:
-            text = self.code.refer(node.attrs[0].value if node.spec.weak else self._constant(node))
+            text = self.code.value(node.attrs[0].value if node.spec.weak else self._constant(node))
         else:
             memory = self._memory(node)
             text = self._names[memory]
-            if self._shapes[memory] != node.shape:
-                text = f"{text}.reshape({self.code.refer(node.shape)})"
+            if not _is_same_shape(self._shapes[memory], node.shape):
+                text = f"{text}.reshape({self.code.value(node.shape)})"
         # A random key stays on the host until a kernel needs it.
         device = node.spec.device if node.op is None else self._device(node.spec)
         for view in reversed(views):
-            assert view.op is not None
-            kernel = self.code.refer(view.op.reference([view.inputs[0].spec], view.attrs, device))
-            self.code.add(f"{temporary} = {kernel}({text})")
+            kernel, *args = self._call(view, device, [text])
+            self.code.add(f"{temporary} = {kernel}({', '.join(args)})")
             text = temporary
         return text
 
@@ -241,8 +279,7 @@ class Writer:
         args = [self._value(x, f"x{k}") for k, x in enumerate(node.inputs)]
         specs = [x.spec for x in node.inputs]
         device = self._device(node.spec)
-        kernel = self.code.refer(op.reference(specs, node.attrs, device, self._compiler))
-        call = f"quiet().run({', '.join([kernel, *args])}"
+        call = f"quiet().run({', '.join(self._call(node, device, args))}"
         if op.overwritten or (op.takes_out and all(spec.stype == "default" for spec in specs)):
             in_place = [self._memory(result) in self._names for result in results]
             for result in results:
@@ -257,22 +294,17 @@ class Writer:
             self.code.add(f"{call}, out={outs[0] if single else listed(outs)}){waiting}")
         else:
             self.code.add(f"t = {call})")
-            adopt: Any = functools.partial(_adopt, device.xp if device else np)
             others = args
-            adopt = device.gpu.within(adopt) if device and device.is_gpu else adopt
             for k, result in enumerate(results):
-                exists = (
-                    self._memory(result) in self._outputs or self._memory(result) in self._names
-                )
-                name, held = self._name(self._memory(result), result.spec)
-                given = name if exists else "None"
-                terms = [
-                    "t" if single else f"t[{k}]",
-                    self.code.refer(result.spec),
-                    self.code.refer(held.shape),
-                    given,
-                ]
-                self.code.add(f"{name} = {self.code.refer(adopt)}({', '.join(terms + others)})")
+                memory = self._memory(result)
+                exists = memory in self._outputs or memory in self._names
+                name, whole = self._name(memory, result.spec)
+                terms: tuple[str, ...] = "t" if single else f"t[{k}]", self.code.value(result.shape)
+                terms += (name if exists else "None", *others)
+                line = f"{self.code.made(_adopter, result.spec.kind, device)}({', '.join(terms)})"
+                if not _is_same_shape(whole.shape, result.shape):
+                    line += f".reshape({self.code.value(whole.shape)})"
+                self.code.add(f"{name} = {line}")
                 others = [*others, name]
             self.code.add("del t")
         self.code.add(*(f"del {name}" for name in args if name.startswith("x")))
@@ -281,10 +313,11 @@ class Writer:
         self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
     ) -> None:
         steps = self.backend.arranged([step for action in actions for step in action.steps])
-        self.parallel |= self.backend.device is None and any(step.parallel for step in steps)
+        self.parallel |= self.backend.device is None and any(map(runtime.may_be_parallel, steps))
         places = {COUNTER: (runtime.ZERO_SLOT, 0)}
         args = ["kept"] if self._kept else []
         sizes: dict[Memory, int] = {}
+        constants: dict[Memory, Any] = {}
         fresh = [m for m in memories if m in self._outputs and m not in self._names]
         for memory in memories:
             owner = self._owner.get(memory)
@@ -292,9 +325,11 @@ class Writer:
                 continue
             if memory is FAULT:
                 places[memory] = self.backend.fault_record()
+            elif owner is not None and is_size(owner):
+                places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
+                args.append(f"float({self.code.value(owner.attrs[0].value)})")
             elif owner is not None and owner.op is literal:
-                self.code.refer(array := self._constant(owner))
-                places[memory] = runtime.ZERO_SLOT, address_of(array)
+                constants[memory] = self._constant(owner)
             elif memory in self._kept:
                 places[memory] = runtime.FIRST_ARGUMENT_SLOT, self._kept[memory]
             elif memory in ending and memory not in self._names:
@@ -305,22 +340,30 @@ class Writer:
                 args.append(
                     f"float({self._names[memory]})" if memory in self._weak else self._names[memory]
                 )
+        if constants and self.backend.device is None:  # in one array, whose address may change
+            slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
+            places |= {memory: (slot, 8 * k) for k, memory in enumerate(constants)}
+            joined = b"".join(x.tobytes().ljust(8, b"\0") for x in constants.values())
+            args.append(self.code.refer(np.frombuffer(joined, np.int64).copy()))
+        elif constants:
+            self.code.refer(constants)
+            places |= {m: (runtime.ZERO_SLOT, address_of(x)) for m, x in constants.items()}
         uses = [step.memories for step in steps]
         # Smaller buffers do not come from the pool, so they may not be aligned.
         spare = {
             m: m.nbytes
             for m in memories
-            if m in ending and m in self.lowering.spare and m.nbytes >= pool.SMALLEST
+            if m in ending and m in self.lowering.spare and dims.hint(m.nbytes) >= pool.SMALLEST
         }
         offsets: dict[Memory, tuple[Memory | None, int]]
-        results = {m: m.nbytes for m in fresh if m.nbytes >= pool.SMALLEST}
+        results = {m: m.nbytes for m in fresh if dims.hint(m.nbytes) >= pool.SMALLEST}
         offsets, total = arenas.pack(uses, sizes, spare, _APART_FROM, results)
         for memory in (m for m in offsets if offsets[m][0] is m):
             places[memory] = runtime.FIRST_ARGUMENT_SLOT + len(args), 0
-            args.append(self._allocation(Spec((memory.nbytes + 63 & -64,), UINT8)))
-        self.arena_bytes = max(self.arena_bytes, total)
-        slot = runtime.STACK_SLOT
-        if total > self.backend.stack_bytes:
+            args.append(self._allocation(Spec((dims.rounded_up(memory.nbytes, 64),), UINT8)))
+        self.arena_bytes = max(self.arena_bytes, dims.hint(total))
+        slot = runtime.SCRATCH_SLOT
+        if self.backend.device is not None and total:
             slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
             args.append(self._allocation(Spec((total,), UINT8)))
         places |= {
@@ -328,8 +371,8 @@ class Writer:
             for memory, (host, offset) in offsets.items()
         }
         nanoseconds = sum(action.nanoseconds for action in actions)
-        on_stack = total if slot == runtime.STACK_SLOT else 0
-        function = self.backend.bind(steps, places.__getitem__, on_stack, nanoseconds)
+        function = self.backend.function(steps, places.__getitem__, total, nanoseconds)
+        args += ["sizes"] if dims.thread.tracker else []
         call = f"{self.code.refer(function)}({', '.join(args)})"
         report = self.code.refer(faults.report) if FAULT in places else None
         self.code.add(f"if fault := {call}: {report}(fault)" if report else call)

@@ -20,6 +20,7 @@ from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.storage import dtypes
+from ndengine.storage.dims import hint
 from ndengine.storage.spec import Shape
 
 # Limits that keep a kernel quick to compile, and its operands within the runtime's table.
@@ -116,7 +117,9 @@ class _Fuser:
             return True
         consumer, *others = consumers
         # Broadcast along the rows, it would be computed again for each of them.
-        repeats = node.size < consumer.size and node.shape[-1] > 1 and node.op is not cast
+        repeats = (
+            hint(node.size) < hint(consumer.size) and node.shape[-1] > 1 and node.op is not cast
+        )
         return not others and not repeats
 
     def _tree(self, root: Node) -> tuple[list[Node], list[Node]]:

@@ -19,12 +19,13 @@ from ndengine.compiler.fusion import FusionGroup, fuse
 from ndengine.compiler.rewrite import unbroadcast
 from ndengine.engine import thread_budget
 from ndengine.ir.graph import Graph, ordered
-from ndengine.ir.op import Node, call_by_name, literal, output
+from ndengine.ir.op import Node, call_by_name, is_size, literal, output
 from ndengine.ops.array.creation import positions
 from ndengine.ops.array.shape import join
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Composite, Elementwise, Reduction
 from ndengine.ops.sparse.storage import is_sparse
+from ndengine.storage.dims import is_same, least
 from ndengine.storage.dtypes import FLOAT64
 from ndengine.storage.spec import Shape, Spec
 
@@ -60,12 +61,9 @@ def _estimate(node: Node) -> float:
     if any(map(is_sparse, (node, *node.inputs))):
         return 0.0  # it depends on how many entries there are; see `dispatch`
     if node.op.cost:
-        return float(call_by_name(node.op.cost, node.op.scope(specs, node.attrs)))
-    return (
-        2
-        * (node.spec.nbytes + sum(min(s.nbytes, 64 * node.spec.nbytes) for s in specs))
-        / tiling.BYTES_PER_NANOSECOND
-    )
+        return call_by_name(node.op.cost, node.op.scope(specs, node.attrs))
+    read = sum(least(spec.nbytes, 64 * node.spec.nbytes) for spec in specs)
+    return 2 * (node.spec.nbytes + read) / tiling.BYTES_PER_NANOSECOND
 
 
 class Lowering:
@@ -195,7 +193,7 @@ class Lowering:
         source, offset = node.source()
         counter = source.op is positions and source not in self.memory
         # A Python scalar reaches generated code as a float.
-        dtype = FLOAT64 if node.spec.weak and node.op is None else node.dtype
+        dtype = FLOAT64 if node.spec.weak and (node.op is None or is_size(node)) else node.dtype
         memory = COUNTER if counter else self.memory_of(source)
         strides, start = self.within.get(source, (None, 0))
         strides = strides if strides and node is source else node.spec.strides
@@ -220,7 +218,8 @@ class Lowering:
             dies = x in self._reusable and self._last_use.get(x, group) is group
             alone = x not in self.within and x not in self._not_to_reuse
             alone &= self.memory.get(x) not in self.spare or node not in self._seen_by_python
-            if dies and alone and x.shape == node.shape and x.dtype.itemsize == node.dtype.itemsize:
+            alike = x.ndim == node.ndim and all(map(is_same, x.shape, node.shape))
+            if dies and alone and alike and x.dtype.itemsize == node.dtype.itemsize:
                 if all(y is x or y.source()[0] is not x for y in group.reads):
                     self._reusable.remove(x)
                     self.memory[node] = self.memory[x]
@@ -298,7 +297,10 @@ class Lowering:
         if not self.invariants:
             return False
         sources = (x.source()[0] for x in group.reads)
-        given = all(x.op is literal or self._operand(x).memory in self.invariants for x in sources)
+        given = all(
+            (x.op is literal and not is_size(x)) or self._operand(x).memory in self.invariants
+            for x in sources
+        )
         return given and not any(x in self._seen_by_python or x in self.memory for x in results)
 
     def _lower_step(
@@ -317,7 +319,7 @@ class Lowering:
         body = Body([], [])
         exprs: dict[Node, Expr] = {}
         for x in group.leaves:
-            if x.op is literal and x.attrs[0].value in _PLAIN_NUMBERS:
+            if x.op is literal and not is_size(x) and x.attrs[0].value in _PLAIN_NUMBERS:
                 exprs[x] = scalar.const(x.attrs[0].value, x.dtype)
             else:
                 body.operands.append(self._operand(x))

@@ -1,25 +1,29 @@
-"""`Plan`: everything that dispatch needs for one op on one signature, worked out once."""
+"""`Plan`: everything that dispatch needs for one op on a class of operands, worked out once."""
 
 from __future__ import annotations
 
-import enum
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ndengine import settings
-from ndengine._utils import hooks
 from ndengine.compiler.program import Program
+from ndengine.compiler.pycode import PyCode, Source, listed
+from ndengine.compiler.signature import Fit, Signature
+from ndengine.compiler.variants import interned
 from ndengine.engine import ExecType, thread_budget
 from ndengine.errors import ArgumentError, MXNetError, blame
 from ndengine.ir.graph import Graph
-from ndengine.ir.op import Attrs, Node, Op, OpReq, placeholder, remember
+from ndengine.ir.op import Attrs, Node, Op, OpReq, placeholder
 from ndengine.ops.array.indexing import stored
 from ndengine.ops.families import Composite
 from ndengine.ops.linalg.products import gemm
+from ndengine.storage import dims
 from ndengine.storage.device import Device, cpu
 from ndengine.storage.sparse import Sparse
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import Shape, Spec, recent_spec
 
 #: Work that takes longer than this, in nanoseconds, is worth the trip to a worker thread.
 WORKER_FROM = 1_000_000
@@ -50,11 +54,6 @@ class Call(NamedTuple):
     attrs: Attrs
     specs: tuple[Spec, ...]
     writes: Writes | None = None
-
-
-#: The attributes and the operands' specs; then the `Writes` if there are any, or a constraint if
-#: that exempts the call from mixed precision.
-PlanKey = tuple[Attrs, *tuple[Spec | Writes | enum.IntFlag, ...]]
 
 
 def check_writable(name: str, spec: Spec) -> None:
@@ -109,46 +108,87 @@ def trace(call: Call) -> tuple[Graph, bool]:
     return Graph(operands, [] if call.writes else outputs, stores), single and not call.writes
 
 
+def described(example: Call, signature: Signature, sized: int) -> Call:
+    """A call as the planner sees it. Its `sized` attributes are matched after its operands."""
+    op, attrs, specs, _ = example
+    varying: Any = op.varying or [None] * len(specs)
+    specs = tuple(signature.array(*pair) for pair in zip(specs, varying, strict=True))
+    attrs = signature.nested(attrs[:sized]) + attrs[sized:] if sized else attrs
+    return example._replace(attrs=attrs, specs=specs)
+
+
+def home_of(graph: Graph) -> Device:
+    """Where the results of a graph go that belong to no device."""
+    return next((x.spec.device for x in (*graph.results, *graph.inputs) if x.spec.device), cpu())
+
+
+def gives_view(op: Op, graph: Graph, single: bool) -> bool:
+    """Whether the one result of a call is a view of its first operand."""
+    one = single and len(graph.outputs) == 1
+    return one and not op.mutated and graph.outputs[0].offset is not None
+
+
+def output_specs(graph: Graph, is_view: bool) -> list[Spec]:
+    """The specs of the buffers that a plan gives."""
+    home = home_of(graph)
+    return [
+        Spec(s.shape, s.dtype, s.device or home, s.strides if is_view else None, s.stype)
+        for s in (x.spec for x in graph.outputs)
+    ]
+
+
+def may_be_lazy(op: Op, graph: Graph) -> bool:
+    """Whether a call is of a kind, and large enough, that its result could be deferred."""
+    fusing = settings.current.kernels != "reference" and settings.current.engine != "sync"
+    plain = op.registered and not op.mutated and not graph.stores and len(graph.outputs) == 1
+    if not (fusing and plain) or graph.outputs[0].offset is not None:
+        return False
+    return any(x.size >= LAZY_FROM for x in (*graph.outputs, *graph.inputs))
+
+
 class Plan(Program):
     """The compiled form of a `Call`, with what the engine and the tape need to know about it.
 
-    The first `visible` outputs are the op's; any others are kept for its gradient.
+    The first `visible` outputs are the op's; any others are kept for its gradient. `call` is
+    the one that it was made for: later ones may have other sizes.
     """
 
     #: The shapes of its results depend on the data.
     dynamic = False
 
     def __init__(
-        self, call: Call, graph: Graph, single: bool, visible: int, recorded: bool = False
+        self,
+        call: Call,
+        graph: Graph,
+        single: bool,
+        visible: int,
+        recorded: bool = False,
+        generated: bool = False,
     ) -> None:
         op = call.op
-        self.call, self.graph, self.single, self.visible = call, graph, single, visible
-        self.derivatives: dict[int, Any] = {}  # of `vjp.Derivative`, by the operands that need one
-        self.caches = (self.derivatives,)
-        self.calls = 0
+        self.call, self.single, self.visible, self.calls = call, single, visible, 0
         position = {x: k for k, x in enumerate(graph.inputs)}
         self.written = [position[x] for x, _ in graph.stores]
         self.returns_one = single and len(graph.outputs) == 1
-        self.is_view = self.returns_one and not op.mutated and graph.outputs[0].offset is not None
-        placed = (x.spec.device for x in (*graph.results, *graph.inputs) if x.spec.device)
-        self.device: Device = next(placed, cpu())
-        devices = [x.spec.device or self.device for x in graph.outputs]
+        self.is_view, self.device = gives_view(op, graph, single), home_of(graph)
+        outputs = output_specs(graph, self.is_view)
+        devices = [spec.device for spec in outputs]
         super().__init__(
             graph,
             name=op.name,
             single=self.returns_one,
             aliases=self.is_view,
             hot=op.hot,
+            generated=generated,
             invariants=op.invariants,
             devices=devices,
         )
         self.only_read = [k for k in self.reads if k not in self.written and not call.specs[k].weak]
-        self.outputs = [
-            Spec(s.shape, s.dtype, device, s.strides, s.stype)
-            for s, device in zip(self.specs, devices, strict=True)
-        ]
-        self.output = self.outputs[0] if self.outputs else None
-        self.sparse = any(spec.stype != "default" for spec in (*call.specs, *self.outputs))
+        self.kinds = [spec.kind for spec in outputs]
+        code = PyCode()
+        code.add(f"return {listed(code.value(spec.shape) for spec in outputs)}")
+        self._shapes = code.source("sizes") if dims.thread.tracker else [x.shape for x in outputs]
+        self.sparse = any(spec.stype != "default" for spec in (*call.specs, *outputs))
         # A write that runs inline holds the engine's lock, under which a kernel could not wait.
         local = (x.exec_type is ExecType.kLocal or (x.foreign and self.written) for x in self.ops)
         self.exec_type = ExecType.kLocal if any(local) else op.exec_type
@@ -156,17 +196,15 @@ class Plan(Program):
             self.exec_type = ExecType.kSync  # other kernels follow, so the program waits for it
         least = RECORDED_WORKER_FROM if recorded else PARALLEL_WORKER_FROM
         least = least if self.parallel else WORKER_FROM
-        cheap = self.nanoseconds < least and self.exec_type is not ExecType.kAsync
+        cheap = self.exec_type is not ExecType.kAsync and self.nanoseconds < least
         self.inline = (cheap and not self.downloads) or self.exec_type is ExecType.kLocal
         plain_op = op.registered and not op.mutated and self.exec_type is ExecType.kSync
         one_result = self.returns_one or (call.writes and len(call.writes.positions) == 1)
         self.all_loops &= plain_op and not self.is_view and bool(one_result)
-        fusing = settings.current.kernels != "reference" and settings.current.engine != "sync"
         #: It may wait, to be fused with what follows.
-        self.deferrable = fusing and plain_op and self._gains_by_waiting()
+        self.deferrable = plain_op and not recorded and self._gains_by_waiting(graph)
         #: How often in a row it has been deferred, and then run alone.
         self.deferred_in_vain = 0
-        #: The common case, which dispatch handles with no further question.
         self.plain = not self.deferrable and (
             self.inline
             and not self.sparse
@@ -174,19 +212,52 @@ class Plan(Program):
             and not self.is_view
             and not self.written
         )
+        self._set_form()
 
-    def _gains_by_waiting(self) -> bool:
-        arrays = [spec for k in self.reads if (spec := self.call.specs[k]).device]
-        if not arrays or self.written or self.output is None or not self.returns_one:
+    def _set_form(self) -> None:
+        usual = self.inline and not self.deferrable
+        # An inline cache would run a write under the engine's lock.
+        usual &= not (self.written and self.exec_type is ExecType.kLocal)
+        form = (
+            self.is_view,
+            self.returns_one,
+            *map(tuple[Any, ...], (self.kinds, self.written, self.only_read)),
+        )
+        self.form = interned(form) if usual else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"form": None, "plain": False})
+        self.plain = state["plain"]
+        self._set_form()
+
+    @property
+    def graph(self) -> Graph:
+        """The graph of its `call`."""
+        return trace(self.call)[0]
+
+    @functools.cached_property
+    def _shapes_at(self) -> Callable[[Fit], Sequence[Shape]]:
+        shapes = self._shapes
+        return shapes.function() if isinstance(shapes, Source) else lambda _: shapes
+
+    def outputs_at(self, fit: Fit) -> list[Spec]:
+        """The specs of its results in one call, unless they are views."""
+        pairs = zip(self._shapes_at(fit), self.kinds, strict=True)
+        return [recent_spec(shape, x.dtype, x.device, None, x.stype) for shape, x in pairs]
+
+    def _gains_by_waiting(self, graph: Graph) -> bool:
+        arrays = [spec for k in self.reads if (spec := graph.inputs[k].spec).device]
+        product = gemm in self.ops and not self.reference_kernels and not self.device.is_gpu
+        if not (arrays and self.returns_one and (self.all_loops or product)):
             return False
-        shape, size = self.output.shape, self.output.size
+        if not may_be_lazy(self.call.op, graph):
+            return False
+        shape, size = graph.outputs[0].shape, graph.outputs[0].size
         if self.all_loops:
             # A statistic of each row that keeps its axis is about to be applied to that row.
             rows = any(x.size >= LAZY_FROM and shape == (*x.shape[:-1], 1) for x in arrays)
             return size >= LAZY_FROM or (rows and size >= _FEWEST_ROWS)
-        thin = self.nanoseconds * thread_budget() <= _THIN * size
-        product = gemm in self.ops and not self.reference_kernels and not self.device.is_gpu
-        return product and thin and size >= LAZY_FROM
+        return size >= LAZY_FROM and self.nanoseconds * thread_budget() <= _THIN * size
 
 
 class DynamicPlan(Plan):
@@ -200,7 +271,7 @@ class DynamicPlan(Plan):
         kernel = op.reference([spec.dense() for spec in specs], attrs, device)
         self.name, self.device, self.kernels = op.name, device or cpu(), [(False, (op.name,))]
         self.reads, self.written = set(range(len(specs))), []
-        self.inline = self.plain = self.deferrable = self.all_loops = False
+        self.inline = self.deferrable = self.all_loops = False
         self.is_view = self.elementwise = False
 
         def run(*buffers: Any) -> Any:
@@ -208,28 +279,3 @@ class DynamicPlan(Plan):
                 return kernel(*(x.toarray() if isinstance(x, Sparse) else x for x in buffers))
 
         self._set_run(run)
-
-
-def plans_of(op: Op) -> dict[PlanKey, Plan]:
-    """The cache of an op's plans. It lives in the op, so that a traced graph's dies with it."""
-    return op.plans
-
-
-def make_plan(call: Call, key: PlanKey) -> Plan:
-    """Build the plan for a call, and keep it in the op's cache under `key`."""
-    op = call.op
-    if not op.dynamic:
-        with hooks.timed("planning", op.name):
-            graph, single = trace(call)
-    try:
-        plan = DynamicPlan(call) if op.dynamic else Plan(call, graph, single, len(graph.outputs))
-    except (MXNetError, ValueError, OverflowError, MemoryError) as error:
-        raise blame(op.name, error) from error
-    remember(plans_of(op), key, plan)
-    return plan
-
-
-def plan_for(op: Op, attrs: Attrs, specs: tuple[Spec, ...]) -> Plan:
-    """The plan for a call that has no destinations."""
-    key: Any = attrs, *specs
-    return plans_of(op).get(key) or make_plan(Call(op, attrs, specs), key)

@@ -2,8 +2,8 @@
 
 Generated code is quicker than NumPy at every size, but the first use of a kernel has to load or
 compile it. So small programs start on reference kernels. If generated code would give the same
-bits, a program moves over once it has done enough work. If not, its size alone decides, once. So
-equal inputs always give equal results, however often a program has run.
+bits, the program is `provisional`, and is replaced once it has done enough work. If not, its size
+alone decides, once. So equal inputs always give equal results, however often a program has run.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from ndengine.compiler.backends import CPU, backend_for
 from ndengine.compiler.emit_python import Writer
 from ndengine.compiler.fusion import FusionGroup, loops_over
 from ndengine.compiler.lowering import Lowering
+from ndengine.compiler.variants import Variant
 from ndengine.ir.graph import Graph, ordered
 from ndengine.ir.op import (
     CACHE_LIMIT,
@@ -39,7 +40,7 @@ from ndengine.ir.op import (
 from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import to_device
 from ndengine.ops.families import Elementwise, Reduction
-from ndengine.storage import dtypes, gpu
+from ndengine.storage import dims, dtypes, gpu
 from ndengine.storage.device import Device
 from ndengine.storage.spec import SCALARS, Spec
 
@@ -47,6 +48,9 @@ from ndengine.storage.spec import SCALARS, Spec
 GENERATED_FROM = 1024
 #: Other programs move over after this many elements. Each call counts for some, too.
 _HOT, _PER_CALL = 2_000_000, 4000
+#: A shape gets a plan of its own once it has run for this many nanoseconds, and as many again for
+#: each few kernels. That is about twenty times what planning costs.
+_OWN_PLAN_AFTER, _KERNELS = 20_000_000, 4
 #: The name of a program that is part of a kernel, and not an op or a gradient.
 UNNAMED = "program"
 
@@ -83,6 +87,13 @@ def _is_exact(node: Node) -> bool:
     return node.op is not None and node.op.exact and not narrow
 
 
+def loops_in(nodes: list[Node]) -> tuple[bool, bool]:
+    """Whether loops could compute all these primitives, and whether one with no fold could."""
+    work = [x for x in nodes if x.offset is None and x.op not in (None, literal, positions)]
+    all_loops = all(map(loops_over, work))
+    return all_loops, all_loops and all(isinstance(x.op, Elementwise) for x in work)
+
+
 def _downloads(node: Node) -> bool:
     devices = node.spec.device, *(x.spec.device for x in node.inputs)
     return [bool(device and device.is_gpu) for device in devices] == [False, True]
@@ -100,13 +111,15 @@ def _warn_of_fallbacks(name: str, nodes: list[Node]) -> None:
                 warnings.warn(message, StorageFallbackWarning, stacklevel=1)
 
 
-class Program:
+class Program(Variant):
     """`run(*inputs)` gives a tuple of outputs, or one output if `single`, and does the stores.
 
-    Buffers for the outputs may follow the inputs. With `aliases`, outputs may be views of inputs or
+    A `Fit`, which a template needs, and then buffers for the outputs may follow the inputs.
+    With `aliases`, outputs may be views of inputs or
     of each other, and `owned` marks those that are not. It may overwrite the inputs at the
     positions `spent`. `devices` says where outputs belong that have no device of their own.
-    For `invariants`, see `Op`. `run` may be replaced, so do not keep it.
+    With `generated`, it is never `provisional`. For `invariants`, see `Op`.
+    `run` may be replaced, so do not keep it.
     """
 
     run: Callable[..., Any]
@@ -120,6 +133,7 @@ class Program:
         single: bool = False,
         aliases: bool = False,
         hot: bool = False,
+        generated: bool = False,
         spent: Sequence[int] = (),
         invariants: Sequence[int] = (),
         devices: Sequence[Device | None] | None = None,
@@ -128,9 +142,11 @@ class Program:
         self.name, self._options = name, (single, aliases, spent, invariants)
         devices = [x.spec.device for x in graph.outputs] if devices is None else devices
         with hooks.timed("planning", name):
-            self._prepare(graph, hot, devices)
+            self._prepare(graph, hot, generated, devices)
 
-    def _prepare(self, graph: Graph, hot: bool, devices: Sequence[Device | None]) -> None:
+    def _prepare(
+        self, graph: Graph, hot: bool, generated: bool, devices: Sequence[Device | None]
+    ) -> None:
         name, (_, aliases, *_) = self.name, self._options
         graph = layout.primitives(graph)
         everything = ordered(graph.results)
@@ -150,16 +166,13 @@ class Program:
         #: The positions of the inputs whose values matter, and not just their shapes.
         self.reads = {k for k, x in enumerate(graph.inputs) if x in used}
         nodes = [node for node in everything if loops_over(node) or self._backend.has_kernel(node)]
-        work = sum(max(x.size for x in (node, *node.inputs)) for node in nodes)
+        visits = [functools.reduce(dims.most, (x.size for x in y.inputs), y.size) for y in nodes]
+        # Arithmetic on numbers does not count, as only a template has that on sizes left to do.
+        work = sum(count for count in visits if count > 1) or min(len(visits), 1)
         work += sum(target.size for target, _ in graph.stores) + sum(
             x.size for x in graph.outputs if (x.offset is not None or not x.op) and not aliases
         )
-        others = set(everything) - set(nodes)
-        #: Loops could compute all of it; and, for `elementwise`, one loop with no reduction.
-        self.all_loops = all(map(loops_over, nodes)) and all(
-            x.offset is not None or x.op in (None, literal, positions) for x in others
-        )
-        self.elementwise = self.all_loops and all(isinstance(x.op, Elementwise) for x in nodes)
+        self.all_loops, self.elementwise = loops_in(everything)
         exact = all(map(_is_exact, nodes))
         mode = settings.current.kernels if backend else "reference"
         at_once = (
@@ -167,11 +180,31 @@ class Program:
             or any(op.hot for op in self.ops)
             or backend is not CPU
             or mode == "generated"
-            or work >= (_HOT if exact else GENERATED_FROM)
+            or ((generated or dims.hint(work) >= _HOT) if exact else work >= GENERATED_FROM)
         )
         self._build(graph, native=bool(work) and mode != "reference" and at_once)
-        if work and exact and mode == "auto" and not at_once:
-            self._move_over_later(graph, _HOT // (work + _PER_CALL))
+        self.work, self.provisional = work, bool(work) and exact and mode == "auto" and not at_once
+
+    def allowance(self, runs: int = 1) -> tuple[Any, float, bool]:
+        """The cost of a call, and the budget after which it should be replaced; see `Guards`."""
+        if self.provisional:
+            return self.work + _PER_CALL, _HOT, False
+        if dims.thread.tracker is None or not self.generated_kernels:
+            return 0, 0, False
+        return (
+            self.nanoseconds + 300,
+            _OWN_PLAN_AFTER * (1 / runs + len(self.kernels) / _KERNELS),
+            True,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        passing = "run", "_function", "_backend", "_options", "ops", "specs", "work", "nanoseconds"
+        return {name: value for name, value in vars(self).items() if name not in passing}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        function = state["_source"].function()
+        vars(self).update(state)
+        self._set_run(function)
 
     def _build(self, graph: Graph, *, native: bool) -> None:
         single, aliases, spent, invariants = self._options
@@ -195,7 +228,9 @@ class Program:
         self.reference_kernels = len(lowering.actions) - self.generated_kernels
         #: For each kernel in turn: whether it is generated, and the names of the ops in it.
         self.kernels = [(group.generated, _ops_of(group)) for group in lowering.groups]
-        self._set_run(writer.function)
+        self._source, device = writer.source, self._backend.device
+        function = writer.source.function()
+        self._set_run(function if device is None else device.gpu.within(function))
 
     def _set_run(self, function: Callable[..., Any] | None = None) -> None:
         with _lock:
@@ -204,19 +239,6 @@ class Program:
                 run = observer(self, run)
             self.run = run
             _live.add(self)
-
-    def _move_over_later(self, graph: Graph, calls: int) -> None:
-        reference, program = self._function, weakref.proxy(self)  # so as to make no cycle
-
-        def counting(*buffers: Any) -> Any:
-            nonlocal calls
-            calls -= 1
-            if calls == -1:
-                with hooks.timed("planning", program.name):
-                    program._build(graph, native=True)
-            return reference(*buffers)
-
-        self._set_run(counting)
 
 
 @functools.lru_cache(CACHE_LIMIT)

@@ -9,9 +9,20 @@ from typing import Any
 import numpy as np
 
 from ndengine.ir.graph import Graph, ordered, rebuild, replay
-from ndengine.ir.op import Attrs, DispatchMode, Node, Op, constant, fallback, literal, placeholder
+from ndengine.ir.op import (
+    Attrs,
+    DispatchMode,
+    Node,
+    Op,
+    constant,
+    fallback,
+    is_size,
+    literal,
+    placeholder,
+)
 from ndengine.ops.families import Composite, Elementwise, broadcast_shapes
 from ndengine.ops.sparse.storage import is_sparse
+from ndengine.storage import dims
 from ndengine.storage.spec import Spec
 
 
@@ -38,7 +49,7 @@ def open_composite(
     """Apply the op of `node`, as its body if it has no gradient rule. `seen` merges repeats."""
     op = node.op
     assert op is not None
-    key = op, node.attrs, *map(id, inputs)
+    key = op, dims.as_key(node.attrs), *map(id, inputs)
     if seen is not None and key in seen and not op.create_state:
         return seen[key][0]
     if isinstance(op, Composite) and op.grad is None and is_dense_call(node, inputs):
@@ -75,7 +86,9 @@ def unbroadcast(x: Node) -> Node:
 def _folded(node: Node) -> Node:
     assert node.op is not None
     values = [
-        x.attrs[0].value if x.spec.weak else np.array(x.attrs[0].value, x.dtype)
+        dims.mapped(x.attrs[0].value, dims.Dim.pinned)
+        if x.spec.weak
+        else np.array(x.attrs[0].value, x.dtype)
         for x in node.inputs
     ]
     kernel = node.op.reference([x.spec for x in node.inputs], node.attrs)
@@ -94,7 +107,9 @@ def _simplified(node: Node) -> Node:
         source, offset = node.source()
         return source if not offset and source.spec is node.spec else node
     if isinstance(node.op, Elementwise) and all(x.op is literal for x in node.inputs):
-        return node if node.spec.device else _folded(node)
+        # Arithmetic on a size is left to the program, where that gives the same bits.
+        later = node.op.exact and any(map(is_size, node.inputs))
+        return node if node.spec.device or later else _folded(node)
     simpler = node.op.simplify(node) if node.op.simplify else None
     same = simpler is not None and simpler.spec.dense() is node.spec
     return simpler if simpler is not None and same else node
@@ -118,7 +133,7 @@ def primitives(graph: Graph) -> Graph:
             bare = [unbroadcast(x) for x in inputs]
             if broadcast_shapes(*(x.shape for x in bare)) == node.shape:
                 inputs = bare
-        key = op, node.attrs, *map(id, inputs)
+        key = op, dims.as_key(node.attrs), *map(id, inputs)
         if op.create_state or key not in seen:
             opens = op.native is None and is_dense_call(node, inputs)
             expansion = op.expand(node, inputs) if opens else None

@@ -1,36 +1,40 @@
 """Split a plan into a forward program that keeps what is needed, and backward programs that use it.
 
-The gradient rules are traced once for each signature. What the tape saves is exactly what the
-traced backward graph reads, and a plain backward pass runs compiled programs on raw buffers.
+The gradient rules are traced once for each class of operands. What the tape saves is exactly what
+the traced backward graph reads, and a plain backward pass runs compiled programs on raw buffers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
+from ndengine._utils import hooks
 from ndengine.compiler import layout, rewrite
 from ndengine.compiler.autodiff import gradients
-from ndengine.compiler.plan import Plan
-from ndengine.compiler.program import Program
+from ndengine.compiler.plan import (
+    Call,
+    Plan,
+    described,
+    gives_view,
+    may_be_lazy,
+    output_specs,
+    trace,
+)
+from ndengine.compiler.program import loops_in
+from ndengine.compiler.signature import Fit, Signature
+from ndengine.compiler.variants import Variant, interned
 from ndengine.errors import AutogradError
 from ndengine.ir.graph import Graph, ordered, replay
-from ndengine.ir.op import Node, Op, literal, placeholder
+from ndengine.ir.op import Node, literal, placeholder
 from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import cast
-from ndengine.ops.families import Elementwise, graph_op
+from ndengine.ops.families import Elementwise, Reduction
 from ndengine.ops.nn.layout import reorder
-from ndengine.storage import dtypes
+from ndengine.storage import dims, dtypes
+from ndengine.storage.dims import Tracker, hint
 from ndengine.storage.spec import Spec
-
-
-class Backward(NamedTuple):
-    """`program.run(*saved, *seeds)` gives the gradients of the parents listed in `reached`."""
-
-    program: Program
-    reached: list[int]
-    specs: list[Spec]
-    unreached: list[int]
 
 
 def _cheap_to_redo(node: Node) -> bool:
@@ -43,28 +47,30 @@ def _cheap_to_redo(node: Node) -> bool:
     read = sum(
         x.source()[0].spec.nbytes for x in node.inputs if x.op is not literal and not x.spec.weak
     )
-    return node.op.exact and (
-        2 * read <= node.spec.nbytes or (node.op is cast and read <= node.spec.nbytes)
-    )
+    return node.op.exact and read * (1 if node.op is cast else 2) <= node.spec.nbytes
 
 
-class Derivative:
-    """How to differentiate a plan with respect to the inputs at the positions `wanted`.
+def _is_elementwise(graph: Graph) -> bool:
+    if any(x.op and (x.op.native or isinstance(x.op, Reduction)) for x in ordered(graph.results)):
+        return False
+    return loops_in(ordered(layout.primitives(graph).results))[1]
 
-    Run `forward` in place of the plan. `residuals` lists what to save, as positions among the
-    operands and then the outputs of `forward`. Plain backward needs the first `needed` of them. The
-    rest are inputs, from which a recorded backward or a symbol can be rebuilt.
+
+class Split:
+    """The graph of a call, cut into a forward graph that saves residuals, and backward graphs.
+
+    `residuals` are positions among the operands and then the outputs of `forward`. Plain backward
+    needs the first `needed` of them. The rest are inputs, from which a recorded backward or a
+    symbol can be rebuilt.
     """
 
-    def __init__(self, plan: Plan, wanted: Sequence[int]) -> None:
-        self.plan, self.wanted, self.name = plan, wanted, plan.call.op.name
-        self.graph = graph = layout.carry(rewrite.inline(plan.graph))
+    def __init__(self, call: Call, original: Graph, single: bool, wanted: Sequence[int]) -> None:
+        self.call, self.wanted, self.name = call, wanted, call.op.name
+        self.graph = graph = layout.carry(rewrite.inline(original))
         self._parts: dict[tuple[Node, int], Node] = {}
-        #: A cache for whoever calls `backward` and `backward_op`.
-        self.backwards: dict[object, Any] = {}
-        self.caches = (self.backwards,)
-        self.parents = range(len(wanted))
-        if set(wanted) & set(plan.written):
+        self.visible, is_view = len(graph.outputs), gives_view(call.op, original, single)
+        self.outputs = output_specs(original, is_view)
+        if {graph.inputs[k] for k in wanted} & {target for target, _ in graph.stores}:
             raise AutogradError(
                 f"{self.name}: it changes an input that has a gradient or a history. Call it"
                 " under `autograd.pause()`."
@@ -75,17 +81,18 @@ class Derivative:
         self._whole: dict[Node, Node] = {}
         for k, x in enumerate(graph.outputs, len(graph.inputs)):
             source = x.source()[0]
-            if source.op is not None and not plan.is_view:
+            if source.op is not None and not is_view:
                 self._known.setdefault(x, k)
                 if x is not source and x.spec.contiguous and x.size == source.size:
                     self._whole.setdefault(source, x)
 
-        seeds = [spec.dense() if dtypes.rank(spec.dtype) >= 2 else None for spec in plan.outputs]
-        full = self._gradient_graph(seeds, self.parents)
+        seeds = [spec.dense() if dtypes.rank(spec.dtype) >= 2 else None for spec in self.outputs]
+        full = self._gradient_graph(seeds, range(len(wanted)))
         #: The parents that get a gradient from it.
         self.reached = [k for k, x in enumerate(full.outputs) if x is not None]
         self._saved = self._find_residuals(full, set())
-        if plan.elementwise:  # its backward is one loop, whose time is that of what it reads
+        # If backward is one loop, its time is that of what it reads.
+        if any(x not in self._known for x in self._saved) and _is_elementwise(graph):
             self._saved = self._find_residuals(full, self._implied())
         hidden = [x for x in self._saved if x not in self._known]
         # Hidden outputs have no history, so a recorded backward computes them again from inputs.
@@ -94,14 +101,12 @@ class Derivative:
         hidden += [
             x for x in graph.inputs if x in changed and x in sources and x not in set(hidden)
         ]
-        self.forward = plan
+        self.forward, self.has_hidden = original, bool(hidden)
         if hidden:
-            longer = Graph(graph.inputs, [*graph.outputs, *hidden], graph.stores)
-            self.forward = Plan(plan.call, longer, plan.single, plan.visible, recorded=True)
-            self._known |= {x: k for k, x in enumerate(hidden, len(graph.inputs) + plan.visible)}
+            self.forward = Graph(graph.inputs, [*graph.outputs, *hidden], graph.stores)
+            self.outputs = output_specs(self.forward, False)
+            self._known |= {x: k for k, x in enumerate(hidden, len(graph.inputs) + self.visible)}
             self._origins |= {x: self._known[x] for x in hidden if x in changed}
-        elif plan.parallel and not plan.inline:
-            self.forward = Plan(plan.call, plan.graph, plan.single, plan.visible, recorded=True)
         self.residuals = [self._known[x] for x in self._saved]
         self.needed = len(self.residuals)
         self.residuals += sorted(
@@ -143,7 +148,7 @@ class Derivative:
 
     def _close(self, dangling: Graph, saved: dict[Node, int]) -> tuple[Graph, list[int]]:
         """Feed a gradient graph from placeholders for `saved`. Also list its non-zero outputs."""
-        specs = [*self.plan.call.specs, *self.forward.outputs]
+        specs = [*self.call.specs, *self.outputs]
         given = {x: placeholder(specs[k]) for x, k in saved.items()}
         inputs = [*given.values(), *dangling.inputs]
         for source, x in self._whole.items():
@@ -161,34 +166,99 @@ class Derivative:
         return Graph(inputs, replay(results, given, order=order)), reached
 
     def backward(
-        self, seeds: Sequence[Spec | None], parents: Sequence[int], spend: bool
-    ) -> Backward:
-        """The program for seeds of these specs, None if absent, and for some of the parents.
-
-        With `spend`, it may use the hidden outputs as scratch once it has read them.
-        """
+        self, seeds: Sequence[Spec | None], parents: Sequence[int]
+    ) -> tuple[Graph, list[int]]:
+        """The graph from the needed residuals and the seeds, and the parents that it reaches."""
         saved = dict(zip(self._saved, self.residuals, strict=False))
         graph, reached = self._close(self._gradient_graph(seeds, parents), saved)
-        first_hidden = len(self.graph.inputs) + self.plan.visible
-        spent = [place for place, k in enumerate(saved.values()) if spend and k >= first_hidden]
-        name, hot = f"the gradient of {self.name}", self.plan.call.op.hot
-        reached = [parents[k] for k in reached]
-        devices = [self.plan.call.specs[self.wanted[k]].device for k in reached]
-        program = Program(graph, name=name, aliases=True, hot=hot, spent=spent, devices=devices)
-        specs = [spec.on(device) for spec, device in zip(program.specs, devices, strict=True)]
-        return Backward(program, reached, specs, [k for k in parents if k not in reached])
+        return graph, [parents[k] for k in reached]
 
-    def backward_op(
+    def recorded_backward(
         self, seeds: Sequence[Spec | None], parents: Sequence[int]
-    ) -> tuple[Op, list[int], list[int]]:
-        """Backward as an op on inputs, visible outputs and seeds, so that it can be recorded.
+    ) -> tuple[Graph, list[int], list[int]]:
+        """Backward from inputs, visible outputs and seeds, which have histories.
 
         Also returns the positions that its first inputs stand for, and the parents it reaches.
         """
         saved = {x: k for x, k in self._origins.items() if k in self.residuals}
         graph, reached = self._close(self._gradient_graph(seeds, parents), saved)
-        return (
-            graph_op(f"{self.name}_backward", graph),
-            list(saved.values()),
-            [parents[k] for k in reached],
-        )
+        return graph, list(saved.values()), [parents[k] for k in reached]
+
+
+class Origin(Protocol):
+    """The `planner.Plans` that a derivative is one of."""
+
+    key: Any
+    sized: int
+    name: str | None
+
+
+class Derivative(Variant):
+    """How to differentiate a call with respect to the inputs at the positions `wanted`.
+
+    Run its `plan`, which also gives what is to be saved. For `residuals` and `needed`, see `Split`.
+    """
+
+    def __init__(
+        self, example: Call, call: Call, graph: Graph, single: bool, origin: Origin, generated: bool
+    ) -> None:
+        mask, tracker = origin.key.mask, dims.thread.tracker
+        self.wanted = [k for k in range(mask.bit_length()) if mask >> k & 1]
+        self.name, self.parents, self.calls = call.op.name, range(len(self.wanted)), 0
+        with hooks.timed("planning", f"the gradient of {self.name}"):
+            split = Split(call, graph, single, self.wanted)
+        self.residuals, self.needed, self.reached = split.residuals, split.needed, split.reached
+        self.has_hidden = split.has_hidden
+        #: The plan that records nothing has to be asked whether to defer the call.
+        self.may_be_lazy = may_be_lazy(call.op, graph)
+        self.plan = Plan(example, split.forward, single, split.visible, True, generated)
+        self._sized, self._symbolic = origin.sized, tracker is not None
+        #: What tells it from other derivatives on disk.
+        self.identity = origin.name and (origin.name, example[1:], self._symbolic, self.residuals)
+        self._start([(tracker, split)])
+
+    def _start(self, splits: list[tuple[Tracker | None, Split]]) -> None:
+        #: A cache for whoever plans backward passes.
+        self.backwards: dict[object, Any] = {}
+        self.caches, self._splits = (self.backwards,), splits
+        usual = self.plan.form and not self.may_be_lazy
+        self.form = interned((self.plan.form, tuple(self.residuals))) if usual else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(("backwards", "caches", "form", "_splits"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start([])
+
+    def _traced_again(self) -> tuple[Tracker | None, Split]:
+        signature = Signature(Tracker() if self._symbolic else None)
+        with signature.tracking():
+            call = described(self.plan.call, signature, self._sized)
+            split = Split(call, *trace(call), self.wanted)
+        assert split.residuals == self.residuals
+        return signature.tracker, split
+
+    @contextlib.contextmanager
+    def continued(self, fit: Fit) -> Iterator[tuple[Signature, Split]]:
+        """Go on planning where the forward plan left off, at the sizes of one call.
+
+        Each use has graphs of its own, since it may narrow the sizes that they hold for.
+        """
+        try:
+            tracker, split = self._splits.pop()
+        except IndexError:
+            tracker, split = self._traced_again()
+        signature = Signature(tracker)
+        with signature.tracking():
+            signature.fit(fit)
+            yield signature, split
+
+    def call_at(self, fit: Fit) -> Call:
+        """The call that matched it with these sizes."""
+        signature = Signature(Tracker() if self._symbolic else None)
+        with signature.tracking():
+            call = described(self.plan.call, signature, self._sized)
+            signature.fit(fit)
+            specs = tuple(spec.mapped(hint) for spec in call.specs)
+            return call._replace(attrs=dims.mapped(call.attrs, hint), specs=specs)

@@ -14,37 +14,28 @@ from typing import Any, cast
 
 import numpy as np
 
-from ndengine import engine
-from ndengine._utils import hooks
 from ndengine._utils.hooks import name_recorded_line
-from ndengine.compiler.plan import plan_for, plans_of
-from ndengine.compiler.pycode import PyCode, listed
+from ndengine.compiler.planner import fit_for
 from ndengine.compiler.vjp import Derivative
-from ndengine.core import lazy
+from ndengine.core import backward_steps, lazy
 from ndengine.core.dispatch import Runtime
 from ndengine.core.modes import thread
 from ndengine.core.tape import LocatedInfo
 from ndengine.core.view_history import history_of
-from ndengine.errors import AutogradError, MXNetError, NotTraceable, blame
-from ndengine.ir.op import OpReq, remember
-from ndengine.ndarray import FREE, FREED, AGInfo, CustomRule, NDArray, Part, ready, wrap
+from ndengine.errors import AutogradError, MXNetError, NotTraceable
+from ndengine.ndarray import FREED, AGInfo, CustomRule, NDArray, Part, ready, wrap
 from ndengine.ops.array import creation
 from ndengine.ops.elementwise import add, copy
 from ndengine.storage.device import cpu
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import Kind
 
-#: A gradient in a plain pass: a buffer, its spec, and whether nothing else holds that buffer.
-Raw = tuple[Any, Spec, bool]
+#: A gradient in a plain pass: a buffer, its kind, and whether nothing else holds that buffer.
+Raw = tuple[Any, Kind, bool]
 #: That of a hub is a list, with one for each output.
 Gradient = Raw | NDArray | list[Any] | None
 Flows = Iterable[tuple[AGInfo, Gradient]]
-#: Takes an entry, its gradient and the leaves' gradients so far, and gives its parents' gradients.
-Step = Callable[[AGInfo, Any, dict[AGInfo, Any]], Flows]
 
-#: For a smaller gradient of a single op, it does not pay to look whether it goes to a leaf.
-_DIRECT_FROM = 1024
-_sums = plans_of(add)
-_ones: dict[Spec, Raw] = {}
+_ones: dict[Kind, Any] = {}
 
 
 def freed_error() -> AutogradError:
@@ -56,94 +47,26 @@ def freed_error() -> AutogradError:
     )
 
 
-def check_saved(name: str, guards: Iterable[tuple[Any, int]]) -> None:
-    """Make sure that saved arrays are unchanged, and wait until they are computed."""
-    for var, version in guards:
-        if var.version != version:
-            raise AutogradError(
-                f"backward: {name} saved an array for the gradient, but that array was later"
-                " changed"
-                f" in place (version {version} when saved, now {var.version}). Write `y = y + b`"
-                " instead of `y += b`, or change a copy."
-            )
-        if not var.readable:
-            engine.wait_for_var(var)
-
-
-# If a parent is a leaf and this is its first gradient, that is computed straight into its `grad`.
-_FIND_DESTINATION = """\
-o{n} = None
-if (mark := p{k}.mark) and p{k} not in leaves and p{k}.rule is None and mark.req is WRITE:
-    if (grad := mark.grad)._var is FREE and grad._spec is {spec}:
-        o{n} = grad._data
-        leaves[p{k}] = o{n}, {spec}, True"""
-
-
-def _plain_step(
-    rule: Derivative,
-    seeds: Sequence[Spec | None],
-    which: Sequence[int],
-    delivering: bool,
-    retain: bool,
-) -> Step:
-    """Write the function that takes a gradient through an entry with this rule."""
-    with hooks.timed("planning", f"the gradient of {rule.name}"):
-        program, reached, specs, unreached = rule.backward(seeds, which, spend=not retain)
-    code = PyCode(
-        program=program, name=rule.name, blame=blame, check=check_saved, FREE=FREE, FREED=FREED,
-        WRITE=OpReq.kWriteTo,
-    )  # fmt: skip
-    code.add(f"{listed(f'p{k}' for k in rule.parents)} = info.parents", "saved = info.saved")
-    call = rule.plan.call
-    for place, k in enumerate(rule.residuals[: rule.needed]):
-        if k >= len(call.specs) or not call.specs[k].weak:
-            code.add(f"var, version = info.guards[{place}]")
-            code.add("if var.version != version or not var.readable: check(name, [(var, version)])")
-    if not retain and rule.forward is not rule.plan:
-        code.add("info.rule = FREED")  # now, because even an interrupted run spends what was saved
-    args = [f"saved[{place}]" for place in range(rule.needed)]
-    args += ["g[0]"] if rule.plan.single else [f"g[{k}][0]" for k, spec in enumerate(seeds) if spec]
-    flows, unless_delivered = [f"(p{k}, None)" for k in unreached], []
-    for n, (k, spec, owned) in enumerate(zip(reached, specs, program.owned, strict=True)):
-        flow = f"(p{k}, (r{n}, {(name := code.refer(spec))}, {owned}))"
-        if delivering and owned and (call.op.hot or spec.nbytes >= _DIRECT_FROM):
-            code.add(*_FIND_DESTINATION.format(n=n, k=k, spec=name).splitlines())
-            args.append(f"o{n}")
-            unless_delivered.append(f"if o{n} is None: flows.append({flow})")
-        else:
-            args.append("None")
-            flows.append(flow)
-    code.add(
-        f"try: {listed(f'r{n}' for n in range(len(reached)))} = program.run({', '.join(args)})",
-        "except Exception as error: raise blame('the gradient of ' + name, error) from error",
-        f"flows = [{', '.join(flows)}]",
-        *unless_delivered,
-        "return flows",
-    )
-    return code.function("info", "g", "leaves")
-
-
 class PlainPass:
     """Gradients are `Raw`. Nothing is wrapped, recorded or queued."""
 
     def __init__(self, runtime: Runtime, cls: type[NDArray], training: bool) -> None:
         self.runtime, self.cls, self.training = runtime, cls, training
 
-    def step(self, rule: Derivative, g: Any, which: Sequence[int] | None, retain: bool) -> Step:
-        """The step to the parents numbered `which`. None means all of them, for delivery."""
-        seeds = tuple([part and part[1] for part in g]) if type(g) is list else (g[1],)
-        key = g[1] if which is None and type(g) is tuple and not retain else (seeds, which, retain)
-        if key not in rule.backwards:
-            rule.backwards[key] = _plain_step(
-                rule, seeds, which or rule.parents, which is None, retain
-            )
-        return rule.backwards[key]
+    def through(
+        self, info: AGInfo, g: Any, which: Sequence[int] | None, retain: bool, leaves: Any
+    ) -> Flows:
+        """Take a gradient to the parents numbered `which`. None means all of them, for delivery."""
+        fit = backward_steps.find(info, g, which, retain)
+        return fit[0].run(info, g, leaves, fit)
 
     def add(self, a: Any, b: Any) -> Raw:
         """The sum of two gradients."""
-        key = (), a[1], b[1]
-        plan = _sums.get(key) or plan_for(add, (), key[1:])
-        return plan.run(a[0], b[0]), plan.outputs[0], True
+        plans = add.variants.get(((), kinds := (a[1], b[1]), None, 0, False))
+        fit = plans and plans.match(a[0], b[0])
+        if not fit or fit[0].stored:
+            fit = fit_for(add, (), kinds, (a[0], b[0]))
+        return fit[0].run(a[0], b[0], fit), fit[0].kinds[0], True
 
     def is_zero(self, g: Gradient) -> bool:
         """Whether nothing is lost if a gradient, or a list of them, goes no further."""
@@ -155,14 +78,16 @@ class PlainPass:
         """An array that the receiver may keep or change."""
         return self.runtime.invoke(copy, (wrap(self.cls, g[0], g[1]),))
 
-    def ones(self, spec: Spec) -> Any:
+    def ones(self, like: NDArray) -> Any:
         """The default head gradient. It is one number, broadcast."""
-        if spec not in _ones:
-            device = spec.device or cpu()
-            one = device.put(np.ones((), spec.dtype))
-            data = creation.broadcast_to.reference((), (spec.shape,), device)(one)
-            remember(_ones, spec, (data, Spec.of(data, spec.device), False))
-        return _ones[spec]
+        kind = like._kind
+        if kind not in _ones:
+            device = kind.device or cpu()
+            spread = creation.broadcast_to.reference((), ((),), device)
+            dense = Kind(kind.dtype, kind.device, "default", False)
+            _ones[kind] = spread, device.put(np.ones((), kind.dtype)), dense
+        spread, one, dense = _ones[kind]
+        return spread(one, shape=shape) if (shape := like.shape) else one, dense, False
 
     def start(self, name: str, head: NDArray, seed: NDArray | None) -> tuple[AGInfo, Gradient]:
         """The tape entry of a head, and its gradient, which is `seed` or else ones."""
@@ -180,11 +105,11 @@ class PlainPass:
             )
         if info.rule is FREED:
             raise freed_error()
-        return info, self.ones(head._spec) if seed is None else self.from_array(seed)
+        return info, self.ones(head) if seed is None else self.from_array(seed)
 
     def from_array(self, array: NDArray) -> Raw:
         """The gradient that an array holds."""
-        return ready(array), array._spec, False
+        return ready(array), array._kind, False
 
 
 def walk(
@@ -235,8 +160,11 @@ def walk(
             if g is None:
                 flows = [(info.parents[k], None) for k in which or range(len(info.parents))]
             elif type(rule) is Derivative:
-                step = rule.backwards.get(g[1]) if usual and type(g) is tuple else None
-                flows = (step or mode.step(rule, g, which, retain))(info, g, found)
+                steps = rule.backwards.get(g[1]) if usual and type(g) is tuple else None
+                if steps and (fit := steps.match(info.fit, g[0])) and not fit[0].stored:
+                    flows = fit[0].run(info, g, found, fit)
+                else:
+                    flows = mode.through(info, g, which, retain, found)
             elif type(rule) is Part:
                 flows = [
                     (info.parents[0], [g if k == rule.number else None for k in range(rule.of)])

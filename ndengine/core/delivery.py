@@ -42,7 +42,7 @@ def deliver(runtime: Runtime, found: dict[AGInfo, Raw | None]) -> None:
             pass  # it was computed there
         elif (
             g[2]
-            and g[1] is grad._spec
+            and g[1] is grad._kind
             and info.rule is None
             and mark.req is OpReq.kWriteTo
             and not grad._var.shared

@@ -10,6 +10,7 @@ import numpy as np
 
 from ndengine import engine
 from ndengine.compiler.plan import Plan
+from ndengine.compiler.signature import Fit
 from ndengine.engine import ExecType
 from ndengine.errors import blame
 from ndengine.ir.op import Attrs, Op, OpReq
@@ -28,7 +29,7 @@ from ndengine.ndarray import (
 from ndengine.ndarray import ready as ready_buffer
 from ndengine.storage import dtypes, gpu
 from ndengine.storage.sparse import Sparse, allocator
-from ndengine.storage.spec import recent_spec
+from ndengine.storage.spec import Kind, Spec
 
 _engine = engine.default
 #: A sparse operand with this many bytes of values makes a call worth a worker.
@@ -53,11 +54,16 @@ class Runtime(Protocol):
 
 
 def execute(
-    plan: Plan, operands: Sequence[Any], buffers: Sequence[Any], ready: bool, cls: type[NDArray]
+    plan: Plan,
+    fit: Fit,
+    operands: Sequence[Any],
+    buffers: Sequence[Any],
+    ready: bool,
+    cls: type[NDArray],
 ) -> list[Any]:
     """Run or queue `plan`, and return a handle for each output. `ready`: no operand is pending."""
     if plan.is_view:  # a view reads no values, so it need not wait for them
-        return [share(cls, plan.run(*buffers), plan.outputs[0], operands[0])]
+        return [share(cls, plan.run(*buffers, fit), plan.kinds[0], operands[0])]
     if plan.written:
         for prepare in before_change:
             prepare([storage_of(operands[k]) for k in plan.written])
@@ -71,18 +77,18 @@ def execute(
         ready = _entries_bytes(buffers) < SPARSE_WORKER_FROM
     results = None
     if plan.written:
-        results = _write_inline(plan, operands, buffers) if ready and plan.inline else None
+        results = _write_inline(plan, operands, [*buffers, fit]) if ready and plan.inline else None
     elif ready and plan.inline:
         try:
-            results = plan.run(*buffers)
+            results = plan.run(*buffers, fit)
         except Exception as error:
-            return failed(plan, error, cls)
+            return failed(plan, fit, error, cls)
     if results is None:
-        return _push(plan, operands, buffers, cls)
+        return _push(plan, fit, operands, buffers, cls)
     results = [results] if plan.returns_one else results
     return [
-        wrap(class_for(cls, spec) if plan.sparse else cls, data, spec)
-        for data, spec in zip(results, plan.outputs, strict=True)
+        wrap(class_for(cls, kind) if plan.sparse else cls, data, kind)
+        for data, kind in zip(results, plan.kinds, strict=True)
     ]
 
 
@@ -132,16 +138,16 @@ def _run_writing(plan: Plan, buffers: Sequence[Any]) -> Any:
         raise blame(plan.call.op.name, error) from error
 
 
-def _allocate(plan: Plan, cls: type[NDArray]) -> list[NDArray]:
+def _allocate(plan: Plan, specs: list[Spec], cls: type[NDArray]) -> list[NDArray]:
     try:
-        return [wrap(class_for(cls, spec), allocator(spec)(), spec) for spec in plan.outputs]
+        return [wrap(class_for(cls, spec), allocator(spec)(), spec) for spec in specs]
     except MemoryError as error:
         raise blame(plan.call.op.name, error) from None
 
 
-def failed(plan: Plan, error: Exception, cls: type[NDArray]) -> list[NDArray]:
+def failed(plan: Plan, fit: Fit, error: Exception, cls: type[NDArray]) -> list[NDArray]:
     """Outputs that carry `error`. A failure surfaces at a wait, wherever the kernel ran."""
-    outputs = _allocate(plan, cls)
+    outputs = _allocate(plan, plan.outputs_at(fit), cls)
 
     def fail() -> None:
         raise error
@@ -152,20 +158,21 @@ def failed(plan: Plan, error: Exception, cls: type[NDArray]) -> list[NDArray]:
 
 
 def _size(x: NDArray) -> int:
-    return x._data.data.nbytes if isinstance(x._data, Sparse) else x._spec.nbytes
+    return x._data.data.nbytes if isinstance(x._data, Sparse) else x._data.nbytes
 
 
 def _is_part(x: NDArray) -> bool:
-    return x._var.shared and x._spec.size != x._var.size
+    return x._var.shared and x.size != x._var.size
 
 
 def _push(
-    plan: Plan, operands: Sequence[Any], buffers: Sequence[Any], cls: type[NDArray]
+    plan: Plan, fit: Fit, operands: Sequence[Any], buffers: Sequence[Any], cls: type[NDArray]
 ) -> list[NDArray]:
+    specs = plan.outputs_at(fit)
     if not plan.sparse:
-        _engine.wait_for_room(sum(spec.nbytes for spec in plan.outputs))
-    outputs = _allocate(plan, cls)
-    arguments = [*buffers, *(x._data for x in outputs)]
+        _engine.wait_for_room(sum(spec.nbytes for spec in specs))
+    outputs = _allocate(plan, specs, cls)
+    arguments = [*buffers, fit, *(x._data for x in outputs)]
     writes: list[Storage] = [
         storage_of(x) for x in (*outputs, *(operands[k] for k in plan.written))
     ]
@@ -215,7 +222,7 @@ def execute_dynamic(plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> 
     def adopt(result: Any) -> NDArray:
         values = result if gpu.owner(result) else np.asarray(result)
         data = plan.device.put(values, dtypes.as_dtype(values.dtype))
-        spec = recent_spec(data.shape, data.dtype, plan.device)
-        return wrap(class_for(cls, spec), data, spec)
+        kind = Kind(data.dtype, plan.device, "default", False)
+        return wrap(class_for(cls, kind), data, kind)
 
     return list(map(adopt, results)) if isinstance(results, tuple | list) else adopt(results)

@@ -1,7 +1,8 @@
 """Inline caches: `invoke` with its loops unrolled, for a call that keeps coming back.
 
 For small arrays, the general path costs more than the arithmetic. An inline cache checks that a
-call is just like the one it was made from, with nothing pending, and then runs and records it in
+call has the kinds of the one it was made from, and a plan of the same form, with nothing pending.
+It then runs and records it in
 straight-line code. It decides nothing for itself: on any surprise it hands the call to `otherwise`.
 """
 
@@ -12,24 +13,25 @@ from typing import Any
 
 from ndengine import engine
 from ndengine.compiler.plan import Plan
+from ndengine.compiler.planner import Plans
 from ndengine.compiler.pycode import PyCode, listed
 from ndengine.compiler.vjp import Derivative
 from ndengine.core import lazy, tape
 from ndengine.core.dispatch import SPARSE_WORKER_FROM
 from ndengine.core.modes import thread
 from ndengine.errors import blame
-from ndengine.ir.op import Attrs, Op, remember
+from ndengine.ir.op import Attrs, remember
 from ndengine.ndarray import FREE, FREED, Alias, NDArray, class_for, shared_storage, storage_of
 
-#: Takes the operands, and the class for a result that has no array operand to follow.
-InlineCache = Callable[[Sequence[Any], type[NDArray]], Any]
+#: Takes the operands, the attributes, and the class for a result with no array operand to follow.
+InlineCache = Callable[[Sequence[Any], Attrs, type[NDArray]], Any]
 
 _CALLS_PER_CACHE, _LONGEST_CHAIN = 8, 8
 
 
 def hint_for(attrs: Attrs, inputs: Sequence[Any]) -> Any:
-    """The key under which `invoke` would now look for an inline cache."""
-    first, last = (getattr(inputs[k], "_spec", None) for k in (0, -1))
+    """The key under which `invoke` would now look for one. `attrs` lacks those that are sized."""
+    first, last = (getattr(inputs[k], "_kind", None) for k in (0, -1))
     return attrs, thread.modes.recording, first, last
 
 
@@ -39,9 +41,9 @@ def unpacking(count: int, source: str) -> str:
 
 
 def guards(code: PyCode, k: int, x: Any) -> list[str]:
-    """Tests that operand `k` has the class and the spec of `x`."""
+    """Tests that operand `k` has the class and the kind of `x`."""
     tests = [f"type(a{k}) is {code.refer(type(x))}"]
-    return [*tests, f"a{k}._spec is {code.refer(x._spec)}"] if isinstance(x, NDArray) else tests
+    return [*tests, f"a{k}._kind is {code.refer(x._kind)}"] if isinstance(x, NDArray) else tests
 
 
 def _checks(
@@ -90,7 +92,7 @@ def _recording(code: PyCode, derivative: Derivative, operands: Sequence[Any]) ->
         saved.append(f"{array}._data")
         guards.append(f"(v{k}, v{k}.version)")
     parents = listed(f"g{k}" for k in derivative.wanted)
-    entry = f"entry({code.refer(derivative)}, {parents}, {listed(saved)}, {listed(guards)})"
+    entry = f"entry(fit[0], {parents}, {listed(saved)}, {listed(guards)}, fit)"
     outputs = listed(f"o{k}" for k in range(derivative.plan.visible))
     return [
         *lines,
@@ -99,18 +101,20 @@ def _recording(code: PyCode, derivative: Derivative, operands: Sequence[Any]) ->
 
 
 def _build(
-    plan: Plan,
+    plans: Plans,
+    variant: Any,
     operands: Sequence[Any],
     cls: type[NDArray],
-    derivative: Derivative | None,
     recording: bool,
     otherwise: InlineCache,
 ) -> InlineCache:
-    """An inline cache for running `plan`, which is inline, on operands like these."""
+    """An inline cache for running plans of the same form as `variant`, on operands like these."""
+    derivative = variant if type(variant) is Derivative else None
+    plan: Plan = variant.plan if derivative else variant
     code = PyCode(
-        plan=plan, cls=cls, otherwise=otherwise, engine=engine.default, blame=blame,
-        new=object.__new__, Alias=Alias, shared_storage=shared_storage, storage_of=storage_of,
-        entry=tape.entry, attach_outputs=tape.attach_outputs, FREE=FREE,
+        plans=plans, form=variant.form, cls=cls, otherwise=otherwise, engine=engine.default,
+        blame=blame, new=object.__new__, Alias=Alias, shared_storage=shared_storage,
+        storage_of=storage_of, entry=tape.entry, attach_outputs=tape.attach_outputs, FREE=FREE,
         waiting=lazy.waiting, FREED=FREED, UNGUARDED=tape.UNGUARDED,
     )  # fmt: skip
     wanted = derivative.wanted if derivative else () if recording else None
@@ -123,28 +127,31 @@ def _build(
     buffers = ", ".join(
         f"a{k}._data" if isinstance(x, NDArray) else f"a{k}" for k, x in enumerate(operands)
     )
-    results = "d0" if plan.returns_one else listed(f"d{k}" for k in range(len(plan.outputs)))
-    give_up = "return otherwise(operands, default)"
+    results = "d0" if plan.returns_one else listed(f"d{k}" for k in range(len(plan.kinds)))
+    sizes = f", attrs[:{plans.sized}]" if plans.sized else ""
+    checks += f"(fit := plans.match({buffers}{sizes}))", "fit[0].form is form"
+    run = f"fit[0]{'.plan' if derivative else ''}.run({buffers}, fit)"
+    give_up = "return otherwise(operands, attrs, default)"
     code.add(f"try: {unpacking(len(operands), 'operands')}", f"except ValueError: {give_up}")
     if plan.written:
         code.add(
             "with engine.lock:",
             f"    if usual := {' and '.join(checks)}:",
             *(f"        v{k}.version += 1" for k in plan.written),
-            f"        try: {results} = plan.run({buffers})",
-            "        except Exception as error: raise blame(plan.call.op.name, error) from error",
+            f"        try: {results} = {run}",
+            "        except Exception as error: raise blame(plans.op.name, error) from error",
             f"if not usual: {give_up}",
         )
     else:
         code.add(
             f"if not ({' and '.join(checks)}): {give_up}",
-            f"try: {results} = plan.run({buffers})",
+            f"try: {results} = {run}",
             f"except Exception: {give_up}",
         )
-    for k, output in enumerate(plan.outputs[: plan.visible]):
-        spec, kind = code.refer(output), code.refer(class_for(cls, output))
+    for k, output in enumerate(plan.kinds[: plan.visible]):
+        kind, made = code.refer(output), code.refer(class_for(cls, output))
         # What `wrap` does, or `share`.
-        code.add(f"o{k} = new({kind}); o{k}._data = d{k}; o{k}._spec = {spec}")
+        code.add(f"o{k} = new({made}); o{k}._data = d{k}; o{k}._kind = {kind}")
         if plan.is_view:
             code.add("o0._var = v0 if v0.shared else shared_storage(a0); o0._ag = o0._dc = None")
             code.add(
@@ -161,32 +168,29 @@ def _build(
         if plan.single
         else f"return [{', '.join(f'o{k}' for k in range(plan.visible))}]"
     )
-    return code.function("operands", "default")
+    return code.function("operands", "attrs", "default")
 
 
-def is_due(plan: Plan) -> bool:
+def is_due(variant: Any) -> bool:
     """Count a call that took the general path, and say whether to make an inline cache for it."""
-    plan.calls += 1
-    if plan.written and plan.exec_type is engine.ExecType.kLocal:
-        return False  # an inline cache would run it under the engine's lock
-    return plan.calls % _CALLS_PER_CACHE == 0 and plan.inline and not plan.deferrable
+    variant.calls += 1
+    return variant.calls % _CALLS_PER_CACHE == 0 and variant.form is not None
 
 
 def add(
-    op: Op,
+    plans: Plans,
+    variant: Any,
     hint: Any,
     general: InlineCache,
-    plan: Plan,
     operands: Sequence[Any],
     cls: type[NDArray],
-    derivative: Derivative | None,
     recording: bool,
 ) -> None:
     """Keep an inline cache under `hint`. Calls with one hint try each, and then `general`."""
-    earlier = op.inline_caches.get(hint)
+    earlier = plans.op.inline_caches.get(hint)
     depth = getattr(earlier, "depth", 0) % _LONGEST_CHAIN
     cache: Any = _build(
-        plan, operands, cls, derivative, recording, earlier if earlier and depth else general
+        plans, variant, operands, cls, recording, earlier if earlier and depth else general
     )
     cache.depth = depth + 1
-    remember(op.inline_caches, hint, cache)
+    remember(plans.op.inline_caches, hint, cache)

@@ -25,6 +25,7 @@ from typing import Any
 
 from ndengine import engine, settings
 from ndengine.compiler.plan import Plan
+from ndengine.compiler.signature import Fit
 from ndengine.core import lazy_residuals, modes
 from ndengine.core.dispatch import Runtime
 from ndengine.core.operands import Completed
@@ -33,6 +34,7 @@ from ndengine.errors import MXNetError
 from ndengine.ir.op import Attrs, Node, Op, remember
 from ndengine.ndarray import FREE, NDArray, Storage, before_change, materialize, storage_of, wrap
 from ndengine.ops.families import Composite
+from ndengine.storage.spec import Spec
 
 #: How many ops one run may have, and how many arrays may be lazy at once.
 _LONGEST_RUN, _MOST_LAZY = 48, 32
@@ -57,14 +59,16 @@ class LazyOp:
     """One op of a run. Each input is a `LazyOp`, an array or a Python scalar."""
 
     __slots__ = (
-        "array", "below", "error", "inputs", "plan", "recorded", "runtime", "used", "value"
+        "array", "attrs", "below", "error", "inputs", "plan", "recorded", "runtime", "sizes",
+        "used", "value",
     )  # fmt: skip
 
     def __init__(
-        self, runtime: Runtime, plan: Plan, operands: Sequence[Any], snapshots: bool
+        self, runtime: Runtime, plan: Plan, attrs: Attrs, operands: Sequence[Any], snapshots: bool
     ) -> None:
         recording = modes.thread.modes.recording
         self.runtime, self.plan, self.recorded = runtime, plan, False
+        self.attrs, self.sizes = attrs, [x.size for x in operands if isinstance(x, NDArray)]
         self.inputs = inputs = list(operands)
         self.array: Callable[[], NDArray | None] = _nothing
         #: A snapshot of the result, once it has been computed.
@@ -89,7 +93,7 @@ class LazyOp:
             info = history_of(x) if recording else None
             self.recorded |= info is not None
             if snapshots:  # of what it holds now, whatever buffer or history it is given later
-                inputs[k] = twin = wrap(type(x), x._data, x._spec)
+                inputs[k] = twin = wrap(type(x), x._data, x._kind)
                 twin._var, twin._ag = storage_of(x) if x._var is FREE else x._var, info
                 _note_snapshot(twin, x)
 
@@ -119,10 +123,10 @@ def _nothing() -> None:
 
 def _note_snapshot(twin: NDArray, x: NDArray) -> None:
     owner = x if x._alias is None else x._alias.root
-    _snapshots.append((weakref.ref(twin), weakref.ref(owner), owner._spec.nbytes))
+    _snapshots.append((weakref.ref(twin), weakref.ref(owner), owner.size * owner.dtype.itemsize))
 
 
-def _release_orphans(plan: Plan) -> None:
+def _release_orphans(result: Spec, operands: Sequence[Any]) -> None:
     """Compute the lazy arrays whose operands the user has let go of, if those are many bytes."""
     orphans, in_use = {}, []
     for entry in _snapshots:
@@ -133,7 +137,7 @@ def _release_orphans(plan: Plan) -> None:
     _snapshots[:] = in_use
     if not orphans:
         return
-    largest = max(spec.nbytes for spec in (*plan.outputs, *plan.call.specs))
+    largest = max(result.nbytes, *(x._spec.nbytes for x in operands if isinstance(x, NDArray)))
     if sum(orphans.values()) > _MOST_ORPHANED * largest:
         flush(list(orphans))
         for var in orphans:  # or they would pile up in the engine's queue instead
@@ -157,12 +161,15 @@ def may_defer(plan: Plan, operands: Sequence[Any], follows_lazy: bool) -> bool:
     return not engine.default.in_task() and settings.current.check == "off"
 
 
-def defer(runtime: Runtime, plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> NDArray:
+def defer(
+    runtime: Runtime, fit: Fit, attrs: Attrs, operands: Sequence[Any], cls: type[NDArray]
+) -> NDArray:
     """The result of a plan, not yet computed."""
+    (result,) = fit[0].outputs_at(fit)
     with _lock:
-        _release_orphans(plan)
-        lazy = LazyOp(runtime, plan, operands, True)
-        array = wrap(cls, None, plan.outputs[0])
+        _release_orphans(result, operands)
+        lazy = LazyOp(runtime, fit[0], attrs, operands, True)
+        array = wrap(cls, None, result)
         array._var = var = Storage()
         var.readable, var.lazy, lazy.array = False, lazy, weakref.ref(array)
         waiting.append(lazy.array)
@@ -224,7 +231,7 @@ def _compose(steps: list[LazyOp], outputs: list[LazyOp]) -> tuple[Op, list[Any]]
                     operands.append(x)
             references.append(places[key])
         places[step], step.plan.deferred_in_vain = number, 0
-        form.append((*step.plan.call[:2], *references))
+        form.append((step.plan.call.op, step.attrs, *references))
     key = *form, tuple(map(places.__getitem__, outputs))
     return _fused.get(key) or _new_op(key), operands
 
@@ -240,7 +247,7 @@ def _new_op(key: tuple[Any, ...]) -> Op:
         return values[wanted[0]] if len(wanted) == 1 else [values[k] for k in wanted]
 
     name = ", ".join(dict.fromkeys(op.name for op, *_ in form))
-    remember(_fused, key, fused := Composite(name, body=body, registered=False))
+    remember(_fused, key, fused := Composite(name, body=body, registered=False, identity=key))
     return fused
 
 
@@ -266,7 +273,7 @@ def _plan_run(root: LazyOp, may_store: bool) -> tuple[list[LazyOp], list[tuple[L
     for step, array in alive:
         if step.value is None and step in steps and not _is_expansion(step, array):
             # A direct operand is usually a temporary that Python has not let go of yet.
-            small = any(array.size < spec.size for spec in root.plan.call.specs)
+            small = any(array.size < size for size in root.sizes)
             wanted = step.used or small or not any(x is step for x in root.inputs)
             if wanted and may_store and not root.recorded and _fails_with(step, root):
                 stored.append((step, array))
@@ -289,9 +296,10 @@ def _run(root: LazyOp, array: NDArray | None) -> Any:
             steps, stored = _plan_run(root, may_store=True)
             (op, operands), attrs = _compose(steps, [root, *(step for step, _ in stored)]), ()
         else:
-            steps, stored, operands, (op, attrs, *_) = [root], [], root.inputs, plan.call
+            steps, stored, operands, op, attrs = [root], [], root.inputs, plan.call.op, root.attrs
             # Fusing such an op changes no bit of a sum, so no result depends on deferring it.
-            if plan.elementwise and all(x is plan.output or x.weak for x in plan.call.specs):
+            specs = {x._spec for x in (array, *operands) if isinstance(x, NDArray)}
+            if plan.elementwise and len(specs) == 1 and array is not None:
                 plan.deferred_in_vain += 1
         # The operands were cast for mixed precision at the call.
         flags.recording, flags.interceptors = root.recorded, ()
@@ -316,20 +324,22 @@ def _run(root: LazyOp, array: NDArray | None) -> Any:
     return first
 
 
-def consume(runtime: Runtime, plan: Plan, operands: Sequence[Any], cls: type[NDArray]) -> Any:
+def consume(
+    runtime: Runtime, plan: Plan, attrs: Attrs, operands: Sequence[Any], cls: type[NDArray]
+) -> Any:
     """Run a plan made of loops now, together with its lazy operands."""
     with _lock:
-        result = _run(LazyOp(runtime, plan, operands, False), None)
+        result = _run(LazyOp(runtime, plan, attrs, operands, False), None)
     result.__class__ = cls
     return result
 
 
 def composed_with_operands(
-    runtime: Runtime, plan: Plan, operands: Sequence[Any]
+    runtime: Runtime, plan: Plan, attrs: Attrs, operands: Sequence[Any]
 ) -> tuple[Op, list[Any]]:
     """An op that does a plan's and what its lazy operands need, unrecorded; and its operands."""
     with _lock, modes.changed(recording=False):
-        root = LazyOp(runtime, plan, operands, False)
+        root = LazyOp(runtime, plan, attrs, operands, False)
         return _compose(_plan_run(root, may_store=False)[0], [root])
 
 

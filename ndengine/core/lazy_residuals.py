@@ -24,13 +24,13 @@ class _Saved(list[Any]):
         super().__init__(info.saved)
         assert isinstance(info.rule, Derivative)
         self.guards, specs = list(info.guards), info.rule.plan.call.specs
-        #: The spec of each input, by its place here.
-        self.specs = {n: specs[k] for n, k in enumerate(info.rule.residuals) if k < len(specs)}
+        #: The kind of each input, by its place here.
+        self.kinds = {n: specs[k].kind for n, k in enumerate(info.rule.residuals) if k < len(specs)}
 
     def copy_from(self, var: Storage) -> None:
-        for place, spec in self.specs.items():
+        for place, kind in self.kinds.items():
             if self.guards[place] == (var, var.version):
-                array = wrap(NDArray, self[place], spec)
+                array = wrap(NDArray, self[place], kind)
                 array._var = var
                 self[place], self.guards[place] = snapshot(array)._data, UNGUARDED
 
@@ -39,7 +39,7 @@ def protect(info: AGInfo) -> None:
     """Protect the inputs that the entry of a fused run has saved."""
     info.saved = saved = _Saved(info)
     info.guards = saved.guards
-    for var in {saved.guards[place][0] for place in saved.specs} - {FREE}:
+    for var in {saved.guards[place][0] for place in saved.kinds} - {FREE}:
         if var.residuals is None:
             var.residuals = WeakValueDictionary()
         var.residuals[info.order] = saved

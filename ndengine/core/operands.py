@@ -15,8 +15,9 @@ from ndengine.ir.op import Attrs, Op
 from ndengine.ndarray import Handle, NDArray, materialize, recast, wrap
 from ndengine.ops import elementwise
 from ndengine.ops.array import creation, shape
-from ndengine.storage import dtypes, random
+from ndengine.storage import dims, dtypes, random
 from ndengine.storage.device import Device, current_device
+from ndengine.storage.dims import Dim
 from ndengine.storage.spec import SCALARS
 
 _UNUSED_KEY = np.zeros((), dtypes.UINT64)
@@ -28,6 +29,8 @@ class Completed(tuple[Any, ...]):
 
 def freeze(op: Op, attrs: Any) -> Any:
     """Attributes in hashable form."""
+    if type(attrs) is Dim and not (attrs.tracker.active and thread.modes.interceptors):
+        return attrs.pinned()
     if isinstance(attrs, np.ndarray):
         attrs = attrs.tolist()
     if isinstance(attrs, list | tuple):
@@ -46,6 +49,8 @@ def as_array(
     default: Any = conversion.natural_dtype,
 ) -> Handle:
     """`conversion.from_data`, for lists that may hold arrays. Those keep their history."""
+    if thread.modes.interceptors or type(data) is Dim:
+        data = dims.mapped(data, Dim.pinned)
     if type(data) is np.ndarray or not (arrays := conversion.arrays_within(data)):
         return conversion.from_data(cls, data, dtype, device, default)
     known = [x.dtype for x in arrays if isinstance(x, NDArray)]
@@ -81,6 +86,8 @@ def convert(runtime: Runtime, inputs: Sequence[Any], cls: type[NDArray]) -> list
     def converted(x: Any) -> Any:
         if isinstance(x, NDArray) or type(x) in SCALARS:
             return x
+        if type(x) is Dim:
+            return x if x.tracker.active and thread.modes.interceptors else x.pinned()
         if isinstance(x, np.generic) and type(x.item()) in SCALARS:
             return x.item()
         if first is None:

@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import settings
-from ndengine._utils import hooks
 from ndengine._utils.hooks import Line, user_line
-from ndengine.compiler.plan import Plan
+from ndengine.compiler.signature import Fit
 from ndengine.compiler.vjp import Derivative
 from ndengine.ndarray import FREE, FREED, AGInfo, NDArray, Part, materialize, snapshot, storage_of
 
@@ -50,7 +49,11 @@ settings.on_change.append(_follow_settings)
 
 
 def entry(
-    rule: Any = None, parents: Sequence[AGInfo] = (), saved: Sequence[Any] = (), guards: Any = ()
+    rule: Any = None,
+    parents: Sequence[AGInfo] = (),
+    saved: Sequence[Any] = (),
+    guards: Any = (),
+    fit: Fit = (),
 ) -> AGInfo:
     """A new entry, later than all others."""
     info = _new(AGInfo)
@@ -59,22 +62,14 @@ def entry(
     info.saved = saved
     info.guards = guards
     info.mark = None
+    info.fit = fit
     info.order = next_order()
     return info
 
 
-def derivative_for(plan: Plan, mask: int) -> Derivative:
-    """The derivative for the operands whose bits are set in `mask`, the first in the lowest bit."""
-    derivative = plan.derivatives.get(mask)
-    if derivative is None:
-        wanted = [k for k in range(mask.bit_length()) if mask >> k & 1]
-        with hooks.timed("planning", f"the gradient of {plan.name}"):
-            derivative = plan.derivatives[mask] = Derivative(plan, wanted)
-    return derivative
-
-
-def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[Any]) -> AGInfo:
-    """The entry for one call. `values` are its operands, then all the outputs of `forward`."""
+def record(fit: Fit, parents: Sequence[AGInfo], values: Sequence[Any]) -> AGInfo:
+    """The entry for one call. `values` are its operands, then all the outputs of its plan."""
+    derivative: Derivative = fit[0]
     for parent in parents:
         if parent.rule is not FREED:
             break
@@ -96,7 +91,7 @@ def record(derivative: Derivative, parents: Sequence[AGInfo], values: Sequence[A
         else:
             saved.append(x)
             guards.append(UNGUARDED)
-    return entry(derivative, parents, saved, guards)
+    return entry(derivative, parents, saved, guards, fit)
 
 
 def attach_outputs(hub: AGInfo, outputs: Sequence[NDArray]) -> None:

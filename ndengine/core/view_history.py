@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ndengine.compiler.plan import plan_for
+from ndengine.compiler.planner import fit_for
 from ndengine.compiler.vjp import Derivative
 from ndengine.core import tape
 from ndengine.core.modes import thread
@@ -100,8 +100,8 @@ def record_only(op: Op, inputs: Sequence[NDArray], attrs: Attrs) -> AGInfo | Non
     parents, mask = histories(inputs)
     if not mask:
         return None
-    plan = plan_for(op, attrs, tuple(x._spec for x in inputs))
-    return tape.record(tape.derivative_for(plan, mask), parents, inputs)
+    fit = fit_for(op, attrs, [x._kind for x in inputs], [x._data for x in inputs], mask)
+    return tape.record(fit, parents, inputs)
 
 
 def window_of(x: NDArray) -> tuple[Shape, Shape, int]:

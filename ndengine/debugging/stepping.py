@@ -12,7 +12,7 @@ from typing import Any
 from ndengine._utils.hooks import Line, traced_line, user_line
 from ndengine.imperative import invoke, runtime
 from ndengine.ir.graph import replay
-from ndengine.ir.op import Node, OpReq, literal, placeholder
+from ndengine.ir.op import Attrs, Node, OpReq, literal, placeholder
 from ndengine.ndarray import DCInfo, NDArray
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Composite
@@ -33,8 +33,8 @@ def note_line(info: DCInfo) -> None:
         attrs.line = user_line()
 
 
-def invoke_op_by_op(op: Composite, operands: Sequence[NDArray]) -> Any:
-    """What `invoke(op, operands)` gives, for an op that is a traced graph."""
+def invoke_op_by_op(op: Composite, operands: Sequence[NDArray], attrs: Attrs) -> Any:
+    """What `invoke(op, operands, attrs)` gives, for an op that is a traced graph."""
 
     def with_own(values: Sequence[Any], positions: Sequence[int]) -> list[Any]:
         """In a graph, a write makes a new value, and the old one may still be needed."""
@@ -51,7 +51,7 @@ def invoke_op_by_op(op: Composite, operands: Sequence[NDArray]) -> Any:
             traced_line.reset(token)
 
     inputs = [placeholder(x._spec) for x in operands]
-    result = op.body(*inputs)
+    result = op.body(*inputs, **op.unpack(attrs))
     given = dict(zip(inputs, with_own(operands, op.mutated), strict=True))
     values = replay([result] if isinstance(result, Node) else result, given, step)
     count = len(values) - op.hidden_outputs

@@ -27,6 +27,7 @@ from ndengine.ops.math import logic, transcendental
 from ndengine.ops.sparse.storage import cast_storage, sparse_zeros
 from ndengine.storage import dlpack, dtypes
 from ndengine.storage.device import Device
+from ndengine.storage.dims import Dim
 from ndengine.storage.gpu import DLPACK_CUDA
 
 
@@ -37,6 +38,7 @@ def _three_ways(op: Op) -> tuple[Callable[..., Any], Callable[..., Any], Callabl
 
 def power_call(x: Any, exponent: Any) -> tuple[Op, tuple[Any, ...], tuple[Any, ...]]:
     """The op, operands and attributes for `x ** exponent`."""
+    exponent = exponent.pinned() if type(exponent) is Dim else exponent
     if type(exponent) in (int, float) and exponent in transcendental.SMALL_POWERS:
         return transcendental.small_power, (x,), (exponent, type(exponent) is float)
     return transcendental.power, (x, exponent), ()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from ndengine.ir.op import Attrs, Op
 from ndengine.ndarray import NDArray
 from ndengine.storage import dtypes
 from ndengine.storage.spec import Shape
+from ndengine.storage.views import integer
 
 
 def call(op: Op, inputs: Sequence[Any], attrs: Attrs, out: Any, cls: type[NDArray]) -> Any:
@@ -33,8 +33,8 @@ def as_shape(sizes: Any) -> Shape:
             return sizes
     try:
         if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", False):
-            return tuple(map(operator.index, sizes))
-        return (operator.index(sizes),)
+            return tuple(map(integer, sizes))
+        return (integer(sizes),)
     except TypeError:
         raise DTypeError(f"a shape must be made of integers, got {sizes!r}.") from None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -14,52 +13,43 @@ from ndengine.errors import IndexingError, blame
 from ndengine.frontend.calls import as_array
 from ndengine.frontend.operators import in_place_operator
 from ndengine.imperative import invoke, invoke_into
-from ndengine.ir.op import remember
 from ndengine.ndarray import NDArray, ready, share, storage_of, wrap
 from ndengine.ops import elementwise
 from ndengine.ops.array import indexing, select, shape
 from ndengine.ops.array.indexing import ARRAY, Key, thaw
 from ndengine.storage import dtypes
-from ndengine.storage.spec import SCALARS, Spec
+from ndengine.storage.dims import Dim
+from ndengine.storage.spec import SCALARS
+from ndengine.storage.views import integer
 
 _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
 _INTEGER = frozenset({int})
 _WHOLE = (None, None, None)
-#: The spec of a view, by its base's spec and its own shape and strides.
-_view_specs: dict[Any, Spec] = {}
 _overwrite = in_place_operator(indexing.overwrite)
 
 
 def _plain_view(x: NDArray, data: Any) -> NDArray:
     """A view that nothing records. It needs no plan, so a loop over many rows makes none."""
-    layout = x._spec, data.shape, data.strides
-    spec = _view_specs.get(layout)
-    if spec is None:
-        remember(_view_specs, layout, spec := Spec.of(data, x._spec.device))
-    return share(type(x), data, spec, x)
+    return share(type(x), data, x._kind, x)
 
 
 def rows_of(x: NDArray) -> tuple[Any, ...]:
     """Views of all the slices along the first axis, which nothing records."""
     if x._data is None:
         ready(x)
-    first = _plain_view(x, x._data[0, ...])
-    cls, spec, data = type(x), first._spec, x._data
-    return first, *(share(cls, data[k, ...], spec, x) for k in range(1, x.shape[0]))
+    return tuple(_plain_view(x, x._data[k, ...]) for k in range(x.shape[0]))
 
 
 def _plain_copy(x: NDArray, key: Any) -> NDArray:
     """`x[key]` for a list or a mask, if nothing records. Each new count would cost a plan."""
     data = np.ascontiguousarray(x._data[key])
-    return wrap(type(x), data, Spec(data.shape, data.dtype, x._spec.device))
+    return wrap(type(x), data, x._kind)
 
 
 def _normal_part(part: Any) -> Any:
     """One part of an index: hashable if it is basic, and otherwise an array of some kind."""
     if type(part) is slice:
-        return tuple(
-            n if n is None else operator.index(n) for n in (part.start, part.stop, part.step)
-        )
+        return tuple(n if n is None else integer(n) for n in (part.start, part.stop, part.step))
     if type(part) in _BASIC or conversion.is_symbol(part):
         return part
     if isinstance(part, NDArray):
@@ -69,7 +59,7 @@ def _normal_part(part: Any) -> Any:
             return invoke(elementwise.cast, (part,), (dtypes.INT64, False))
         return part
     if not isinstance(part, bool | np.ndarray) and hasattr(part, "__index__"):
-        return operator.index(part)
+        return integer(part)
     values = np.asarray(part)
     if values.dtype.kind in "biu":
         return values
@@ -81,7 +71,7 @@ def _normal_part(part: Any) -> Any:
 
 
 def _is_array(part: Any) -> bool:
-    return type(part) is not tuple and type(part) not in _BASIC
+    return type(part) not in (tuple, Dim) and type(part) not in _BASIC
 
 
 def _is_mask(part: Any) -> bool:
@@ -179,12 +169,12 @@ def get_item(x: Any, key: Any) -> Any:
             copyable = x._var.readable and type(x._data) is np.ndarray
             if kind is list and copyable and _INTEGER.issuperset(map(type, key)):
                 return _plain_copy(x, key)
-            if kind is type(x) and key._spec.dtype == dtypes.BOOL and key.device is x.device:
+            if kind is type(x) and key._kind.dtype == dtypes.BOOL and key.device is x.device:
                 if copyable and key._var.readable and key._data is not None:
                     return _plain_copy(x, key._data)
         except (AttributeError, TypeError, IndexError, ValueError, OverflowError):
             pass  # x has no buffer, or the key is bad; the general path deals with both
-    if isinstance(key, NDArray) and key._spec.dtype.kind == "i":
+    if isinstance(key, NDArray) and key._kind.dtype.kind == "i":
         return invoke(indexing.gather, (x, key), ((ARRAY,),))
     key, arrays, x = parse(x, key)
     return invoke(indexing.gather, (x, *arrays), (key,)) if arrays else _basic_view(x, key)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ndengine.compiler.plan import Plan, plans_of
 from ndengine.core import dispatch
 from ndengine.core.modes import thread
 from ndengine.imperative import invoke, invoke_into
 from ndengine.ir.op import Op
 from ndengine.ndarray import NDArray, wrap
-from ndengine.storage.spec import SCALARS
+from ndengine.storage.spec import SCALAR_KINDS
 
 
 def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
@@ -20,9 +19,9 @@ def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
     def method(self: NDArray, other: Any) -> Any:
         modes = thread.modes
         if not modes.recording and not modes.interceptors:
-            cache = op.inline_caches.get((self._spec, getattr(other, "_spec", None)))
+            cache = op.inline_caches.get((self._kind, getattr(other, "_kind", None)))
             if cache:
-                cache((self, other), type(self))
+                cache((self, other), (), type(self))
                 return self
         return invoke_into(op, (self, other), (), self)
 
@@ -31,22 +30,27 @@ def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
 
 def binary_operator(op: Op, *, swap: bool = False) -> Callable[[Any, Any], Any]:
     """A method that applies `op` to an array and another operand: `invoke`, unrolled for speed."""
-    plans: dict[Any, Plan] = plans_of(op)
+    variants = op.variants
 
     def method(self: NDArray, other: Any) -> Any:
         modes = thread.modes
         if not modes.recording and not modes.interceptors and self._var.readable:
             if isinstance(other, NDArray):
-                spec, buffer = other._spec if other._var.readable else None, other._data
+                kind, b = other._kind if other._var.readable else None, other._data
             else:
-                spec, buffer = SCALARS.get(type(other)), other
-            plan = plans.get(((), spec, self._spec) if swap else ((), self._spec, spec))
-            if plan is not None and plan.plain:
+                kind, b = SCALAR_KINDS.get(type(other)), other
+            kinds: Any
+            if swap:
+                a, b, kinds = b, self._data, (kind, self._kind)
+            else:
+                a, kinds = self._data, (self._kind, kind)
+            plans = variants.get(((), kinds, None, 0, False))
+            if plans is not None and (fit := plans.match(a, b)) and (plan := fit[0]).plain:
                 try:
-                    data = plan.run(buffer, self._data) if swap else plan.run(self._data, buffer)
+                    data = plan.run(a, b, fit)
                 except Exception as error:
-                    return dispatch.failed(plan, error, type(self))[0]
-                return wrap(type(self), data, plan.outputs[0])
+                    return dispatch.failed(plan, fit, error, type(self))[0]
+                return wrap(type(self), data, plan.kinds[0])
         return invoke(op, (other, self) if swap else (self, other))
 
     return method

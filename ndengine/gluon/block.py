@@ -363,10 +363,10 @@ class _Compiled(CachedOp):
         functions = (x for b in blocks for x in (b.forward, b.hybrid_forward, *vars(b).values()))
         return guards_of(functions, vigilant=blocks)
 
-    def _trace(self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        entry, arrays = super()._trace(key, args, kwargs), list[NDArray]()
+    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any], *how: bool) -> Any:
+        entry, arrays = super()._trace(args, kwargs, *how), list[NDArray]()
         self.example = flatten((tuple(args), kwargs), arrays), [(type(x), x._spec) for x in arrays]
-        if entry is not None:
+        if entry[0].op is not None:
             for _, block in self.block._walk():
                 _put(block, "_traced", True)
         return entry

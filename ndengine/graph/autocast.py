@@ -18,6 +18,7 @@ from ndengine.ndarray import NDArray
 from ndengine.ops import elementwise
 from ndengine.ops.array import indexing
 from ndengine.ops.classic import TABLE
+from ndengine.storage.dims import hint, mapped
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import SCALARS, Spec
 
@@ -39,7 +40,8 @@ class _Caster:
         # Other ops are graphs that have had their casts already: traces, gradients and updates.
         if op is indexing.stored or op not in (find_op(op.name), TABLE.get(op.name)):
             return None
-        specs = tuple(x._spec if isinstance(x, NDArray) else SCALARS[type(x)] for x in inputs)
+        specs = tuple(x._spec if isinstance(x, NDArray) else SCALARS[type(hint(x))] for x in inputs)
+        specs, attrs = tuple(spec.mapped(hint) for spec in specs), mapped(attrs, hint)
         if not (casts := self._casts(op, attrs, specs)):
             return None
         if thread.modes.constraint & OptConstraint.DisableAMP:

@@ -1,9 +1,12 @@
-"""`CachedOp`: trace a function of arrays once for each signature, then run it as a single op.
+"""`CachedOp`: trace a function of arrays once, for any sizes, then run it as a single op.
 
 The trace becomes a composite op, so a call is one plan, one engine task and one tape entry, and its
 backward is one program. Arrays that the function finds by itself, such as parameters, become extra
 inputs: each call sees their current values. Python values that it finds by itself are frozen, so it
 is traced again when one that `tracing.guards` can find has changed.
+
+The sizes of its arguments are `Dim`s while it runs. What it asks of them becomes guards, and a call
+that fails those is traced again.
 """
 
 from __future__ import annotations
@@ -12,12 +15,17 @@ import functools
 import operator
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from ndengine import settings
 from ndengine._utils import hooks
+from ndengine.codegen.cpu.matcher import Guards
+from ndengine.compiler import store
+from ndengine.compiler.signature import Fit, Signature
+from ndengine.compiler.variants import Templates, Variant, Variants
 from ndengine.core.modes import thread
 from ndengine.core.operands import draw_key
 from ndengine.core.tape import between
@@ -26,20 +34,22 @@ from ndengine.errors import NotTraceable
 from ndengine.graph import call_cache, states
 from ndengine.imperative import invoke
 from ndengine.ir.graph import Graph
-from ndengine.ir.op import STATE, Op, dismantle, placeholder
-from ndengine.ndarray import NDArray, overlaps
+from ndengine.ir.op import STATE, Attrs, Op, dismantle, placeholder
+from ndengine.ndarray import NDArray, overlaps, ready
 from ndengine.ops.families import graph_op
+from ndengine.storage import dims
 from ndengine.storage.device import current_device
+from ndengine.storage.dims import Dim, Tracker
 from ndengine.tracing.guards import Guard, guards_of, holds
 from ndengine.tracing.trace import Trace, flatten, trace, unflatten
 from ndengine.tracing.weight_cache import WeightCaches
 
-#: How many signatures one `CachedOp` keeps.
+#: How many signatures one `CachedOp` keeps. A signature has the kinds of arrays, and not sizes.
 MAX_TRACES = 256
 #: How often a signature comes before it gets a `CallCache`.
 _CALLS_BEFORE_CACHE = 16
 #: If there are any, the last runs a traced graph in place of `invoke`.
-runners: list[Callable[[Any, Sequence[NDArray]], Any]] = []
+runners: list[Callable[[Any, Sequence[NDArray], Attrs], Any]] = []
 
 _generation = 0
 _read_generation = functools.partial(operator.getitem, globals(), "_generation")
@@ -77,10 +87,19 @@ def _are_independent(operands: Sequence[NDArray], positions: Sequence[int]) -> b
     return True
 
 
+class _Traced(Variant):
+    """A trace and its op; or neither, if the function cannot be a graph for these arguments."""
+
+    def __init__(self, op: Op | None = None, trace: Trace | None = None) -> None:
+        self.op, self.trace, self.calls = op, trace, 0
+        self.caches = op.caches if op else ()
+        self.call_cache: call_cache.CallCache | None = None
+
+
 class CachedOp:
     """A function of arrays that runs as one compiled op, and returns what the function would.
 
-    It traces again for new shapes, dtypes, devices, modes or plain Python arguments. A function
+    It traces again for new ranks, dtypes, devices, modes or plain Python arguments. A function
     that cannot be a graph, because it uses boolean masks or an `autograd.Function`, runs as it is.
     `rewrite`, if given, maps each traced `Graph` to the one that is compiled. With `static`, the
     stateful ops in it keep their states from call to call.
@@ -95,7 +114,7 @@ class CachedOp:
     ) -> None:
         self.function, self.name, self.rewrite = function, name, rewrite
         self.states = states.States() if static else None
-        self._traces: dict[Any, tuple[Op, Trace, Any] | None] = {}
+        self._traces: dict[Any, Variants] = {}
         self.caches = (self._traces,)
         self._weight_caches = WeightCaches()
         self._generation = _generation
@@ -105,9 +124,6 @@ class CachedOp:
         #: `cached_call(self, args)` is a call with no keywords. It is quickest for the last
         #: signature.
         self.cached_call: call_cache.CallCache = call_cache.in_general
-        self._call_caches: dict[Any, call_cache.CallCache] = {}
-        #: How often each signature has come without having a call cache.
-        self._calls: Counter[Any] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedOp, (self.function, self.name, self.rewrite, self.states is not None)
@@ -115,38 +131,39 @@ class CachedOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs) if kwargs else self.cached_call(self, args)
 
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any], tried: Any = None) -> Any:
-        """The general path of a call. The call cache for the signature `tried` has declined it."""
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The general path of a call."""
         state = thread.modes
         if state.interceptors:  # this call is part of a larger graph
             return self.function(*args, **kwargs)
         if self.states is not None and states.in_use() is not self.states:
             with states.using(self.states):
-                return self.call(args, kwargs, tried)
+                return self.call(args, kwargs)
         arrays: Sequence[Any] = args
         signature: list[Any] = [state.training, state.recording, state.constraint, current_device()]
         for x in args:
             if not isinstance(x, NDArray) or kwargs:
                 arrays = []
                 break
-            signature.append(x._spec)
+            signature.append(x._kind)
             signature.append(type(x))
         if not arrays:
             arrays = []
             try:
-                signature[4:] = flatten((args, kwargs), arrays), *(x._spec for x in arrays)
+                signature[4:] = flatten((args, kwargs), arrays), *(x._kind for x in arrays)
             except NotTraceable:
                 return self.function(*args, **kwargs)
-        key = tuple(signature)
-        if (found := self._call_caches.get(key)) and key != tried:
-            self.cached_call = found
-            return found(self, args)
+        key, buffers = tuple(signature), [ready(x) if x._data is None else x._data for x in arrays]
         if self._guards and not all(map(holds, self._guards)):
             self._generation = -1
-        entry = self._traces.get(key) if self._generation == _generation else None
-        if entry is None and (entry := self._trace(key, args, kwargs)) is None:
+        traces = self._traces.get(key) if self._generation == _generation else None
+        if traces is None or not (fit := traces.match(*buffers)):
+            traces, fit = self._find(key, buffers, args, kwargs)
+        found: _Traced = fit[0]
+        if found.call_cache:
+            self.cached_call = found.call_cache
+        if (op := found.op) is None or (traced := found.trace) is None:
             return self.function(*args, **kwargs)
-        op, traced, cls = entry
         if traced.changed and any(overlaps(x, y) for x in arrays for y in traced.changed):
             return self.function(*args, **kwargs)
         operands = (*arrays, *traced.captured)
@@ -161,61 +178,71 @@ class CachedOp:
             )
         if extras:
             operands += tuple(make() for make in extras)
-        # If it has a call cache, that declined: a frozen value is equal, but not the same object.
-        if arrays is args and not (
-            traced.changed or traced.differentiated or key in self._call_caches
-        ):
-            self._calls[key] += not (
-                self.states and self.states.nodes
-            )  # a call cache keeps no states
-            if self._calls[key] > _CALLS_BEFORE_CACHE and not runners:
+        kind, cls = traced.layout
+        stateful = self.states and self.states.nodes  # a call cache keeps no states
+        if arrays is args and not (traced.changed or traced.differentiated or stateful or runners):
+            found.calls += 1
+            if found.calls == _CALLS_BEFORE_CACHE:
                 guards: list[Guard] = [(_read_generation, self._generation), *self._guards]
-                usual = cls is type(args[0]) and args[0].stype == "default"
+                usual = kind is NDArray and cls is type(args[0]) and args[0].stype == "default"
                 finish = None if usual else functools.partial(_shaped, traced.layout)
-                self._call_caches[key] = call_cache.build(
-                    key, op, operands, len(args), extras, guards, finish
+                found.call_cache = call_cache.build(
+                    traces, op, operands, len(args), extras, guards, finish
                 )
-        result = (runners[-1] if runners else invoke)(op, operands)
-        return result if type(result) is cls else _shaped(traced.layout, result)
+        result = (runners[-1] if runners else invoke)(op, operands, (fit[1:],) if op.sized else ())
+        return result if kind is NDArray and type(result) is cls else _shaped(traced.layout, result)
 
     def _find_guards(self) -> list[Guard]:
         """The Python values that a trace may freeze."""
         return guards_of([self.function])
 
-    def _trace(
-        self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Op, Trace, Any] | None:
+    def _find(
+        self, key: Any, buffers: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Variants, Fit]:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            self.cached_call, self._call_caches, self._calls = call_cache.in_general, {}, Counter()
+            self.cached_call = call_cache.in_general
             if self._generation != _generation:
                 dismantle(self)
                 self._guards, self._weight_caches = [], WeightCaches()
-            if key not in self._traces:
-                before = self._find_guards()
-                try:
-                    with hooks.timed("planning", "tracing a block"):
-                        traced = trace(self.function, args, kwargs)
-                except NotTraceable as reason:
-                    settings.report(1, f"{self.name} runs eagerly: {reason}".__str__)
-                    entry = None
-                else:
-                    # What the function itself changes, such as a count of calls, is left out.
-                    self._guards = list(filter(holds, before))
-                    kind, content = traced.layout
-                    entry = self._op_of(traced), traced, content if kind is NDArray else None
+            if (traces := self._traces.get(key)) is None:
                 if len(self._traces) >= MAX_TRACES:
-                    dismantle((self._traces.pop(next(iter(self._traces))) or [None])[0])
-                self._traces[key] = entry
+                    dismantle(self._traces.pop(next(iter(self._traces))))
+                traces = Variants(None, all(type(x) is np.ndarray for x in buffers))
+            planner = functools.partial(self._trace, args, kwargs)
+            fit = traces.find(buffers, planner, Templates.ALWAYS)
             # Tracing may itself have initialised parameters, which is no reason to trace again.
-            self._generation = _generation
-            return self._traces[key]
+            self._traces[key], self._generation = traces, _generation
+            return traces, fit
 
-    def _op_of(self, traced: Trace) -> Op:
-        graph = self.rewrite(traced.graph) if self.rewrite else traced.graph
-        if thread.modes.recording or not traced.invariants:
-            return graph_op(self.name, graph, hot=True)
-        first = len(graph.inputs) - len(traced.key_devices) - len(traced.captured)
-        unchanged = set(map(id, traced.invariants))
-        invariants = [k for k, x in enumerate(traced.captured, first) if id(x) in unchanged]
-        graph = Graph([*graph.inputs, placeholder(STATE)], graph.outputs, graph.stores)
-        return graph_op(self.name, graph, hot=True, invariants=invariants)
+    def _trace(
+        self, args: Sequence[Any], kwargs: dict[str, Any], symbolic: bool, _: bool
+    ) -> tuple[_Traced, Guards]:
+        before, arrays = self._find_guards(), list[NDArray]()
+        signature = Signature(Tracker() if symbolic else None)
+        flatten((tuple(args), kwargs), arrays)
+        with signature.tracking():
+            specs = [signature.array(x._spec) for x in arrays]
+            try:
+                with hooks.timed("planning", "tracing a block"):
+                    traced = trace(self.function, args, kwargs, specs=specs)
+            except NotTraceable as reason:
+                settings.report(1, f"{self.name} runs eagerly: {reason}".__str__)
+                return _Traced(), signature.guards()
+            # What the function itself changes, such as a count of calls, is left out.
+            self._guards = list(filter(holds, before))
+            op = self._op_of(traced, signature.tracker.symbols if signature.tracker else ())
+            return _Traced(op, traced), signature.guards()
+
+    def _op_of(self, traced: Trace, symbols: Sequence[Dim]) -> Op:
+        graph, invariants = self.rewrite(traced.graph) if self.rewrite else traced.graph, []
+        if traced.invariants and not thread.modes.recording:
+            first = len(graph.inputs) - len(traced.key_devices) - len(traced.captured)
+            unchanged = set(map(id, traced.invariants))
+            invariants = [k for k, x in enumerate(traced.captured, first) if id(x) in unchanged]
+            graph = Graph([*graph.inputs, placeholder(STATE)], graph.outputs, graph.stores)
+        symbols = symbols if dims.varies(*symbols) else ()
+        op = graph_op(self.name, graph, symbols, hot=True, invariants=invariants)
+        if settings.current.store_plans:
+            varying = [sorted(cast(Any, axes)) for axes in op.varying or ()]
+            op.identity = store.identity_of(self.name, graph, len(symbols), varying, invariants)
+        return op

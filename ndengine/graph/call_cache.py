@@ -5,11 +5,13 @@ It is an inline cache: it checks that everything is as it was, and otherwise tak
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ndengine import imperative
 from ndengine.compiler.pycode import PyCode, listed
+from ndengine.compiler.variants import Variants
 from ndengine.core import inline_cache
 from ndengine.core.modes import thread
 from ndengine.ir.op import Op
@@ -27,7 +29,7 @@ def in_general(cached: Any, args: Sequence[Any]) -> Any:
 
 
 def build(
-    signature: Any,
+    traces: Variants,
     op: Op,
     operands: Sequence[NDArray],
     count: int,
@@ -40,22 +42,28 @@ def build(
     Each of `extras` makes one of the last operands afresh. `finish` shapes the op's result.
     """
     code = PyCode(thread=thread, device=current_device, op=op, invoke=imperative.invoke)
+    # The trace holds this function, and the variants hold the trace.
+    matching = code.refer(weakref.proxy(traces))
     modes, names = thread.modes, [f"a{k}" for k in range(count)]
     flags = ("interceptors", "training", "recording", "constraint")
     checks = [f"modes.{flag} is {code.refer(getattr(modes, flag))}" for flag in flags]
     checks.append(f"device() is {code.refer(current_device())}")
     for k, x in enumerate(operands[:count]):
         checks += inline_cache.guards(code, k, x)
+    buffers = ", ".join(f"{name}._data" for name in names)
+    checks += f"(fit := {matching}.match({buffers}))", "fit[0].op is op"
     checks += [f"{code.refer(read)}() is {code.refer(value)}" for read, value in guards]
     captured = map(code.refer, operands[count : len(operands) - len(extras)])
     given = listed([*names, *captured, *(f"{code.refer(make)}()" for make in extras)])
     hint = code.refer(inline_cache.hint_for((), operands))
-    call = f"cache(operands, {code.refer(NDArray)}) if cache else invoke(op, operands)"
+    attrs = "(fit[1:],)" if op.sized else "()"
+    call = f"cache(operands, {attrs}, {code.refer(NDArray)})"
+    call += f" if cache else invoke(op, operands, {attrs})"
     code.add(
         "modes = thread.modes",
         f"try: {inline_cache.unpacking(count, 'args')}; usual = {' and '.join(checks)}",
-        "except (LookupError, ValueError): usual = False",
-        f"if not usual: return cached.call(args, {{}}, {code.refer(signature)})",
+        "except (LookupError, ValueError, ReferenceError): usual = False",
+        "if not usual: return cached.call(args, {})",
         f"operands, cache = {given}, op.inline_caches.get({hint})",
         f"return {code.refer(finish)}({call})" if finish else f"return {call}",
     )

@@ -6,8 +6,9 @@ larger graph, so each is written once. An op with several outputs makes a hub no
 node for each.
 
 An op's signature is read from its kernel: positional parameters are inputs, and keyword-only ones
-are attributes. Attributes must be hashable, and each distinct value costs a plan, so numbers that
-change from call to call (a learning rate) are inputs. A few names are special:
+are attributes. Attributes must be hashable. Unless they are `sized`, each distinct value costs a
+plan, so numbers that change from call to call (a learning rate) are inputs. A few names are
+special:
 
   seed    as the first input, a key that dispatch takes from the random stream at the call
   train   an attribute that, when None, dispatch fills in from the training mode
@@ -25,7 +26,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
@@ -36,7 +37,7 @@ from ndengine import settings
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, MXNetError, TraceError, blame
 from ndengine.ir.on_gpu import gpu_kernel, host_kernel
-from ndengine.storage import gpu_random, pool, random
+from ndengine.storage import dims, gpu_random, pool, random
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.sparse import Sparse
@@ -50,6 +51,12 @@ CACHE_LIMIT = 4096
 REQUIRED = inspect.Parameter.empty
 #: The spec of a stateful op's hidden last output, a 0-d array that holds the state.
 STATE = Spec((), np.dtype(object))
+
+#: Attributes with these names hold sizes, if they come first.
+_SIZE_NAMES = {
+    "M", "N", "begin", "count", "depth", "end", "k", "newshape", "num", "offset", "reps", "shape",
+    "size", "start", "step", "stop", "strides",
+}  # fmt: skip
 
 _all_ops: weakref.WeakSet[Op] = weakref.WeakSet()
 
@@ -305,6 +312,10 @@ class Op:
         hot: Use generated code from the first call, whatever the size.
         foreign: The kernel is outside code, which may call array ops and wait for them.
         gives_list: Callers get a list of results even if there is only one.
+        sized: How many of its first attributes hold sizes or positions. One plan serves them all.
+            By default, it follows from their names.
+        varying: For each input, the axes whose sizes a plan may leave open. By default, all.
+        identity: What tells it from any other op in any process, if its plans may be stored.
         samples: What the op is tested on; see `ndengine.ops.samples`.
     """
 
@@ -339,12 +350,15 @@ class Op:
     gives_list: bool = False
     samples: Any = ()
     registered: bool = True
-    plans: dict[Any, Any] = field(default_factory=dict, init=False)
+    sized: int = -1
+    varying: Sequence[Container[int]] | None = None
+    identity: Any = None
+    variants: dict[Any, Any] = field(default_factory=dict, init=False)
     inline_caches: dict[Any, Any] = field(default_factory=dict, init=False)
     _inferred: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        self.caches = self.plans, self.inline_caches, self._inferred
+        self.caches = self.variants, self.inline_caches, self._inferred
         parameters = self._parameters()
         inputs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
         keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
@@ -354,6 +368,11 @@ class Op:
         self.takes_out = isinstance(self.kernel, str) or "out" in keywords
         self.takes_ctx = "ctx" in keywords
         self.attrs = {k: v for k, v in keywords.items() if k not in ("out", "ctx")}
+        if self.sized < 0:
+            leading = list(itertools.takewhile({*_SIZE_NAMES, "axis"}.__contains__, self.attrs))
+            self.sized = (
+                len(leading) if _SIZE_NAMES.intersection(leading) and not self.dynamic else 0
+            )
         self.random = self.inputs[:1] == ("seed",)
         self.resources = (*self.resources, *([Resource.kRandom] if self.random else []))
         self.mutated = tuple(
@@ -373,6 +392,11 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
+
+    @property
+    def plans(self) -> _PlansBySpecs:
+        """After a call, `plans[attrs, *specs]` is a plan for just its shapes, to look into."""
+        return _PlansBySpecs(self)
 
     @property
     def dynamic(self) -> bool:
@@ -444,14 +468,20 @@ class Op:
 
     def inferred(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
         """The results' shapes, dtypes, layouts, devices and storage types."""
-        key = specs, attrs
-        result = self._inferred.get(key)
+        tracker = dims.thread.tracker
+        key: Any = (self, specs, dims.as_key(attrs)) if tracker else (specs, attrs)
+        result = (known := tracker.memo if tracker else self._inferred).get(key)
         if result is None:
+            if tracker and (self.foreign or self.create_state):  # outside code gets plain numbers
+                specs = tuple(spec.mapped(dims.Dim.pinned) for spec in specs)
             try:
                 result = self._infer_all(specs, attrs)
             except (MXNetError, ValueError, TypeError, IndexError, OverflowError) as error:
                 raise blame(self.name, error) from error.__cause__ or error
-            remember(self._inferred, key, result)
+            if tracker:
+                known[key] = result
+            else:
+                remember(known, key, result)
         return result
 
     def device_of(self, specs: Sequence[Spec], attrs: Attrs) -> Device | None:
@@ -552,6 +582,16 @@ class Op:
         return with_context
 
 
+@dataclass
+class _PlansBySpecs:
+    op: Op
+
+    def __getitem__(self, key: Any) -> Any:
+        (attrs, *specs), op = key, self.op
+        plans = op.variants[attrs[op.sized :], tuple(spec.kind for spec in specs), None, 0, False]
+        return plans.exactly(attrs, tuple(specs))
+
+
 def _with_defaults(kernel: Function, attrs: dict[str, Any]) -> Function:
     """A kernel with its attributes filled in. Defaults cost a tenth of what keywords do."""
     if type(kernel) is not FunctionType or not attrs.keys() <= set(_names(kernel)[2]):
@@ -598,7 +638,9 @@ settings.on_change.append(_forget_plans)
 # The ops that the graph machinery itself relies on. They are not registered: users never call them.
 
 #: One result of a hub.
-output = Op("output", kernel=lambda xp, hub, *, number: hub[number], registered=False)
+output = Op(
+    "output", kernel=lambda xp, hub, *, number: hub[number], registered=False, identity="output"
+)
 
 
 def _dense_copy_spec(x: Spec, why: tuple[str, tuple[str, ...]]) -> Spec:
@@ -635,14 +677,28 @@ class Literal:
 literal = Op(
     "literal",
     kernel=lambda xp, *, number, dtype: xp.array(number.value, dtype),
-    infer=lambda number, dtype: SCALARS[type(number.value)] if dtype is None else Spec((), dtype),
+    infer=lambda number, dtype: (
+        SCALARS[type(dims.hint(number.value))] if dtype is None else Spec((), dtype)
+    ),
     exact=True,
     registered=False,
+    identity="literal",
 )
+
+
+def is_size(node: Node) -> bool:
+    """Whether a node is a literal whose value is a `Dim`."""
+    return node.op is literal and type(node.attrs[0].value) is dims.Dim
 
 
 def constant(value: Any, dtype: DType | None = None) -> Node:
     """A node for a number. Without a dtype it is weak, like the Python scalar it came from."""
+    if type(value) is dims.Dim:
+        if dims.varies(value):  # like a Python number among the operands, it comes with each call
+            number = Literal(f"size {value.serial}", value)
+            node = Node(literal, (), (number, None), (SCALARS[type(value.value)],))
+            return node if dtype is None else node.astype(dtype)
+        value = value.value
     if isinstance(value, np.generic):
         value, dtype = value.item(), dtype or value.dtype
     if type(value) not in SCALARS:

@@ -21,11 +21,12 @@ from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.array.numpy_fallback import INPUT, numpy_call
 from ndengine.storage import dtypes
 from ndengine.storage.device import current_device
+from ndengine.storage.dims import Dim
 from ndengine.storage.spec import SCALARS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-NUMBERS = frozenset({*SCALARS, *(numpy.dtype(code).type for code in "?bhilqBHILQefdFD")})
+NUMBERS = frozenset({*SCALARS, Dim, *(numpy.dtype(code).type for code in "?bhilqBHILQefdFD")})
 _INT = frozenset([int])
 
 

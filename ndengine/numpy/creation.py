@@ -19,6 +19,7 @@ from ndengine.ops import elementwise
 from ndengine.ops.array import arrangement, creation, diagonals, grids
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
+from ndengine.storage.dims import hint
 
 
 def array(
@@ -224,7 +225,7 @@ def arange(
     """
     start, stop = (0, start) if stop is None else (start, stop)
     numbers = plain(start), plain(stop), 1 if step is None else plain(step)
-    if dtype is None and all(type(n) is int for n in numbers):
+    if dtype is None and all(type(hint(n)) is int for n in numbers):
         exact = dtypes.default_float() == dtypes.FLOAT32 and max(map(abs, numbers[:2])) <= 2**24
         dtype = None if exact else dtypes.INT64
     return apply(

@@ -13,7 +13,7 @@ import numpy as np
 from ndengine.codegen import scalar
 from ndengine.codegen.scalar import Expr
 from ndengine.engine import ExecType
-from ndengine.ir.op import Attrs, Inferred, Node, literal
+from ndengine.ir.op import Attrs, Inferred, Node, is_size, literal
 from ndengine.ops.families import (
     ANY,
     FLOATING,
@@ -40,7 +40,7 @@ DIVIDING = dtype_rule("IF")
 
 def is_literal(node: Node, value: float) -> bool:
     """Whether `node` is known to be the number `value`."""
-    return node.op is literal and node.attrs[0].value == value
+    return node.op is literal and not is_size(node) and node.attrs[0].value == value
 
 
 @dataclass(eq=False, repr=False)

@@ -14,7 +14,7 @@ import numpy as np
 from ndengine.codegen import scalar
 from ndengine.codegen.scalar import Expr
 from ndengine.errors import AxisError, DTypeError, ShapeError
-from ndengine.ir.graph import Graph, replay
+from ndengine.ir.graph import Graph, rebuild, replay
 from ndengine.ir.op import (
     Attrs,
     DispatchMode,
@@ -23,10 +23,13 @@ from ndengine.ir.op import (
     Node,
     Op,
     call_by_name,
+    constant,
+    is_size,
     placeholder,
     registry,
 )
-from ndengine.storage import dtypes
+from ndengine.storage import dims, dtypes
+from ndengine.storage.dims import Dim
 from ndengine.storage.dtypes import BOOL, INT64, DType
 from ndengine.storage.spec import Shape, Spec
 
@@ -191,29 +194,21 @@ class Reduction(Op):
 
 @dataclass(eq=False, repr=False)
 class View(Op):
-    """An op whose kernel only changes strides. Inference runs that kernel on a phantom array.
+    """An op whose kernel only changes strides.
 
     Attributes:
-        needs_copy: Says whether the input has to be made contiguous first.
+        layout: Gives the `views.Layout` of the result. If that has no strides, the input has to be
+            made contiguous first.
     """
 
     _: KW_ONLY
-    needs_copy: Function | None = None
+    layout: Function
     exact: bool = True
 
     def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
-        (x,) = specs
-        copied = self.needs_copy is not None and call_by_name(
-            self.needs_copy, self.scope(specs, attrs)
-        )
-        phantom = (x.dense() if copied else x).phantom()
-        view = self.reference(specs, attrs)(phantom)
-        if copied:
-            return Inferred((Spec(view.shape, x.dtype),))
-        moved = view.__array_interface__["data"][0] - phantom.__array_interface__["data"][0]
-        return Inferred(
-            (Spec.of(view, None),), offset=moved // x.dtype.itemsize if view.size else 0
-        )
+        shape, strides, offset = call_by_name(self.layout, self.scope(specs, attrs))
+        spec = Spec(shape, specs[0].dtype, None, strides)
+        return Inferred((spec,), offset=None if strides is None else offset if spec.size else 0)
 
     def expand(self, node: Node, inputs: Sequence[Node]) -> Any:
         (x,) = inputs
@@ -295,16 +290,34 @@ def widening(body: Function) -> Function:
     return wide_body
 
 
-def graph_op(name: str, graph: Graph, **declaration: Any) -> Composite:
-    """A whole graph as one op, which is not registered."""
+def graph_op(name: str, graph: Graph, symbols: Sequence[Dim] = (), **declaration: Any) -> Composite:
+    """A whole graph as one op, which is not registered.
+
+    If the graph has symbolic sizes, the op has one attribute: the values of those `symbols`.
+    """
     position = {x: k for k, x in enumerate(graph.inputs)}
 
-    def body(*inputs: Node) -> Any:
-        results = replay(graph.results, dict(zip(graph.inputs, inputs, strict=True)))
+    def body(*inputs: Node, apply: Any = rebuild) -> Any:
+        results = replay(graph.results, dict(zip(graph.inputs, inputs, strict=True)), apply)
         return results[0] if len(results) == 1 and not graph.stores else results
 
+    def sized_body(*inputs: Node, sizes: tuple[int, ...]) -> Any:
+        pairs = zip(symbols, sizes, strict=True)
+        value_of = dims.substitution({x.serial: n if dims.varies(x) else x.value for x, n in pairs})
+
+        def apply(node: Any, operands: list[Node]) -> Any:
+            if is_size(node):
+                return constant(value_of(node.attrs[0].value))
+            return node.op.apply(operands, dims.mapped(node.attrs, value_of))
+
+        return body(*inputs, apply=apply)
+
+    # A plan leaves open the sizes that the graph does.
+    varying = [{k for k, n in enumerate(x.shape) if dims.varies(n)} for x in graph.inputs]
+    declaration |= {"sized": 1, "varying": varying} if symbols else {"varying": ()}
     mutates = [position[target] for target, _ in graph.stores]
-    return Composite(name, body=body, mutates=mutates, registered=False, **declaration)
+    chosen = sized_body if symbols else lambda *inputs: body(*inputs)
+    return Composite(name, body=chosen, mutates=mutates, registered=False, **declaration)
 
 
 def no_gradient(*names: str) -> dict[str, None]:

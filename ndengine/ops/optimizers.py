@@ -389,7 +389,15 @@ def update_all(rule: Op, attrs: Attrs, count: int, master: bool = False, lazy: b
         return results
 
     mutates = [k for k in range(end) if k % width != 1]
-    return Composite(rule.name, body=body, mutates=mutates, hot=True, registered=False)
+    return Composite(
+        rule.name,
+        body=body,
+        mutates=mutates,
+        hot=True,
+        registered=False,
+        varying=(),
+        identity=("update all", rule, attrs, count, master, lazy),
+    )
 
 
 settings.on_change.append(update_all.cache_clear)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ndengine.codegen.cpu.runtime import Step, hoist
+from ndengine.codegen.cpu.runtime import Repeat, Step, hoist
 from ndengine.codegen.cpu.tiling import Memory, Operand
 from ndengine.ir.graph import Graph
 from ndengine.ir.op import Attrs, Inferred, Node, placeholder
@@ -75,37 +75,52 @@ def _rolled(
     invariants: Container[Memory],
     lower: Callable[[Graph, Sequence[int]], tuple[list[Step], list[Memory]]],
     copy: Callable[[Operand, Operand], list[Step]],
-) -> list[Step]:
-    """The steps of one turn, over and over, moved to that turn's rows."""
-    graph, times = body.graph(operands), body.times(operands)
+) -> list[Step | Repeat]:
+    """The steps of one turn, repeated with their pointers moved to each turn's rows."""
+    graph, turns = body.graph(operands), operands[body.states].shape[0]
     kept = [k for k in range(len(out)) if k < body.states or used[k]]
     wanted = Graph(graph.inputs, [graph.outputs[k] for k in kept])
     initial, sequences, constants = body.parts(operands)
     lasting = all(x.memory in invariants for x in constants)
-    reused = body.parts(range(len(operands)))[2] if lasting or len(times) > 2 else []
-    turn, memories = lower(wanted, reused)
-    # States go back and forth between two places, and so end up in the results.
-    here, there = [*out[: body.states]], [Operand.scratch(x.shape, x.dtype) for x in initial]
-    here, there = (there, here) if len(times) % 2 else (here, there)
-    steps = [step for pair in zip(initial, here, strict=True) for step in copy(*pair)]
-    for time in times:
-        rows, results = (
-            [x.window((), (), time * x.strides[0]) for x in arrays]
-            for arrays in (sequences, [out[k] for k in kept[body.states :]])
-        )
-        arrays = *here, *rows, *constants, *there, *results
-        places = {m: (x.memory, x.offset * x.unit) for m, x in zip(memories, arrays, strict=True)}
-        if time == times[0]:
-            steps += hoist([step.moved(places) for step in turn if step.invariant], lasting)
-        steps += (step.moved(places) for step in turn if not step.invariant)
-        here, there = there, here
-    return steps
+    turn, memories = lower(
+        wanted, body.parts(range(len(operands)))[2] if lasting or turns > 1 else []
+    )
+    # States go back and forth between the halves of a pair.
+    pairs = [Operand.scratch((2, *x.shape), x.dtype) for x in initial]
+
+    def half(pair: Operand, number: int) -> Operand:
+        return pair.window(pair.shape[1:], pair.strides[1:], number * pair.strides[0])
+
+    def place(x: Operand, first: int = 0, per_turn: int = 0, if_odd: int = 0) -> Any:
+        row = x.strides[0] * x.unit if x.strides else 0
+        return x.memory, x.offset * x.unit + first * row, per_turn * row, if_odd * row
+
+    rows = (turns - 1, -1) if body.reverse else (0, 1)
+    places = [
+        *(place(pair, 0, 0, 1) for pair in pairs),
+        *(place(x, *rows) for x in sequences),
+        *map(place, constants),
+        *(place(pair, 1, 0, -1) for pair in pairs),
+        *(place(out[k], *rows) for k in kept[body.states :]),
+    ]
+    moved = [step.moved(dict(zip(memories, places, strict=True))) for step in turn]
+    repeat = Repeat(turns, [step for step in moved if not step.invariant])
+    return [
+        *(step for x, pair in zip(initial, pairs, strict=True) for step in copy(x, half(pair, 0))),
+        *hoist([step for step in moved if step.invariant], lasting),
+        repeat,
+        *(
+            step
+            for pair, x in zip(pairs, out, strict=False)
+            for step in copy(half(pair, turns % 2), x)
+        ),
+    ]
 
 
 class _Scan(Composite):
     def _infer(self, specs: tuple[Spec, ...], attrs: Attrs) -> Inferred:
         (body,) = attrs
-        results, count = body.graph(specs).outputs, len(body.times(specs))
+        results, count = body.graph(specs).outputs, specs[body.states].shape[0]
         shapes = [((count,) if k >= body.states else ()) + x.shape for k, x in enumerate(results)]
         return Inferred(tuple(map(Spec, shapes, (x.dtype for x in results))), True)
 

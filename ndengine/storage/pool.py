@@ -144,19 +144,27 @@ def _lease(
     return array
 
 
+def _size_class(nbytes: int) -> tuple[int, list[_Block]]:
+    step = 1 << (nbytes.bit_length() - 4)  # eight sizes for each doubling
+    capacity = -(-nbytes // step) * step
+    return capacity, _idle.setdefault(capacity, [])
+
+
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
     """A function that returns an uninitialised C-contiguous buffer each time it is called."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < SMALLEST:
         return functools.partial(np.empty, shape, dtype)
-    step = 1 << (nbytes.bit_length() - 4)  # eight sizes for each doubling
-    capacity = -(-nbytes // step) * step
-    return functools.partial(_lease, shape, dtype, capacity, _idle.setdefault(capacity, []))
+    return functools.partial(_lease, shape, dtype, *_size_class(nbytes))
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised C-contiguous buffer."""
-    return allocator(shape, dtype)()
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < SMALLEST:
+        return np.empty(shape, dtype)
+    capacity, idle = _size_class(nbytes)
+    return _lease(shape, dtype, capacity, idle)
 
 
 def check_fits(nbytes: int, what: str) -> None:

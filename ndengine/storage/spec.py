@@ -1,7 +1,7 @@
-"""`Spec`: everything about an array except its values.
+"""`Spec`, everything about an array except its values, and `Kind`, that without the layout.
 
-Equal specs are the same object. That is what makes dispatch fast: an op finds its plan by hashing
-its operands' specs by identity.
+Equal specs are the same object, and so are equal kinds. An op finds its plans by hashing its
+operands' kinds by identity. The sizes and strides of a spec may be `Dim`s.
 """
 
 from __future__ import annotations
@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ndengine.errors import ShapeError
+from ndengine.storage import dims
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType
 from ndengine.storage.pool import Array
@@ -22,6 +24,9 @@ Shape = tuple[int, ...]
 MAX_NDIM = 64
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
+_kinds: dict[tuple[Any, ...], Kind] = {}
+#: How many specs of buffers each kind keeps at hand.
+_RECENT = 512
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -35,6 +40,53 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
+def _plain(sizes: tuple[Any, ...], *, least: int) -> Shape:
+    """Some sizes, with an int for each that cannot vary. Those under `least` are pinned."""
+    return tuple(
+        n if type(n) is dims.Dim and dims.varies(n) and n >= least else int(n) for n in sizes
+    )
+
+
+class Kind:
+    """A dtype, a device and a storage type. For `weak` and a `device` of None, see `Spec`."""
+
+    __slots__ = ("_recent", "device", "dtype", "kind", "stype", "weak")
+    dtype: DType
+    device: Device | None
+    stype: str
+    weak: bool
+    #: Itself, so that it can stand where only a spec's kind is asked for.
+    kind: Kind
+    _recent: dict[Any, Spec]
+
+    def __new__(cls, dtype: DType, device: Device | None, stype: str, weak: bool) -> Kind:
+        if (kind := _kinds.get(key := (dtype, device, stype, weak))) is None:
+            kind = super().__new__(cls)
+            kind.dtype, kind.device, kind.stype, kind.weak = key
+            kind.kind, kind._recent = kind, {}
+            kind = _kinds.setdefault(key, kind)
+        return kind
+
+    def spec_of(self, buffer: Any) -> Spec:
+        """The spec of a buffer of this kind, or of a Python number."""
+        if self.weak:
+            return SCALARS[type(buffer)]
+        dense = self.stype == "default"
+        spec = self._recent.get(key := (buffer.shape, dense and buffer.strides))
+        if spec is None:
+            if len(self._recent) >= _RECENT:
+                self._recent.clear()
+            sparse = None if dense else Spec(key[0], self.dtype, self.device, stype=self.stype)
+            spec = self._recent[key] = sparse or Spec.of(buffer, self.device)
+        return spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kind, (self.dtype, self.device, self.stype, self.weak)
+
+    def __repr__(self) -> str:
+        return f"{'weak ' if self.weak else ''}{self.stype} {self.dtype} on {self.device}"
+
+
 class Spec:
     """Shape, dtype, strides (in elements), device and storage type.
 
@@ -43,8 +95,8 @@ class Spec:
     """
 
     __slots__ = (
-        "__weakref__", "contiguous", "device", "dtype", "nbytes", "ndim", "shape", "size",
-        "strides", "stype", "weak",
+        "__weakref__", "contiguous", "device", "dtype", "kind", "nbytes", "ndim", "shape",
+        "size", "strides", "stype", "weak",
     )  # fmt: skip
     shape: Shape
     dtype: DType
@@ -56,6 +108,7 @@ class Spec:
     ndim: int
     size: int
     nbytes: int
+    kind: Kind
 
     def __new__(
         cls,
@@ -66,25 +119,33 @@ class Spec:
         stype: str = "default",
         weak: bool = False,
     ) -> Spec:
+        tracker, interned = dims.thread.tracker, _interned
+        if tracker:
+            shape = _plain(shape, least=2)
         if strides is not None:
-            strides = tuple(
-                step if size > 1 else 0 for size, step in zip(shape, strides, strict=True)
-            )
+            pairs = zip(shape, strides, strict=True)
+            strides = tuple(step if size > 1 else 0 for size, step in pairs)
             if 0 in shape or strides == dense_strides(shape):
                 strides = None
-        key = shape, dtype, device, strides, stype, weak
-        spec = _interned.get(key)
+            elif tracker:
+                strides = tuple(n if dims.varies(n) else int(n) for n in strides)
+        key: Any = shape, dtype, device, strides, stype, weak
+        if tracker and dims.varies(*shape, *(strides or ())):
+            sizes: Any = (*shape, None, *(strides or ()))
+            key = *((n.serial,) if type(n) is dims.Dim else n for n in sizes), *key[1:3], *key[4:]
+            interned = tracker.memo  # type: ignore[assignment]
+        spec = interned.get(key)
         if spec is None:
-            shape = tuple(map(int, shape))
-            if len(shape) > MAX_NDIM or min(shape, default=0) < 0:
+            shape = tuple(shape if tracker else map(int, shape))
+            if len(shape) > MAX_NDIM or any(size < 0 for size in shape):
                 raise ShapeError(f"a shape has up to {MAX_NDIM} sizes, none negative; got {shape}.")
             spec = super().__new__(cls)
             spec.shape, spec.dtype, spec.device = shape, dtype, device
             spec.stype, spec.weak, spec.contiguous = stype, weak, strides is None
             spec.strides = dense_strides(shape) if strides is None else strides
             spec.ndim, spec.size = len(shape), math.prod(shape)
-            spec.nbytes = spec.size * dtype.itemsize
-            spec = _interned.setdefault(key, spec)
+            spec.nbytes, spec.kind = spec.size * dtype.itemsize, Kind(dtype, device, stype, weak)
+            spec = interned.setdefault(key, spec)
         return spec
 
     @staticmethod
@@ -113,6 +174,14 @@ class Spec:
             return self
         return Spec(self.shape, self.dtype, device, self.strides, self.stype, self.weak)
 
+    def mapped(self, function: Callable[[Any], Any]) -> Spec:
+        """The spec with a function applied to each `Dim` in it."""
+        shape, strides = dims.mapped((self.shape, self.strides), function)
+        same = shape is self.shape and strides is self.strides
+        return (
+            self if same else Spec(shape, self.dtype, self.device, strides, self.stype, self.weak)
+        )
+
     @property
     def overlapping(self) -> bool:
         """Whether several elements share an address, as after broadcasting."""
@@ -139,6 +208,7 @@ SCALARS: dict[type, Spec] = {
     kind: Spec((), dtype, weak=True)
     for kind, dtype in ((bool, BOOL), (int, INT64), (float, FLOAT64), (complex, COMPLEX128))
 }
+SCALAR_KINDS = {kind: spec.kind for kind, spec in SCALARS.items()}
 
 
 #: `Spec(shape, dtype, device)` for arrays that no plan describes. It keeps the latest specs alive.

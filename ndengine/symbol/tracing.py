@@ -62,7 +62,7 @@ def symbol_of(
 
 
 def _recorded_call(info: AGInfo, rule: Derivative, nodes: dict[AGInfo, Any]) -> Any:
-    call = rule.plan.call
+    call = rule.call_at(info.fit)
     saved = dict(zip(rule.residuals, info.saved, strict=False))
     operands = [saved[k] if spec.weak else placeholder(spec) for k, spec in enumerate(call.specs)]
     for k, parent in zip(rule.wanted, info.parents, strict=True):
@@ -70,7 +70,7 @@ def _recorded_call(info: AGInfo, rule: Derivative, nodes: dict[AGInfo, Any]) -> 
         operands[k] = nodes.setdefault(parent, operands[k])
     op = call.op
     if isinstance(op, Composite) and find_op(op.name) is not op:  # a hybridized block
-        return op.body(*operands)
+        return op.body(*operands, **op.unpack(call.attrs))
     return op.apply(operands, call.attrs)
 
 

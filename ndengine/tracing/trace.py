@@ -16,6 +16,7 @@ from ndengine.ndarray import DCInfo, NDArray, Storage, ready
 from ndengine.ops.elementwise import stop_gradient
 from ndengine.storage import dtypes, random
 from ndengine.storage.device import Device
+from ndengine.storage.dims import Dim
 from ndengine.storage.spec import Spec
 from ndengine.tracing.tracer import Tracer, deferred_array
 
@@ -31,6 +32,8 @@ def flatten(value: Any, arrays: list[Any]) -> Any:
         return type(value), tuple(flatten(item, arrays) for item in value)
     if type(value) is dict:
         return dict, tuple((key, flatten(item, arrays)) for key, item in value.items())
+    if type(value) is Dim:
+        value = value.pinned()
     if type(value) in _PLAIN:
         return repr(value), value  # the text tells 1 from 1.0, and 0.0 from -0.0
     raise NotTraceable(f"a {type(value).__name__} cannot go into or out of a graph.")
@@ -149,12 +152,13 @@ def trace(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     makes_symbol: bool = False,
+    specs: Sequence[Spec] | None = None,
 ) -> Trace:
-    """Call `function` on stand-ins for the arrays among its arguments."""
+    """Call `function` on stand-ins for the arrays among its arguments, or with other `specs`."""
     arrays: list[NDArray] = []
     layout = flatten((tuple(args), kwargs), arrays)
     recorder = Recorder(makes_symbol)
-    variables = [recorder.variable(type(x), x._spec) for x in arrays]
+    variables = [*map(recorder.variable, map(type, arrays), specs or (x._spec for x in arrays))]
     traced_args, traced_kwargs = unflatten(layout, (array for array, _ in variables))
     results: list[NDArray] = []
     with modes.intercepting(recorder):

@@ -213,7 +213,8 @@ class Tracer(modes.Interceptor):
             else:
                 window = _window(target)
                 value = self.apply(indexing.window_update, (root, value), window, type(root))
-        root._dc, root._spec = value._dc, root._spec.dense()
+        root._dc, root._promised = value._dc, root._spec.dense()
+        root._kind = root._promised.kind
 
     def compute(self, array: NDArray) -> None:
         """Give a deferred array its buffer, by computing whatever it needs."""
@@ -228,7 +229,7 @@ class Tracer(modes.Interceptor):
             else:
                 value = _computed(self.info_of(array))
         array._data, array._var = value._data, value._var
-        array._spec, array._alias = value._spec, value._alias
+        array._kind, array._alias = value._kind, value._alias
         if alias is not None and array._dc is not None:
             array._dc.set_value(array)
 

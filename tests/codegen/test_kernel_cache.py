@@ -12,9 +12,10 @@ from helpers import run_program
 
 import ndengine as mx
 from ndengine.codegen.cpu import runtime
-from ndengine.codegen.llvm import cache, jit
+from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import Target, host
 from ndengine.compiler.program import Program
+from ndengine.storage import disk_cache
 
 needs_generated_code = pytest.mark.skipif(
     not host().usable, reason="no generated code for this CPU"
@@ -27,8 +28,8 @@ CODE = bytes(range(200))
 def folder(tmp_path, monkeypatch):
     """The folder of a cache that holds `CODE` under the name "entry"."""
     monkeypatch.setattr(mx.settings.current, "cache_dir", tmp_path)
-    cache.save("entry", CODE)
-    assert cache.load("entry") == CODE
+    disk_cache.save("entry", CODE)
+    assert disk_cache.load("entry") == CODE
     return tmp_path / "kernels"
 
 
@@ -37,16 +38,16 @@ def test_every_truncation_and_every_changed_byte_is_a_miss(folder):
     for k in range(len(whole)):
         for damaged in (whole[:k], whole[:k] + bytes([whole[k] ^ 1]) + whole[k + 1 :]):
             (folder / "entry").write_bytes(damaged)
-            assert cache.load("entry") is None
-    cache.save("entry", CODE)
-    assert cache.load("entry") == CODE
+            assert disk_cache.load("entry") is None
+    disk_cache.save("entry", CODE)
+    assert disk_cache.load("entry") == CODE
 
 
 def test_a_renamed_entry_or_a_folder_in_its_place_is_a_miss(folder):
     (folder / "entry").rename(folder / "other")
     (folder / "entry").mkdir()
-    cache.save("entry", CODE)
-    assert cache.load("other") is cache.load("entry") is None
+    disk_cache.save("entry", CODE)
+    assert disk_cache.load("other") is disk_cache.load("entry") is None
     assert sorted(path.name for path in folder.iterdir()) == ["entry", "other"]
 
 
@@ -55,7 +56,7 @@ def test_a_renamed_entry_or_a_folder_in_its_place_is_a_miss(folder):
 @pytest.mark.parametrize("part", [".", "entry"])
 def test_nothing_is_loaded_that_others_could_write(folder, part, mode):
     (folder / part).chmod(mode)
-    assert cache.load("entry") is None
+    assert disk_cache.load("entry") is None
 
 
 @needs_permissions
@@ -68,7 +69,7 @@ def test_nothing_is_loaded_from_a_folder_that_others_could_replace(
 ):
     folder.parent.chmod(mode)
     monkeypatch.setattr(os, "getegid", lambda: folder.parent.stat().st_gid + (not own_group))
-    assert cache.load("entry") == (CODE if used else None)
+    assert disk_cache.load("entry") == (CODE if used else None)
 
 
 @needs_permissions
@@ -82,15 +83,15 @@ def test_an_entry_that_is_no_ordinary_file_is_a_miss_and_is_replaced(folder, kin
         entry.symlink_to(moved)
     else:
         os.truncate(moved.rename(entry), 1 << 36)
-    assert cache.load("entry") is None
-    cache.save("entry", CODE)
-    assert cache.load("entry") == CODE
+    assert disk_cache.load("entry") is None
+    disk_cache.save("entry", CODE)
+    assert disk_cache.load("entry") == CODE
 
 
 @needs_permissions
 def test_nothing_is_loaded_that_another_user_owns(folder, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
-    assert cache.load("entry") is None
+    assert disk_cache.load("entry") is None
 
 
 @needs_permissions
@@ -98,10 +99,10 @@ def test_a_lax_umask_does_not_disable_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(mx.settings.current, "cache_dir", tmp_path / "new")
     before = os.umask(0)
     try:
-        cache.save("entry", CODE)
+        disk_cache.save("entry", CODE)
     finally:
         os.umask(before)
-    assert cache.load("entry") == CODE
+    assert disk_cache.load("entry") == CODE
 
 
 @pytest.mark.parametrize(
@@ -112,23 +113,23 @@ def test_a_read_only_or_full_disk_keeps_what_it_has(folder, monkeypatch, call, n
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(call, refuse)
-    cache.save("new", CODE)
-    assert (cache.load("new"), cache.load("entry")) == (None, CODE)
+    disk_cache.save("new", CODE)
+    assert (disk_cache.load("new"), disk_cache.load("entry")) == (None, CODE)
     assert [path.name for path in folder.iterdir()] == ["entry"]
 
 
 def test_a_file_in_place_of_the_folder(folder, monkeypatch):
     monkeypatch.setattr(mx.settings.current, "cache_dir", folder / "entry")
-    cache.save("new", CODE)
-    assert cache.load("new") is None
+    disk_cache.save("new", CODE)
+    assert disk_cache.load("new") is None
 
 
 def test_the_oldest_entries_go_when_there_are_too_many(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 5)
+    monkeypatch.setattr(disk_cache, "MAX_ENTRIES", 5)
     for age in range(1, 5):
-        cache.save(f"aged{age}", CODE)
+        disk_cache.save(f"aged{age}", CODE)
         os.utime(folder / f"aged{age}", (1000 - age,) * 2)
-    cache.save("new00", CODE)
+    disk_cache.save("new00", CODE)
     assert sorted(path.name for path in folder.iterdir()) == ["aged1", "entry", "new00"]
 
 
@@ -154,7 +155,7 @@ def compute(cache_dir, **environment):
 def test_processes_share_the_cache_and_repair_it(tmp_path):
     with ThreadPoolExecutor(3) as executor:
         (total,) = set(map(sum, executor.map(compute, [tmp_path] * 3)))
-    entries = sorted((tmp_path / "kernels").iterdir())
+    entries = sorted((tmp_path / "kernels").glob("k*"))
     whole = [path.read_bytes() for path in entries]
     assert len(entries) == total > 3
     entries[0].write_bytes(whole[0][:-50])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, plans_made
 
 import ndengine as mx
 from ndengine import autograd, gluon, optimizer
@@ -62,11 +62,10 @@ def test_a_prepared_step_follows_every_change():
         assert_close(mx.np.stack([a.data(), b.data()]), expected)
 
     check(0.5, 0.5)
-    plans = trainer._groups[0].op.plans
-    before = dict(plans)
     trainer.set_learning_rate(0.25)
-    check(0.75, 0.75)
-    assert plans == before
+    with plans_made() as made:
+        check(0.75, 0.75)
+    assert "sgd_update" not in made
     b.lr_mult = 2
     check(0.75, 0.5)
     trainer.optimizer.wd, b.wd_mult = 1.0, 0

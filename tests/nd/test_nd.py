@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import assert_close, check_gradient, run_program
+from helpers import assert_close, check_gradient, plans_made, run_program
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +15,6 @@ from ndengine import nd, npx, test_utils, util
 from ndengine.graph.cached_op import CachedOp
 from ndengine.ir.op import call_by_name
 from ndengine.ops.classic import TABLE, input_names, mxnet_name, output_count, parse_attrs
-from ndengine.ops.classic.table import with_number_inputs
 
 
 def parsed(name, **given):
@@ -187,11 +186,11 @@ def test_topk_keeps_ties_in_order(k, ascending, seed):
 
 
 def test_a_new_learning_rate_makes_no_plan():
-    weight, plans = nd.ones(7), with_number_inputs(TABLE["sgd_update"]).plans
-    nd.sgd_update(weight, nd.ones(7), lr=0.5, out=weight)
-    count = len(plans)
-    nd.sgd_update(weight, nd.ones(7), lr=0.25, out=weight)
-    assert len(plans) == count > 0
+    weight, grad = nd.ones(7), nd.ones(7)
+    nd.sgd_update(weight, grad, lr=0.5, out=weight)
+    with plans_made() as made:
+        nd.sgd_update(weight, grad, lr=0.25, out=weight)
+    assert not made
     assert_close(weight, [0.25] * 7)
 
 

@@ -140,12 +140,13 @@ def test_attention_in_blocks(monkeypatch, queries, keys, causal, mask):
 def test_attention_never_holds_all_its_scores(causal):
     length = 2048
     q, k, v = (leaf(np.ones((length, 16))) for _ in range(3))
-    with mock.patch.object(pool, "allocator", wraps=pool.allocator) as allocator:
+    mx.settings.changed()  # plans keep their allocators
+    with mock.patch.object(pool, "_size_class", wraps=pool._size_class) as sizes:
         with mx.autograd.record():
             y = npx.scaled_dot_product_attention(q, k, v, causal=causal)
         y.backward()
     assert v.grad.sum().item() == pytest.approx(length * 16, rel=1e-4)
-    largest = max(np.prod(shape) * dtype.itemsize for (shape, dtype), _ in allocator.call_args_list)
+    largest = max(nbytes for (nbytes,), _ in sizes.call_args_list)
     assert attention.BLOCK * length * 4 <= largest < 6 * attention.BLOCK * length * 4
 
 

@@ -7,10 +7,10 @@ from helpers import assert_close, check_gradient, leaf
 
 import ndengine as mx
 from ndengine import npx
-from ndengine.compiler import layout
-from ndengine.compiler.plan import Call, make_plan
+from ndengine.compiler import layout, plan
+from ndengine.compiler.plan import Call
 from ndengine.compiler.program import Program
-from ndengine.compiler.vjp import Derivative
+from ndengine.compiler.vjp import Split
 from ndengine.graph.cached_op import CachedOp
 from ndengine.ir.graph import ordered
 from ndengine.ops.families import graph_op
@@ -97,11 +97,11 @@ def test_backward_saves_images_channel_last():
     with mx.autograd.train_mode():
         graph = traced(residual)
     specs = tuple(x.spec for x in graph.inputs)
-    plan = make_plan(Call(graph_op("net", graph), (), specs), ((), *specs))
-    forward = Derivative(plan, [1, 2]).forward
-    images = [spec.shape for spec in forward.outputs if spec.size == np.prod(SHAPES[0])]
+    call = Call(graph_op("net", graph), (), specs)
+    split = Split(call, *plan.trace(call), [1, 2])
+    images = [spec.shape for spec in split.outputs if spec.size == np.prod(SHAPES[0])]
     assert set(images) == {(2, 6, 6, 4)}
-    assert reorders(forward.graph) == 1
+    assert reorders(split.forward) == 1
 
 
 def test_inference_folds_batch_norm_into_the_convolution(monkeypatch):

@@ -145,11 +145,11 @@ def test_a_program_that_moves_to_generated_code_stays_watched():
     with mx.settings.override(kernels="auto"):
         np.negative(x)
         with profiler.profile("profile.json"):
-            for _ in range(10):
+            for _ in range(20):
                 np.negative(x)
         np.negative(x)
     kernels = [x["args"]["kernels"] for x in trace(cat="operator")]
-    assert len(kernels) == 10 and counts() == {"negative": 10}
+    assert len(kernels) == 20 and counts() == {"negative": 20}
     assert kernels[0] == {"negative (reference)": 1} and kernels[-1] == {"negative": 1}
 
 

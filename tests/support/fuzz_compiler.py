@@ -52,7 +52,7 @@ def compare(graph, how, outputs, inputs):
 def run_program(graph, how, *, aliases, given, at_end=True):
     program, buffers = Program(graph.graph(), aliases=aliases), fresh_buffers(graph, at_end)
     outs = [guarded(x.node.shape, x.node.dtype, at_end) for x in graph.outputs if given]
-    outputs = program.run(*buffers, *outs)
+    outputs = program.run(*buffers, None, *outs)
     compare(graph, how, outs or outputs, buffers)
     for k, output in enumerate(outputs):
         others = [*buffers, *outputs[:k], *outputs[k + 1 :]]

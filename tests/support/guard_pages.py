@@ -42,6 +42,8 @@ def guarded_pool(at_end):
 
     with (
         mock.patch.object(pool, "allocator", allocator),
+        mock.patch.object(pool, "empty", functools.partial(guarded, at_end=at_end)),
+        mock.patch.object(pool, "SMALLEST", 0),
         mock.patch("ndengine.codegen.cpu.runtime.MAX_STACK_BYTES", 0),
         mx.settings.override(kernels="generated"),
     ):

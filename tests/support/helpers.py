@@ -10,6 +10,7 @@ import pytest
 
 import ndengine as mx
 from ndengine.compiler import plan
+from ndengine.compiler.program import Program
 from ndengine.extension.checks import on_workers
 from ndengine.extension.comparing import TOLERANCES, assert_close, check_gradient
 
@@ -53,3 +54,16 @@ def run_program(source, timeout=60, **options):
     )
     assert done.returncode == 0, f"status {done.returncode}\n{done.stderr[-3000:]}"
     return done
+
+
+@contextlib.contextmanager
+def plans_made():
+    """Gives a list that gets the name of each program that is planned meanwhile."""
+    names, prepare = [], Program._prepare
+
+    def noting(program, *args):
+        names.append(program.name)
+        prepare(program, *args)
+
+    with mock.patch.object(Program, "_prepare", noting):
+        yield names

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.llvm.emit import memory_type
 from ndengine.codegen.target import Target, host
+from ndengine.storage import dims
 from ndengine.storage.dtypes import DType
 
 #: How many terms are summed in registers before they are added to C.
@@ -49,7 +50,7 @@ class Shape:
         """The largest tile that fits the registers and is no wider than needed."""
         target = target or host()
         lanes = target.vector_bytes // dtype.itemsize
-        needed = -(-cols // lanes)
+        needed = target.registers if dims.varies(cols) else -(-cols // lanes)
         vectors = min(target.registers // 8, needed)
         if vectors == 4 and needed in (5, 6, 9):  # even panels beat wide ones and a thin one
             vectors = 3
@@ -214,10 +215,10 @@ def generate_block(name: str, target: Target) -> list[Function]:
     a, b, c, a_scratch, b_scratch = (pointers[k] for k in range(5))
     (
         terms, depth_step, item, height, panel, a_row, a_depth, b_depth, b_col, c_row,
-        pack_a, a_width, pack_b, b_stride, packed_b_depth, usual_rest,
-    ) = (parameters[k] for k in range(16))  # fmt: skip
-    inner_functions = parameters + 16 * builder.WORD
-    a_packed, b_packed = pack_a.differs(0), pack_b.differs(0)
+        pack_a, a_width, pack_b, b_stride, packed_b_depth, lanes, vectors, packs_a, packs_b,
+    ) = (parameters[k] for k in range(19))  # fmt: skip
+    inner_functions = parameters + 19 * builder.WORD
+    a_packed, b_packed = packs_a.differs(0), packs_b.differs(0)
     fetcher, by_terms = Fetcher.new(f), b_stride.equals(b_depth)
 
     def fetch_a(k: Reg, top: Reg) -> None:
@@ -257,10 +258,12 @@ def generate_block(name: str, target: Target) -> list[Function]:
                     fetch_a(k, top + A_ROWS)
                 with f.when((j + panel >= cols) & (top + A_ROWS >= rows) & (k + depth < terms)):
                     fetch_b(k + depth, f.value(0))
-                narrow = f.select(width.equals(usual_rest), f.value(1), 2)
-                by_width = f.select(width < panel, narrow, 0)
+                by_width = Cell(2 * vectors - 1)
+                with f.when(width < panel):
+                    whole = f.select((width & (lanes - 1)).equals(0), f.value(1), 0)
+                    by_width.set((width - 1) // lanes * 2 + whole)
                 with f.loop(0, count, height) as i:
-                    edges = 3 * (f.min(count - i, height) - 1) + by_width
+                    edges = 2 * vectors * (f.min(count - i, height) - 1) + by_width.get()
                     f.call(
                         "i64", inner_functions[edges],
                         a_start + i * a_row, a_row, f.select(a_packed, a_width, a_depth),
@@ -275,11 +278,18 @@ def inner_address(shape: Shape, rows: int, cols: int) -> int:
     """The function that `generate_inner` defines, for a tile of this size; 0 for an empty one."""
     if not rows or not cols:
         return 0
-    shape, ragged = (
-        Shape(shape.dtype, shape.lanes, -(-cols // shape.lanes), rows),
-        cols % shape.lanes > 0,
-    )
+    shape = Shape(shape.dtype, shape.lanes, int(-(-cols // shape.lanes)), int(rows))
+    ragged = cols % shape.lanes > 0
     return jit.address(f"inner {shape} {ragged}", functools.partial(generate_inner, shape, ragged))
+
+
+def _edges(size: int, tile: int, most: int) -> Container[int]:
+    """The sizes that register tiles have along an axis, which is cut into tiles first."""
+    if dims.varies(size):
+        return range(1, most + 1)
+    if dims.varies(tile):
+        return range(1, min(size, most) + 1)
+    return {n for part in (min(size, tile), size % tile) for n in (min(part, most), part % most)}
 
 
 def pack_address(shape: Shape, how: Packing) -> int:
@@ -305,36 +315,46 @@ def _depth_step(shape: Shape, terms: int) -> int:
 def scratch_bytes(shape: Shape, tile_cols: int, terms: int) -> tuple[int, int]:
     """How much scratch one thread needs to pack A and to pack B."""
     column = _depth_step(shape, terms) * shape.dtype.itemsize
-    return column * A_ROWS, column * -(-tile_cols // shape.panel) * shape.panel
+    return column * A_ROWS, column * dims.rounded_up(tile_cols, shape.panel)
 
 
 def block_parameters(
     shape: Shape,
     sizes: tuple[int, int, int],
     strides: tuple[int, int, int, int, int],
-    pack_a: Packing,
+    packs: tuple[int, int],
     pack_b: Packing,
     tile_rows: int,
-    tile_cols: int = 0,
+    tile_cols: int | None = None,
 ) -> list[int]:
     """The tile function's parameters. Without `tile_cols`, a tile has all the columns.
 
     `sizes` are the rows, columns and terms of the whole product. `strides`, in bytes, are A's by
-    row and by term, B's by term and by column, and C's by row. A is packed only if its columns are
-    contiguous.
+    row and by term, B's by term and by column, and C's by row. `packs` has a 0 or 1 for each of A
+    and B. A is packed only if its columns are contiguous.
     """
-    rows, cols, terms = sizes
-    item = shape.dtype.itemsize
-    tiles = min(rows, tile_rows), rows % tile_rows
-    used = {height for n in tiles for height in (min(n, shape.rows), n % shape.rows)}
-    heights = [height if height in used else 0 for height in range(1, shape.rows + 1)]
-    tile_cols = min(cols, tile_cols or cols)
-    rests = tile_cols % shape.panel, cols % tile_cols % shape.panel
-    widths = shape.panel * (tile_cols >= shape.panel), *rests
+    (rows, cols, terms), item, lanes = sizes, shape.dtype.itemsize, shape.lanes
+    widths = _edges(cols, cols if tile_cols is None else tile_cols, shape.panel)
+    rests = range(1, lanes + 1) if dims.varies(cols) else ((cols - 1) % lanes + 1, lanes)
+    wanted = {
+        (k, n < lanes) for k in range(shape.vectors) for n in rests if k * lanes + n in widths
+    }
+    heights = _edges(rows, tile_rows, shape.rows)
+    inner = [
+        inner_address(shape, height, (k + 1) * lanes - ragged)
+        if height in heights and (k, ragged) in wanted
+        else 0
+        for height in range(1, shape.rows + 1)
+        for k in range(shape.vectors)
+        for ragged in (True, False)
+    ]
+    pack_a, pack_b = (
+        Packing.NONE if dims.is_same(flag, 0) else how
+        for flag, how in zip(packs, (Packing.COPY, pack_b), strict=True)
+    )
     return [
         terms, _depth_step(shape, terms), item, shape.rows, shape.panel, *strides,
         pack_address(shape, pack_a), A_ROWS * item,
         pack_address(shape, pack_b), strides[3 if pack_b is Packing.TRANSPOSE else 2],
-        shape.panel * item,
-        rests[0], *(inner_address(shape, height, width) for height in heights for width in widths),
+        shape.panel * item, lanes, shape.vectors, *packs, *inner,
     ]  # fmt: skip

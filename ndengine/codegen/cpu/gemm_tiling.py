@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Container
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 from ndengine.codegen import scalar
 from ndengine.codegen.cpu import gemm, tiling
 from ndengine.codegen.cpu.gemm import Packing
-from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall, hoist
+from ndengine.codegen.cpu.runtime import Step, TileCall, hoist
 from ndengine.codegen.cpu.tiling import Body, Memory, Operand
 from ndengine.codegen.target import cache_bytes
 from ndengine.engine import thread_budget
+from ndengine.storage.dims import below, hint, is_same, least, most, rounded_up, select, varies
 
 #: With more terms than this, an epilogue's trips to memory are a small part of the time.
 _BANDED_TERMS = 128
@@ -33,10 +35,11 @@ def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
 
 def _splits_terms(out: Operand, terms: int) -> bool:
     """Whether the operands so outweigh the result that threads had better share out the terms."""
-    threads = thread_budget()
-    costly = 2 * math.prod(out.shape) * terms >= tiling.FLOPS_PER_NANOSECOND * tiling.PARALLEL_FROM
-    long = len(out.shape) == 2 and terms >= 2 * threads * max(out.shape)
-    return threads > 1 and costly and long and terms % threads == 0
+    threads, work = thread_budget(), tiling.FLOPS_PER_NANOSECOND * tiling.PARALLEL_FROM
+    if threads == 1 or len(out.shape) != 2:
+        return False
+    enough = most(2 * threads * most(*out.shape), -(-work // (2 * math.prod(out.shape))))
+    return terms >= enough and terms % threads == 0
 
 
 def _by_terms(a: Operand, b: Operand, out: Operand) -> list[Step]:
@@ -62,50 +65,54 @@ def _even_parts(size: int, parts: int, multiple: int) -> int:
 
 def _choose_tiles(step: Step, shape: gemm.Shape, terms: int, prepacked: bool) -> None:
     # Cutting between any two vectors evens out the threads' shares, but packed panels are whole.
-    wide = step.cols > 2 * max(shape.panel, step.rows)
-    cut = shape.lanes if wide and not prepacked else shape.panel
+    wide = below(2 * most(shape.panel, step.rows), step.cols)
+    cut = shape.panel if prepacked else select(wide, shape.lanes, shape.panel)
     item, batch = shape.dtype.itemsize, math.prod(step.outer)
-    widest = max(shape.panel, _block_bytes() // (min(terms, gemm.DEPTH) * item))
-    col_parts, row_parts = -(-step.cols // min(widest, 1024)), 1
+    widest = most(shape.panel, _block_bytes() // (least(terms, gemm.DEPTH) * item))
+    col_parts, row_parts = -(-step.cols // least(widest, 1024)), 1
     nanoseconds = 2 * batch * step.rows * step.cols * terms / tiling.FLOPS_PER_NANOSECOND
     threads, step.nanoseconds = thread_budget(), nanoseconds
     # Threads that share one product all fetch one of its factors, so that needs more work to pay.
-    least = tiling.PARALLEL_FROM * (2 if batch == 1 else 0.75)
-    step.parallel = threads > 1 and nanoseconds >= least
-    if step.parallel and batch < 4 * threads:
+    enough = tiling.PARALLEL_FROM * (2 if batch == 1 else 0.75)
+    step.parallel = threads > 1 and 1 - below(nanoseconds, enough)
+    splits = step.parallel * below(batch, 4 * threads)
+
+    def slowest_thread(parts: tuple[int, int]) -> int:
+        rows = least(step.rows, _even_parts(step.rows, parts[0], shape.rows))
+        cols = least(step.cols, _even_parts(step.cols, parts[1], cut))
+        bands, columns = batch * -(-step.rows // rows), -(-step.cols // cols)
+        # Each tile fetches its own part of B and of A, which costs about this many rows' work.
+        by_bands = bands // threads * (rows + 24) * (step.cols + 16 * columns)
+        by_tiles = -(-bands * columns // threads) * (rows + 24) * (cols + 16)
+        return select(below(bands % threads, 1), by_bands, by_tiles)
+
+    if not varies(nanoseconds) and splits:
         wanted = threads // math.gcd(threads, batch)
-
-        def slowest_thread(parts: tuple[int, int]) -> float:
-            rows = min(step.rows, _even_parts(step.rows, parts[0], shape.rows))
-            cols = min(step.cols, _even_parts(step.cols, parts[1], cut))
-            bands, columns = batch * -(-step.rows // rows), -(-step.cols // cols)
-            # Each tile fetches its own part of B and of A, which costs about this many rows' work.
-            if bands % threads == 0:
-                return bands // threads * (rows + 24) * (step.cols + 16 * columns)
-            return -(-bands * columns // threads) * (rows + 24) * (cols + 16)
-
-        options = [
-            (r, c) for r in range(1, wanted + 1) for c in range(col_parts, col_parts + wanted + 1)
-        ]
-        row_parts, col_parts = min(options, key=slowest_thread)
+        counts = range(1, wanted + 1), range(col_parts, col_parts + wanted + 1)
+        row_parts, col_parts = min(itertools.product(*counts), key=slowest_thread)
+    elif not is_same(splits, 0):
+        # With no search, take the cut that makes a thread's part nearest to square.
+        wanted, down = most(1, splits * threads), 1
+        for count in (n for n in range(2, threads + 1) if threads % n == 0):
+            across = threads // count
+            narrow = below(2 * (step.cols - shape.panel) * count, 3 * step.rows * across)
+            down = select(narrow, count, down)
+        row_parts = most(1, splits * down)
+        col_parts = rounded_up(col_parts, most(1, wanted // row_parts))
     step.tile_rows = _even_parts(step.rows, row_parts, shape.rows)
-    step.tile_cols = _even_parts(step.cols, col_parts, cut if step.parallel else shape.panel)
+    step.tile_cols = _even_parts(step.cols, col_parts, select(step.parallel, cut, shape.panel))
 
 
 def _cut_into_bands(step: Step, shape: gemm.Shape, terms: int) -> bool:
     """Make large tiles so low that an epilogue finds them in cache. B must then be packed apart."""
     item, cache = shape.dtype.itemsize, cache_bytes(2)
-    if terms > _BANDED_TERMS or step.tile_rows * step.tile_cols * item <= cache:
+    if hint(terms) > _BANDED_TERMS or hint(step.tile_rows * step.tile_cols) * item <= cache:
         return False
-    if terms * step.cols * item <= _block_bytes():
+    if hint(terms * step.cols) * item <= _block_bytes():
         step.tile_cols = step.cols
     step.tile_cols = _even_parts(step.tile_cols, 1, shape.panel)
-    step.tile_rows = max(1, cache // 8 // (step.tile_cols * item * shape.rows)) * shape.rows
+    step.tile_rows = most(1, cache // 8 // (step.tile_cols * item * shape.rows)) * shape.rows
     return True
-
-
-def _per_thread(nbytes: int, step: Step) -> Pointer:
-    return Pointer(Memory(nbytes * (thread_budget() if step.parallel else 1)), per_thread=nbytes)
 
 
 def _packed_once(b: Operand, shape: gemm.Shape) -> tuple[Step, Operand]:
@@ -114,7 +121,7 @@ def _packed_once(b: Operand, shape: gemm.Shape) -> tuple[Step, Operand]:
     depth, item = -(-terms // shape.lanes) * shape.lanes, b.unit
     panels = Operand.scratch((-(-cols // shape.panel), depth, shape.panel), b.dtype)
     packed = panels.window(b.shape, (shape.panel, depth))
-    step = Step([], terms, cols, terms, shape.panel, terms * cols > 8 * tiling.PARALLEL_FROM)
+    step = Step([], terms, cols, terms, shape.panel, below(8 * tiling.PARALLEL_FROM, terms * cols))
     how, stride = (
         (Packing.COPY, b.strides[0]) if b.strides[1] == 1 else (Packing.TRANSPOSE, b.strides[1])
     )
@@ -161,27 +168,27 @@ def matmul(
     *a_batch, a_row, a_term = a.spread(out.shape)
     *b_batch, b_term, b_col = b.spread(out.shape)
     # Packing pays when a block is used several times and does not already sit snugly in the cache.
-    scattered = b_term * min(terms, gemm.DEPTH) * item > 32 << 10 or b_term * item % 64
-    copy_b = scattered and step.tile_rows > 6 * shape.rows and b_term > shape.lanes
-    pack_b = Packing.TRANSPOSE if b_col != 1 else Packing.COPY if copy_b else Packing.NONE
-    pack_b = Packing.NONE if prepacked else pack_b
-    copy_a = a_row == 1 and a_term * item >= 512 and terms > 32
-    pack_a = Packing.COPY if copy_a else Packing.NONE
+    large = below(32 << 10, b_term * least(terms, gemm.DEPTH) * item)
+    scattered = most(large, below(0, b_term * item % 64))
+    copy_b = least(
+        scattered, least(below(6 * shape.rows, step.tile_rows), below(shape.lanes, b_term))
+    )
+    pack_b = Packing.TRANSPOSE if b_col != 1 else Packing.COPY
+    packs_b = 0 if prepacked else 1 if b_col != 1 else copy_b
+    packs_a = least(below(511, a_term * item), below(32, terms)) if a_row == 1 else 0
 
     a_bytes, b_bytes = gemm.scratch_bytes(shape, step.tile_cols, terms)
     pointers = [
         a.pointer([*a_batch, a_row, 0], step),
         b.pointer([*b_batch, 0, b_col], step),
         out.pointer(out.spread(out.shape), step, writes=True),
-        _per_thread(a_bytes * copy_a, step),
-        _per_thread(b_bytes * (pack_b is not Packing.NONE), step),
+        tiling.per_thread(a_bytes * packs_a, step),
+        tiling.per_thread(b_bytes * packs_b, step),
     ]
     strides = (a_row * item, a_term * item, b_term * item, b_col * item, out.strides[-2] * item)
     pointers[0].row_bytes = ((terms - 1) * a_term + 1) * item
-    parameters = functools.cache(
-        functools.partial(
-            gemm.block_parameters, shape, (rows, cols, terms), strides, pack_a, pack_b
-        )
+    parameters = functools.partial(
+        gemm.block_parameters, shape, (rows, cols, terms), strides, (packs_a, packs_b), pack_b
     )
     step.calls.append(
         TileCall(
@@ -194,9 +201,9 @@ def matmul(
     # Each thread would read all of B, which is fine if it stays near the core and needs no packing.
     step.by_rows = (
         not batch
-        and pack_a is pack_b is Packing.NONE
-        and terms * cols * item <= 2 * cache_bytes(2)
-        and step.nanoseconds < tiling.CHAINED_UP_TO
+        and is_same(packs_a + packs_b, 0)
+        and hint(terms * cols) * item <= 2 * cache_bytes(2)
+        and hint(step.nanoseconds) < tiling.CHAINED_UP_TO
     )
     if epilogue:
         step.calls.append(epilogue.call(step, [x.spread(out.shape) for x in epilogue.operands]))

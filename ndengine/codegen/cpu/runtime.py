@@ -7,37 +7,42 @@ moved to that tile. A matrix product followed by its fused epilogue is one step 
 `bind` encodes steps as a table of integers, and returns a real built-in function that walks it.
 That function takes NumPy arrays and Python floats as they are, so a call costs about 50 ns. Since a
 program is data, a new shape or graph compiles nothing unless it needs a new tile function.
+
+Any word of the table may be a `Dim`. Each call then fills in a copy, from the sizes that it is
+given.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndengine.codegen.cpu import thread_pool
+from ndengine.codegen.cpu import builtin, size_code, thread_pool
 from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
-from ndengine.codegen.target import Target, llvm
+from ndengine.codegen.target import Target
 from ndengine.engine import thread_budget
-from ndengine.storage import faults
+from ndengine.storage import dims, faults, pool
+from ndengine.storage.dtypes import UINT8
 
-#: Slot 0 is the address 0, so an operand there counts elements. Slot 1 is scratch on the stack.
-#: Slot 2 is a record of `faults`: once a step has filled it in, no other step runs.
-ZERO_SLOT, STACK_SLOT, FAULT_SLOT, FIRST_ARGUMENT_SLOT = 0, 1, 2, 3
+#: Slot 0 is the address 0, so an operand there counts elements. Slot 1 is scratch, on the stack if
+#: it fits. Slot 2 is a record of `faults`: once a step has filled it in, no other step runs.
+ZERO_SLOT, SCRATCH_SLOT, FAULT_SLOT, FIRST_ARGUMENT_SLOT = 0, 1, 2, 3
 MAX_STACK_BYTES = 96 << 10
 MAX_POINTERS = 64
 
-# The offsets of `ob_type`, and of a float's value or an array's data pointer, which both follow the
-# object header. NumPy's C API reads that field inline, so its place is part of NumPy's ABI.
-_PAYLOAD = object.__basicsize__
-_TYPE = _PAYLOAD - builder.WORD
-_METH_FASTCALL = 0x80
+Locate = Callable[[Any], tuple[int, int]]
+
+# The words that begin a table. Those up to `_STEPS` differ from process to process.
+_TEAM, _FLOAT, _NONE, _ALLOCATE, _MOST_STACK, _STEPS, _SCRATCH, _LONG_RUNNING = range(8)
+_LENGTH, _PATCHES, _HEADER = 8, 9, 10
+#: In place of a step's grain, these mark a `Repeat`, whose threads meet in each turn or only once.
+_BY_TURNS, _BY_TILES = -1, -2
 
 
 @dataclass(slots=True)
@@ -46,7 +51,8 @@ class Pointer:
 
     `strides` has one entry for each outer axis, then one for a step to the next tile of rows and
     one for the next tile of columns. Scratch memory has none, and `per_thread` instead.
-    The remaining fields say what one row touches, for `chains`.
+    The next three fields say what one row touches, for `step_fusion`. In a `Repeat`, it moves by
+    `per_turn` in each turn, and by `if_odd` in every other one.
     """
 
     memory: Any
@@ -56,6 +62,8 @@ class Pointer:
     row_stride: int = 0
     row_bytes: int = 0
     writes: bool = False
+    per_turn: int = 0
+    if_odd: int = 0
 
 
 @dataclass(slots=True)
@@ -87,21 +95,21 @@ class Step:
     cols: int
     tile_rows: int
     tile_cols: int
-    parallel: bool
+    parallel: bool | int
     calls: list[TileCall] = field(default_factory=list)
     by_rows: bool = False
     nanoseconds: float = 0.0
     invariant: bool = False
 
-    def moved(self, places: Mapping[Any, tuple[Any, int]]) -> Step:
-        """The same work, with some memories replaced by others and a byte offset in each."""
+    def moved(self, places: Mapping[Any, tuple[Any, int, int, int]]) -> Step:
+        """The same work in other memories, each with its offset, `per_turn` and `if_odd`."""
 
         def move(p: Pointer) -> Pointer:
             if p.memory not in places:
                 return p
-            memory, start = places[p.memory]
+            memory, start, *turning = places[p.memory]
             rest = p.strides, p.per_thread, p.row_stride, p.row_bytes, p.writes
-            return Pointer(memory, start + p.offset, *rest)
+            return Pointer(memory, start + p.offset, *rest, *turning)
 
         calls = [
             TileCall(c.function, [*map(move, c.pointers)], c.parameters, c.cols, c.parameters_for)
@@ -117,7 +125,43 @@ class Step:
     @property
     def grid(self) -> list[int]:
         """How many tiles there are along each axis."""
-        return [*self.outer, -(-self.rows // self.tile_rows), -(-self.cols // self.tile_cols)]
+        return [*self.outer, _tiles(self.rows, self.tile_rows), _tiles(self.cols, self.tile_cols)]
+
+
+def _tiles(size: Any, tile: Any) -> int:
+    if type(tile) is dims.Dim and tile.op == "least":  # a tile that is cut to fit counts the same
+        tile = next((b for a, b in (tile.args, tile.args[::-1]) if a is size), tile)
+    return -(-size // tile)
+
+
+@dataclass(slots=True)
+class Repeat:
+    """Steps that run `turns` times, with their pointers moved.
+
+    If `chained`, there is one step, and no tile needs what another wrote in an earlier turn.
+    """
+
+    turns: int
+    steps: list[Step]
+    chained: bool = False
+    invariant: bool = False
+
+    @property
+    def memories(self) -> list[Any]:
+        """What it reads and writes."""
+        return [memory for step in self.steps for memory in step.memories]
+
+    @property
+    def nanoseconds(self) -> float:
+        """Its cost on one core."""
+        return self.turns * sum(step.nanoseconds for step in self.steps)
+
+
+def may_be_parallel(step: Step | Repeat) -> bool:
+    """Whether threads share a step, at any size."""
+    if isinstance(step, Repeat):
+        return any(map(may_be_parallel, step.steps))
+    return dims.varies(step.parallel) or bool(step.parallel)
 
 
 def hoist(steps: list[Step], invariant: bool = True) -> list[Step]:
@@ -127,12 +171,17 @@ def hoist(steps: list[Step], invariant: bool = True) -> list[Step]:
     return steps
 
 
-def encode(step: Step, locate: Callable[[Any], tuple[int, int]]) -> list[int]:
-    """A step as the words that the runtime reads."""
-    grid = step.grid
+def encode(step: Step | Repeat, locate: Locate, turns: int | None = None) -> list[int]:
+    """A step as the words that the runtime reads. In a `Repeat`, the turns are two more axes."""
+    if isinstance(step, Repeat):
+        inner = [word for x in step.steps for word in encode(x, locate, step.turns)]
+        how = _BY_TILES if step.chained else _BY_TURNS
+        return [4 + len(inner), step.turns, how, len(step.steps), *inner]
+    grid, threads = step.grid, thread_budget()
     tiles = math.prod(grid)
-    shared = step.parallel and tiles > 1 and thread_budget() > 1
-    grain = max(1, tiles // (16 * thread_budget())) if shared else 0
+    shared = step.parallel * dims.below(1, tiles) if threads > 1 else 0
+    grain = dims.select(shared, dims.most(1, tiles // (16 * threads)), 0)
+    grid = grid if turns is None else [turns, 2, *grid]
     words = [0, tiles, grain, len(grid), len(step.calls)]
     words += [step.rows, step.tile_rows, step.cols, step.tile_cols, *grid]
     for call in step.calls:
@@ -141,7 +190,9 @@ def encode(step: Step, locate: Callable[[Any], tuple[int, int]]) -> list[int]:
         for pointer in call.pointers:
             slot, start = locate(pointer.memory)
             words += [slot, start + pointer.offset, pointer.per_thread]
-            words += pointer.strides or [0] * len(grid)
+            if turns is not None:
+                words += [2 * pointer.per_turn, pointer.per_turn + pointer.if_odd]
+            words += pointer.strides or [0] * (len(step.outer) + 2)
         words += call.parameters
     words[0] = len(words)
     return words
@@ -153,7 +204,8 @@ def _run_tiles(name: str) -> Function:
     step, slots, first, stop, thread = f.args
     axes, grid = step[3], step + 9 * builder.WORD
     index, pointers = f.stack(axes * builder.WORD), f.stack(MAX_POINTERS * builder.WORD)
-    with f.loop(first, stop) as tile:
+    skipped = slots[-1]  # the tiles of earlier turns
+    with f.loop(first + skipped, stop + skipped) as tile:
         rest = Cell(tile)
         with f.loop(0, axes) as back:
             axis = axes - 1 - back
@@ -180,48 +232,122 @@ def _run_tiles(name: str) -> Function:
     return f
 
 
+def _run_turns(name: str) -> Function:
+    """Take each of some tiles through every turn of a chained `Repeat`."""
+    f = Function(f"{name}_turns", 5)
+    repeat, slots, first, stop, thread = f.args
+    step = repeat + 4 * builder.WORD
+    with f.loop(first, stop) as tile, f.loop(tile, repeat[1] * step[1], step[1]) as later:
+        f.call("i64", f"{name}_tiles", step, slots, later, later + 1, thread)
+    return f
+
+
+def _run_steps(name: str) -> Function:
+    """Run `count` steps, in turn number `turn` of the `Repeat` that they are in."""
+    f = Function(f"{name}_steps", 5)
+    start, count, slots, team, turn = f.args
+    cursor, fault = Cell(start), slots[FAULT_SLOT]
+
+    def run(function: str, work: Reg, step: Reg) -> None:
+        tiles, grain = step[1], step[2]
+        with f.when(grain.equals(0)):
+            f.call("i64", function, work, slots, 0, tiles, 0)
+        with f.when(grain.differs(0)):
+            address = f.convert("ptrtoint", Reg(f, "ptr", f"@{function}"), "i64")
+            f.call("i64", f"{name}_fork_join", team, address, work, slots, tiles, grain)
+
+    with f.loop(0, count), f.when(fault[0].equals(0)):
+        step = cursor.get()
+        inner, slots[-1] = step + 4 * builder.WORD, turn * step[1]
+        with f.when(step[2] >= 0):
+            run(f"{name}_tiles", step, step)
+        with f.when(step[2].equals(_BY_TILES)):
+            run(f"{name}_turns", step, inner)
+        with f.when(step[2].equals(_BY_TURNS)), f.loop(0, step[1]) as number:
+            f.call("i64", f.name, inner, step[3], slots, team, number)
+        cursor.set(step + step[0] * builder.WORD)
+    return f
+
+
+def _fill_in(name: str) -> Function:
+    """Give a copy of a table with the words for some sizes, or 0 if there is no memory for it."""
+    f = Function(f"{name}_fill_in", 2)
+    table, sizes = f.args
+    length, count = table[_LENGTH], table[_PATCHES]
+    patches = table + length * builder.WORD
+    code = patches + 2 * count * builder.WORD
+    copy = f.call("i64", "PyMem_Malloc", (length + code[0] + code[1] + code[2]) * builder.WORD)
+    with f.when(copy.equals(0)):
+        f.give(f.call("i64", "PyErr_NoMemory"))
+    registers = copy + length * builder.WORD
+    nbytes, pointers = length * builder.WORD, (f.pointer(copy), f.pointer(table))
+    f.call("void", "llvm.memcpy.p0.p0.i64", *pointers, nbytes, f.value(0, "i1"))
+    with f.loop(0, code[0]) as k:
+        size = f.call("i64", "PyLong_AsLongLong", builtin.items(sizes)[k + 1])
+        size_code.store_integer(registers, k, size)
+    f.call("i64", f"{name}_evaluate", code, registers)
+    with f.loop(0, 2 * count, 2) as k:
+        copy[patches[k]] = f.convert("fptosi", size_code.load(registers, patches[k + 1]), "i64")
+    f.give(copy)
+    return f
+
+
 def _entry(name: str) -> Function:
     """A METH_FASTCALL function whose `self` is the table that `bind` wrote."""
     f = Function(name, 3)
     table_object, objects, count = f.args
-    table = f.load("i64", table_object, _PAYLOAD)
-    steps, the_team, stack_bytes, long_running, float_type, none = (table[k] for k in range(6))
-    slots = f.stack((count + FIRST_ARGUMENT_SLOT) * builder.WORD)
-    slots[ZERO_SLOT], slots[STACK_SLOT] = 0, f.stack(stack_bytes)
+    original = builtin.payload(table_object)
+    filled, is_template = Cell(original), original[_PATCHES].differs(0)
+    with f.when(is_template):
+        filled.set(f.call("i64", f"{name}_fill_in", original, objects[count - 1]))
+        with f.when(filled.get().equals(0)):
+            f.give(0)
+    table, scratch = filled.get(), Cell(f.value(0))
+
+    def leave(result: Reg | int) -> None:
+        with f.when(scratch.get().differs(0)):
+            f.call("void", "Py_DecRef", scratch.get())
+        with f.when(is_template):
+            f.call("void", "PyMem_Free", table)
+        f.give(result)
+
+    slots = f.stack((count + FIRST_ARGUMENT_SLOT + 1) * builder.WORD) + builder.WORD
+    on_heap = table[_SCRATCH] > table[_MOST_STACK]
+    slots[ZERO_SLOT], slots[SCRATCH_SLOT] = 0, f.stack(f.min(table[_SCRATCH], table[_MOST_STACK]))
+    with f.when(on_heap):
+        nbytes = f.call("i64", "PyLong_FromLongLong", table[_SCRATCH])
+        with f.when(nbytes.differs(0)):
+            scratch.set(f.call("i64", "PyObject_CallOneArg", table[_ALLOCATE], nbytes))
+            f.call("void", "Py_DecRef", nbytes)
+        with f.when(scratch.get().equals(0)):
+            leave(0)
+        slots[SCRATCH_SLOT] = builtin.payload(scratch.get())
     slots[FAULT_SLOT] = fault = f.stack(faults.FIELDS * builder.WORD)
     for field_number in range(faults.FIELDS):
         fault[field_number] = 0
     with f.loop(0, count) as k:
-        payload = objects[k] + _PAYLOAD
-        is_float = f.load("i64", objects[k], _TYPE).equals(float_type)
+        payload = objects[k] + builtin.PAYLOAD
+        is_float = builtin.type_of(objects[k]).equals(table[_FLOAT])
         slots[k + FIRST_ARGUMENT_SLOT] = f.select(is_float, payload, payload[0])
-    saved = Cell(f.value(0))
-    with f.when(long_running.differs(0)):
+    saved, long_running = Cell(f.value(0)), table[_LONG_RUNNING].differs(0)
+    with f.when(long_running):
         saved.set(f.call("i64", "PyEval_SaveThread"))
-    run_tiles = f.convert("ptrtoint", Reg(f, "ptr", f"@{name}_tiles"), "i64")
-    cursor = Cell(table + 6 * builder.WORD)
-    with f.loop(0, steps), f.when(fault[0].equals(0)):
-        step = cursor.get()
-        tiles, grain = step[1], step[2]
-        with f.when(grain.equals(0)):
-            f.call("i64", f"{name}_tiles", step, slots, 0, tiles, 0)
-        with f.when(grain.differs(0)):
-            f.call("i64", f"{name}_fork_join", the_team, run_tiles, step, slots, tiles, grain)
-        cursor.set(step + step[0] * builder.WORD)
-    with f.when(long_running.differs(0)):
+    steps = table + _HEADER * builder.WORD
+    f.call("i64", f"{name}_steps", steps, table[_STEPS], slots, table[_TEAM], 0)
+    with f.when(long_running):
         f.call("void", "PyEval_RestoreThread", saved.get())
-    result = Cell(none)
-    with f.when(fault[0].equals(0)):
-        f.call("void", "Py_IncRef", none)
     with f.when(fault[0].differs(0)):
-        result.set(f.call("i64", "PyBytes_FromStringAndSize", fault, faults.FIELDS * builder.WORD))
-    f.give(result.get())
+        leave(f.call("i64", "PyBytes_FromStringAndSize", fault, faults.FIELDS * builder.WORD))
+    f.call("void", "Py_IncRef", table[_NONE])
+    leave(original[_NONE])
     return f
 
 
 def generate(name: str, target: Target) -> list[Function]:
     """The functions of the runtime."""
-    return [_entry(name), _run_tiles(name), *thread_pool.generate(name, target)]
+    own = [part(name) for part in (_entry, _fill_in, _run_steps, _run_turns, _run_tiles)]
+    evaluate = size_code.generate_evaluate(f"{name}_evaluate")
+    return [*own, evaluate, *thread_pool.generate(name, target)]
 
 
 @functools.cache
@@ -229,42 +355,61 @@ def _team() -> int:
     return thread_pool.start(thread_budget(), jit.address("runtime", generate, "_helper"))
 
 
-@functools.cache
-def _function_maker() -> Callable[[Any], Callable[..., None]]:
-    for name in (
-        "Py_IncRef", "PyEval_SaveThread", "PyEval_RestoreThread", "PyBytes_FromStringAndSize",
-        "PyThread_acquire_lock", "PyThread_release_lock",
-    ):  # fmt: skip
-        address = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
-        llvm().add_symbol(name, address)
-    label = ctypes.create_string_buffer(b"program")
-    fields = ctypes.addressof(label), jit.address("runtime", generate), _METH_FASTCALL, 0
-    method_def = (ctypes.c_int64 * 4)(*fields)
-    # Functions point at both of these until the interpreter is gone.
-    ctypes.pythonapi["Py_IncRef"](ctypes.py_object((label, method_def)))
-    signature = ctypes.PYFUNCTYPE(
-        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-    )
-    new = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    return lambda table: new(method_def, table, None)
+def _scratch(nbytes: int) -> Any:
+    return pool.empty((nbytes,), UINT8)
+
+
+class Table(NamedTuple):
+    """Encoded steps. `functions` lists the places that hold a `jit.Address`, under each."""
+
+    words: Any
+    functions: dict[int, list[int]]
+    parallel: bool
+
+    def bound(self) -> Callable[..., None]:
+        """A function that runs it. It checks nothing: its arguments must match their layouts.
+
+        After them come the sizes, if any word is a `Dim`. It returns None, or the record of a
+        failed check.
+        """
+        words, team = self.words.copy(), _team() if self.parallel else 0
+        words[:_STEPS] = team, id(float), id(None), id(_scratch), MAX_STACK_BYTES
+        for address, places in self.functions.items():
+            words[places] = address
+        return builtin.function(jit.address("runtime", generate), words)
+
+
+def table_of(
+    steps: Sequence[Step | Repeat], locate: Locate, scratch_bytes: int, long_running: int
+) -> Table:
+    """Encode steps. `locate` gives the slot and the byte offset of each `Pointer.memory`.
+
+    A `long_running` function lets other Python threads run meanwhile.
+    """
+    words: list[Any] = [*[0] * _STEPS, len(steps), scratch_bytes, long_running, 0, 0]
+    for step in steps:
+        words += encode(step, locate)
+    functions: dict[int, list[int]] = {}
+    varying = {}
+    for place, word in enumerate(words):
+        if type(word) is jit.Address:
+            functions.setdefault(word, []).append(place)
+        elif type(word) is dims.Dim:
+            varying[place], words[place] = word, 0
+    words[_LENGTH], words[_PATCHES] = len(words), len(varying)
+    if tracker := dims.thread.tracker:
+        code = size_code.SizeCode(len(tracker.symbols))
+        for position, symbol in enumerate(tracker.symbols):
+            code.define(symbol, position)
+        code.compute(varying.values())
+        for place, word in varying.items():
+            words += place, code.number(code.register(word))
+        words += code.words()
+    return Table(np.array(words, np.int64), functions, any(map(may_be_parallel, steps)))
 
 
 def bind(
-    steps: Sequence[Step],
-    locate: Callable[[Any], tuple[int, int]],
-    stack_bytes: int,
-    *,
-    long_running: bool,
+    steps: Sequence[Step], locate: Locate, scratch_bytes: int, *, long_running: bool
 ) -> Callable[..., None]:
-    """A function that runs `steps`. It checks nothing: its arguments must match their layouts.
-
-    `locate` gives the slot and the byte offset of each `Pointer.memory`. A `long_running` function
-    lets other Python threads run meanwhile. It returns None, or the record of a failed check.
-    """
-    make = _function_maker()
-    encoded = [encode(step, locate) for step in steps]
-    the_team = _team() if any(words[2] for words in encoded) else 0
-    table = [len(steps), the_team, stack_bytes, long_running, id(float), id(None)]
-    for words in encoded:
-        table += words
-    return make(np.array(table, np.int64))
+    """A function that runs `steps`."""
+    return table_of(steps, locate, scratch_bytes, long_running).bound()

@@ -7,13 +7,14 @@ steps. So the threads need to meet only at the end of the run, and their data ne
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall
+from ndengine.codegen.cpu.runtime import Pointer, Repeat, Step, TileCall
 from ndengine.codegen.cpu.tiling import PARALLEL_FROM
 from ndengine.engine import thread_budget
+from ndengine.storage.dims import hint, is_same, least, most, surely_at_most
 
 #: A shorter run, in nanoseconds, does not repay bringing its weights to a second core.
 _CHAIN_FROM = 30_000
@@ -33,12 +34,14 @@ class _Run:
 
     def _cut(self, pointer: Pointer) -> tuple[int, int] | None:
         stride = pointer.row_stride
-        if stride <= 0 or not 0 < pointer.row_bytes <= stride - pointer.offset % stride:
+        if not (surely_at_most(1, stride) and surely_at_most(1, pointer.row_bytes)):
+            return None
+        if not surely_at_most(pointer.row_bytes + pointer.offset % stride, stride):
             return None
         return stride, pointer.offset // stride % self.rows
 
     def accept(self, step: Step) -> bool:
-        if not step.by_rows or step.rows != self.rows or self.nbytes > _MAX_BYTES:
+        if not step.by_rows or not is_same(step.rows, self.rows) or self.nbytes > _MAX_BYTES:
             return False
         uses: dict[Any, tuple[Any, bool]] = {}
         pointers = [
@@ -50,42 +53,50 @@ class _Run:
                 uses.get(pointer.memory) or self._uses.get(pointer.memory) or (cut, False)
             )
             uses[pointer.memory] = cut, written = (
-                cut if cut == known else None,
+                cut if cut and known and all(map(is_same, cut, known)) else None,
                 written or pointer.writes,
             )
             if written and cut is None:
                 return False
         self._uses |= uses
-        self.nbytes += sum(self.rows * p.row_bytes for p in pointers if p.writes)
+        self.nbytes += sum(hint(self.rows) * hint(p.row_bytes) for p in pointers if p.writes)
         self.steps.append(step)
         return True
 
-    def finish(self) -> list[Step]:
-        parts = min(thread_budget(), self.rows // _FEWEST_ROWS)
-        nanoseconds = sum(step.nanoseconds for step in self.steps)
+    def finish(self, turns: int = 1) -> list[Step]:
+        parts = least(thread_budget(), self.rows // _FEWEST_ROWS)
+        nanoseconds = turns * sum(hint(step.nanoseconds) for step in self.steps)
         has_weights = any(cut is None for cut, _ in self._uses.values())
-        least = _CHAIN_FROM if has_weights else PARALLEL_FROM
-        if len(self.steps) < 2 or parts < 2 or nanoseconds < least:
+        enough = _CHAIN_FROM if has_weights else PARALLEL_FROM
+        if turns * len(self.steps) < 2 or hint(parts) < 2 or nanoseconds < enough:
             return self.steps
-        tile_rows = math.ceil(self.rows / parts)
+        tile_rows = -(-self.rows // most(parts, 1))
         calls = [_retiled(call, step, tile_rows) for step in self.steps for call in step.calls]
         return [Step([], self.rows, 1, tile_rows, 1, True, calls)]
 
 
 def _retiled(call: TileCall, step: Step, tile_rows: int) -> TileCall:
-    pointers = [
-        Pointer(p.memory, p.offset, (p.row_stride * tile_rows, 0), p.per_thread)
-        for p in call.pointers
-    ]
+    pointers = [replace(p, strides=(p.row_stride * tile_rows, 0)) for p in call.pointers]
     parameters = call.parameters_for(tile_rows) if call.parameters_for else call.parameters
     return TileCall(call.function, pointers, parameters, cols=step.cols)
 
 
-def chained(steps: Sequence[Step]) -> Iterator[Step]:
+def _chained_turns(repeat: Repeat) -> Repeat:
+    run = _Run(repeat.steps[0].rows)
+    if all(map(run.accept, repeat.steps)):
+        if (steps := run.finish(hint(repeat.turns))) is not run.steps:
+            return replace(repeat, steps=steps, chained=True)
+    return replace(repeat, steps=list(chained(repeat.steps)))
+
+
+def chained(steps: Sequence[Step | Repeat]) -> Iterator[Any]:
     """The same work, with each long enough run of steps joined into one."""
     run = _Run(0)
     for step in steps:
-        if not run.accept(step):
+        if isinstance(step, Repeat):
+            yield from (*run.finish(), _chained_turns(step))
+            run = _Run(0)
+        elif not run.accept(step):
             yield from run.finish()
             run = _Run(step.rows)
             if not run.accept(step):

@@ -19,6 +19,17 @@ from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.target import cache_bytes, host
 from ndengine.engine import thread_budget
+from ndengine.storage.dims import (
+    below,
+    hint,
+    is_same,
+    least,
+    most,
+    rounded_up,
+    select,
+    surely_at_most,
+    varies,
+)
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, DType
 from ndengine.storage.spec import Shape, dense_strides
 
@@ -64,6 +75,9 @@ class Operand:
     shape: Shape
     strides: Shape
     offset: int = 0
+
+    def __hash__(self) -> int:
+        return hash(self.memory)  # that of a Dim would pin it
 
     @staticmethod
     def scratch(shape: Shape, dtype: DType) -> Operand:
@@ -115,9 +129,9 @@ class Body:
         results = [self.operands[k] for k, _ in self.stores]
         memories = [x.memory for x in self.operands]
         size, lanes = math.prod(step.outer) * step.rows * step.cols, loops.lanes_for(host())
-        least = max(STREAMED_FROM, cache_bytes(3))
+        fewest = max(STREAMED_FROM, cache_bytes(3))
         return not step.calls and all(
-            size * x.unit >= least and lanes * x.unit >= 64 and memories.count(x.memory) == 1
+            hint(size) * x.unit >= fewest and lanes * x.unit >= 64 and memories.count(x.memory) == 1
             for x in results
         )
 
@@ -132,8 +146,12 @@ class Body:
             return [new if k in which else access for k, access in enumerate(accesses)]
 
         # An epilogue's small tile is in cache, so it may be walked in any order.
-        hot = step.calls and step.rows >= 16 and step.tile_cols * step.tile_rows <= 1 << 14
-        whole_vectors = min(step.cols, step.tile_cols) % loops.lanes_for(host()) == 0
+        hot = (
+            step.calls
+            and hint(step.rows) >= 16
+            and hint(step.tile_cols * step.tile_rows) <= 1 << 14
+        )
+        whole_vectors = hint(least(step.cols, step.tile_cols)) % loops.lanes_for(host()) == 0
         if hot and len(same_rows) >= 2 and whole_vectors:
             return changed(same_rows, Access.PER_COLUMN), False
         if _lie_end_to_end(step, accesses, [row for *_, row, _ in strides]):
@@ -158,7 +176,11 @@ class Body:
             accesses.append(access)
             parameters += [row * operand.unit, col * operand.unit]
         accesses, flat = self._walk(step, strides, accesses) if axis is None else (accesses, False)
-        span = Span.ANY if axis != 1 else loops.span_for(step.tile_cols, host())
+        span = (
+            Span.ANY
+            if axis != 1 or varies(step.tile_cols)
+            else loops.span_for(step.tile_cols, host())
+        )
         function = Loop(accesses, self.stores, axis, span, flat).address()
         pointers = [x.pointer(strides[k], step, k in written) for k, x in enumerate(self.operands)]
         return TileCall(function, pointers, parameters)
@@ -167,14 +189,16 @@ class Body:
 def _lie_end_to_end(step: Step, accesses: list[Access], row_strides: list[int]) -> bool:
     """Whether a step has many short rows that a flat loop could take."""
     lanes = loops.lanes_for(host())
-    longest = loops.LONGEST_PERIOD if step.cols % lanes else 2 * lanes
+    longest = loops.LONGEST_PERIOD if not varies(step.cols) and step.cols % lanes else lanes * 2
     return (
-        step.cols <= min(longest, step.tile_cols)
-        and step.rows >= 16
+        hint(step.rows) >= (2 if varies(step.rows) else 16)
         and all(
-            access is Access.FIXED or (access is Access.UNIT and row in (0, step.cols))
+            access is Access.FIXED
+            or (access is Access.UNIT and (not row or is_same(row, step.cols)))
             for access, row in zip(accesses, row_strides, strict=True)
         )
+        and step.cols <= longest
+        and (is_same(step.cols, step.tile_cols) or step.cols <= step.tile_cols)
     )
 
 
@@ -215,33 +239,42 @@ def _arrange(shape: Shape, folded: Sequence[int], body: Body, *, whole_rows: boo
         axes.sort(key=lambda axis: axis.folded)
     idle = Axis(1, False, (0,) * len(body.operands))
     joined = merged(axes) or [idle]
-    chainable = len(joined) == 1 < len(axes) and joined[0].size < STREAMED_FROM // 8
-    if chainable and not folded and joined[0].size // axes[0].size >= 64:
+    chainable = len(joined) == 1 < len(axes) and hint(joined[0].size) < STREAMED_FROM // 8
+    if chainable and not folded and surely_at_most(64, joined[0].size // axes[0].size):
         joined = [axes[0], *merged(axes[1:])]  # long rows cost nothing, and `chains` needs them
     *outer, cols = joined
     if folded and not whole_rows and cols.size <= _SHORT_AXIS and outer and outer[-1].size >= 64:
         outer[-1], cols = cols, outer[-1]  # filling the lanes one by one beats leaving most idle
     crossing = [k for k, stride in enumerate(cols.strides) if abs(stride) > 1]
+    ordering = len(outer) > 1 and sum(axis.folded for axis in joined) > 1
 
     def suits_rows(axis: Axis) -> tuple[bool, bool, int]:
         transposes = any(abs(axis.strides[k]) == 1 for k in crossing)
-        return axis.folded and not cols.folded, transposes, min(axis.size, 512 // cols.size)
+        # Which of several folded axes is taken decides the order of the terms.
+        size, width = (axis.size, cols.size) if ordering else (hint(axis.size), hint(cols.size))
+        return axis.folded and not cols.folded, transposes, min(size, 512 // width)
 
     rows = max(reversed(outer), key=suits_rows, default=idle)
     return [*(axis for axis in outer if axis is not rows), rows, cols]
 
 
+def per_thread(nbytes: int, step: Step) -> Pointer:
+    """Scratch of which each thread that takes part in a step has its own."""
+    return Pointer(Memory(nbytes * select(step.parallel, thread_budget(), 1)), per_thread=nbytes)
+
+
 def share(step: Step, nanoseconds: float, *, rows_by: int = 1, cols_by: int = 64) -> None:
     """Shrink the tiles of a step until threads can share them. A `_by` of 0 forbids that cut."""
-    step.parallel = nanoseconds >= PARALLEL_FROM and thread_budget() > 1
-    if not step.parallel:
+    threads = thread_budget()
+    step.parallel = threads > 1 and 1 - below(nanoseconds, PARALLEL_FROM)
+    if not varies(step.parallel) and not step.parallel:
         return
-    wanted = thread_budget() * min(8, 1 + int(nanoseconds) // (8 * PARALLEL_FROM))
+    shares = threads * least(8, 1 + math.floor(nanoseconds / (8 * PARALLEL_FROM)))
+    wanted = most(1, step.parallel * shares)
     for name, multiple in (("tile_rows", rows_by), ("tile_cols", cols_by)):
-        pieces = -(-wanted // math.prod(step.grid))
-        if multiple and pieces > 1:
-            size = getattr(step, name)
-            setattr(step, name, min(size, -(-size // (pieces * multiple)) * multiple))
+        if multiple and not surely_at_most(size := getattr(step, name), multiple):
+            pieces = most(1, -(-wanted // math.prod(step.grid)))
+            setattr(step, name, least(size, -(-size // (pieces * multiple)) * multiple))
 
 
 def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
@@ -256,32 +289,30 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
     *outer, rows, cols = axes = _arrange(shape, folded, body, whole_rows=uses_folds)
     axis = 1 if cols.folded else 0 if rows.folded else None
     step = Step([a.size for a in outer], rows.size, cols.size, rows.size, cols.size, False)
+    pairs = zip(rows.strides, cols.strides, strict=True)
+    transposing = axis is None and any(abs(c) > 1 == abs(r) for r, c in pairs)
     if axis == 0:
-        step.tile_rows, step.tile_cols = min(rows.size, FOLD_ROWS), min(cols.size, 4096)
+        step.tile_rows, step.tile_cols = least(rows.size, FOLD_ROWS), least(cols.size, 4096)
     elif axis == 1 and not uses_folds:
         # Each lane adds up as many terms with narrow vectors as with sixteen lanes.
-        step.tile_cols = min(cols.size, FOLD_COLS * loops.lanes_for(host()) // 16)
-    elif axis is None and any(
-        abs(c) > 1 == abs(r) for r, c in zip(rows.strides, cols.strides, strict=True)
-    ):
-        step.tile_rows, step.tile_cols = (min(a.size, _TRANSPOSED_TILE) for a in (rows, cols))
+        step.tile_cols = least(cols.size, FOLD_COLS * loops.lanes_for(host()) // 16)
+    elif transposing:
+        step.tile_rows, step.tile_cols = (least(a.size, _TRANSPOSED_TILE) for a in (rows, cols))
     # A short row takes as long as a whole vector, and a transposed one several times as long.
-    effort = max(1, 16 / cols.size) * (3 if any(abs(stride) > 1 for stride in cols.strides) else 1)
-    cost = math.prod(shape) * body.nanoseconds() * effort
-    whole_rows = not outer and axis != 0 and step.grid == [1, 1]
-    step.by_rows, step.nanoseconds = whole_rows and cost < CHAINED_UP_TO, cost
+    effort = 3 if any(abs(stride) > 1 for stride in cols.strides) else 1
+    cost = math.prod(shape) // cols.size * most(cols.size, 16) * (body.nanoseconds() * effort)
+    whole = is_same(step.tile_rows, rows.size) and is_same(step.tile_cols, cols.size)
+    step.by_rows = not outer and axis != 0 and whole and hint(cost) < CHAINED_UP_TO
+    step.nanoseconds = cost
     share(step, cost, rows_by=int(axis != 0), cols_by=0 if axis == 1 else 64)
     strides = list(zip(*(a.strides for a in axes), strict=True))
-    if uses_folds and step.tile_cols > loops.lanes_for(host()):
+    if uses_folds and (varies(cols.size) or cols.size > loops.lanes_for(host())):
         step.calls.append(_with_row_scratch(step, body, strides))
         return [step]
-    if (
-        axis is None
-        and max(step.tile_rows, step.tile_cols) <= _TRANSPOSED_TILE
-        and min(rows.size, cols.size) >= 8
-    ):
+    if transposing and all(varies(a.size) or a.size >= 8 for a in (rows, cols)):
         return [_with_transposing(step, body, strides)]
-    if axis is None or (sum(a.folded for a in axes) == 1 and step.grid[axis - 2] == 1):
+    alone = sum(a.folded for a in axes) == 1
+    if axis is None or (alone and (uses_folds or step.grid[axis - 2] == 1)):
         step.calls.append(body.call(step, strides, axis))
         return [step]
     step.by_rows = False
@@ -295,7 +326,8 @@ def _with_transposing(step: Step, body: Body, strides: list[Shape]) -> Step:
     (target, value), *others = body.stores
     # A plain copy in whole vectors needs no scratch: its tiles are turned straight into place.
     plain = value.kind == "operand" and not others and strides[target][-1] == 1
-    in_place = plain and len(operands) == 2 and not (step.rows | step.cols | step.tile_rows) % 16
+    whole = all(is_same(size % 16, 0) for size in (step.rows, step.cols, step.tile_rows))
+    in_place = plain and len(operands) == 2 and whole
     for k, x in enumerate(body.operands):
         *_, row, col = strides[k]
         if row == 1 < abs(col) and k not in written and x.unit in (4, 8):
@@ -331,7 +363,7 @@ def _with_row_scratch(step: Step, body: Body, strides: list[Shape]) -> TileCall:
             needed_by.setdefault(expr, set()).add(depth[root])
     costly = [e for e, passes in needed_by.items() if e.kind == "library" and len(passes) > 1]
     kept = [e for e in costly if e not in set(roots)][:4]
-    rows = [Operand.scratch((thread_budget(), -(-step.cols // 16) * 16), e.dtype) for e in kept]
+    rows = [Operand.scratch((thread_budget(), rounded_up(step.cols, 16)), e.dtype) for e in kept]
     first = len(body.operands)
     longer = Body(body.operands + rows, body.stores + list(enumerate(kept, first)))
     call = longer.call(step, strides + [(*[0] * len(step.outer), 0, 1)] * len(rows), 1)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from ndengine.codegen import scalar
 from ndengine.codegen.cpu import tiling
 from ndengine.codegen.cpu.runtime import Pointer, Step
-from ndengine.codegen.cpu.tiling import COUNTER, Body, Memory, Operand
+from ndengine.codegen.cpu.tiling import COUNTER, Body, Operand
 from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.target import Target, host
@@ -169,7 +170,7 @@ def describe(
     for k, step in enumerate(steps):
         words += [own.shape[k + 1], stride[k], source.shape[k + 1], stride[k] * step, own_steps[k]]
     entries = [
-        (*[0] * missing, *shift, sum(map(int.__mul__, shift, steps), start * source.unit))
+        (*[0] * missing, *shift, sum(map(operator.mul, shift, steps), start * source.unit))
         for shift, start in zip(shifts, starts or [0] * len(shifts), strict=True)
     ]
     entries += [(0,) * (_AXES + 1)] * (width // builder.WORD - len(shifts))
@@ -207,8 +208,7 @@ class Table:
 
 def scratch(nbytes: int, step: Step) -> Pointer:
     """Memory that each thread of a step has for itself."""
-    nbytes = -(-nbytes // 64) * 64
-    return Pointer(Memory(nbytes * (thread_budget() if step.parallel else 1)), per_thread=nbytes)
+    return tiling.per_thread(-(-nbytes // 64) * 64, step)
 
 
 def moving(x: Operand, *strides: int) -> Pointer:

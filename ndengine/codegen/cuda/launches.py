@@ -20,7 +20,7 @@ from ndengine.codegen.cpu.runtime import FIRST_ARGUMENT_SLOT
 from ndengine.codegen.cpu.tiling import Memory
 from ndengine.codegen.cuda.expressions import OPTIONS, PRELUDE
 from ndengine.codegen.cuda.loops import THREADS, Place
-from ndengine.codegen.llvm import cache
+from ndengine.storage import disk_cache
 from ndengine.storage import gpu as gpus
 from ndengine.storage.gpu import Gpu
 
@@ -61,9 +61,9 @@ def _machine_code(text: str) -> bytes:
     cuda = gpus.cupy().cuda
     identity = text, OPTIONS, cuda.Device().compute_capability, cuda.nvrtc.getVersion()
     name = hashlib.sha256(repr(identity).encode()).hexdigest()
-    if (code := cache.load(name)) is None:
+    if (code := disk_cache.load(name)) is None:
         code = cuda.compiler.compile_using_nvrtc(text, OPTIONS)[0]
-        cache.save(name, code)
+        disk_cache.save(name, code)
     return code
 
 

@@ -235,6 +235,17 @@ class Function:
         yield
         self._enter(end)
 
+    def switch(self, value: Reg, cases: Sequence[str]) -> Iterator[tuple[int, str]]:
+        """The body of a `for` over this writes the code for each number that `value` can be."""
+        end, labels = self._label(), [self._label() for _ in cases]
+        targets = " ".join(f"i64 {k}, label %{label}" for k, label in enumerate(labels))
+        self.do(f"switch {value}, label %{end} [{targets}]")
+        for number, label in enumerate(labels):
+            self._enter(label, fall_through=False)
+            yield number, cases[number]
+            self.do(f"br label %{end}")
+        self._enter(end, fall_through=False)
+
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Reg], None]]:
         """Loop. The block receives a function that leaves the loop unless its argument holds."""

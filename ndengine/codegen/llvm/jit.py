@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import marshal
 import os
 import threading
 from collections import Counter
@@ -13,8 +14,9 @@ from typing import Any
 
 from ndengine import settings
 from ndengine._utils import hooks
-from ndengine.codegen.llvm import builder, cache
-from ndengine.codegen.target import Target, host, llvm
+from ndengine.codegen.llvm import builder, loader
+from ndengine.codegen.target import Target, host, llvm, llvm_version
+from ndengine.storage import disk_cache
 
 Generator = Callable[[str, Target], Sequence[builder.Function]]
 
@@ -23,6 +25,14 @@ counts: Counter[str] = Counter()
 
 _lock = threading.RLock()
 _symbols: dict[str, str] = {}
+#: For each module, the addresses of its functions. It has none yet if LLVM's linker took it.
+_modules: dict[str, dict[str, int]] = {}
+#: What generated code calls of Python's. LLVM's linker may not find these by itself.
+_PYTHON_API = """
+    PyBytes_FromStringAndSize PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread
+    PyLong_AsLongLong PyLong_AsLongLongAndOverflow PyLong_FromLongLong PyMem_Free PyMem_Malloc
+    PyObject_CallOneArg PyThread_acquire_lock PyThread_release_lock PyTuple_New Py_DecRef Py_IncRef
+"""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -43,10 +53,17 @@ _machine = functools.cache(_new_machine)
 
 @functools.cache
 def _linker() -> Any:
+    for name in _PYTHON_API.split():
+        llvm().add_symbol(name, loader.library_address(name))
     linker = llvm().create_mcjit_compiler(llvm().parse_assembly(""), _new_machine(host()))
     # Team threads run this code until the process ends, so Python must never free it.
     linker.close = linker._dispose = lambda: None
     return linker
+
+
+def machine() -> str:
+    """The processor and the compiler that kernels are made for and by."""
+    return f"{llvm_version()} {host()}"
 
 
 @functools.cache
@@ -55,7 +72,7 @@ def _fingerprint() -> str:
 
     Every generator lies under `codegen`, which a test checks.
     """
-    digest = hashlib.sha256(f"{llvm().llvm_version_info} {host()}".encode())
+    digest = hashlib.sha256(machine().encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -78,6 +95,15 @@ def compile_module(functions: Sequence[builder.Function], target: Target) -> byt
         return bytes(machine.emit_object(module))
 
 
+class Address(int):
+    """Where a generated function is. Its pickle finds it again, in the disk cache."""
+
+    symbol: tuple[str, str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _linked, self.symbol
+
+
 def address(description: str, generate: Generator, suffix: str = "") -> int:
     """The address of a function that `generate(name, target)` defines, called `name + suffix`.
 
@@ -86,21 +112,43 @@ def address(description: str, generate: Generator, suffix: str = "") -> int:
     with _lock:
         name = _symbols.get(description)
         if name is None:
-            name = "k" + hashlib.sha256((_fingerprint() + description).encode()).hexdigest()[:40]
-            with hooks.timed("compiling", "cache look-up"):
-                code = cache.load(name)
-            counts["compiled" if code is None else "loaded"] += 1
-            if code is None:
+            name = disk_cache.name_for("k", _fingerprint(), description)
+            if not _load(name):
                 with hooks.timed("compiling", "LLVM"):
                     code = compile_module(generate(name, host()), host())
-                cache.save(name, code)
-            with hooks.timed("compiling", "linking"):
-                _linker().add_object_file(llvm().ObjectFileRef.from_data(code))
-                _linker().finalize_object()
+                counts["compiled"] += 1
+                disk_cache.save(name, entry := marshal.dumps((code, loader.image_of(code))))
+                _link(name, entry)
             _symbols[description] = name
-        return _address_of(name + suffix)
+        return _linked(name, suffix)
+
+
+def _load(name: str) -> bool:
+    if name not in _modules:
+        with hooks.timed("compiling", "cache look-up"):
+            entry = disk_cache.load(name)
+        if entry is None:
+            return False
+        counts["loaded"] += 1
+        _link(name, entry)
+    return True
+
+
+def _link(name: str, entry: bytes) -> None:
+    code, image = marshal.loads(entry)
+    with hooks.timed("compiling", "linking"):
+        if not (functions := image and loader.load(image)):
+            _linker().add_object_file(llvm().ObjectFileRef.from_data(code))
+            _linker().finalize_object()
+    _modules[name] = functions or {}
 
 
 @functools.cache
-def _address_of(symbol: str) -> int:
-    return int(_linker().get_function_address(symbol))
+def _linked(name: str, suffix: str) -> Address:
+    with _lock:
+        if not _load(name):
+            raise LookupError(f"the cache no longer has kernel {name}")
+        symbol = name + suffix
+        found = Address(_modules[name].get(symbol) or _linker().get_function_address(symbol))
+    found.symbol = name, suffix
+    return found

@@ -13,7 +13,7 @@ from ndengine.ops.elementwise import to_device
 from ndengine.ops.families import View, composite
 from ndengine.ops.samples import Sample, floats
 from ndengine.ops.sparse.storage import with_storage
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, views
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ndengine.storage.spec import Shape, Spec
@@ -29,6 +29,7 @@ broadcast_to = View(
     "broadcast_to",
     doc="A read-only view that repeats x to fill a shape.",
     kernel=_broadcast,
+    layout=lambda x, shape: views.broadcast(x, shape),
     grad={"x": lambda g: g},
     samples=[
         Sample(floats(3, 1), shape=(2, 3, 4), expect=lambda x: np.broadcast_to(x, (2, 3, 4))),

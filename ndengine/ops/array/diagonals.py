@@ -11,8 +11,9 @@ from ndengine.ir.op import Node, placeholder
 from ndengine.ops.array.creation import filled, positions
 from ndengine.ops.array.indexing import window_update
 from ndengine.ops.elementwise import where
-from ndengine.ops.families import View, composite
+from ndengine.ops.families import View, composite, normal_axes
 from ndengine.ops.samples import Sample, floats, like
+from ndengine.storage import views
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT64, DType
 from ndengine.storage.spec import Shape, Spec
@@ -30,10 +31,20 @@ def _diagonal(xp: Any, x: Any, *, offset: int = 0, axis1: int = 0, axis2: int = 
     return view
 
 
+def _diagonal_layout(x: Spec, offset: int, axis1: int, axis2: int) -> views.Layout:
+    first, second = normal_axes((axis1, axis2), x.ndim)
+    down, across = (0, offset) if offset >= 0 else (-offset, 0)
+    count = max(0, min(x.shape[first] - down, x.shape[second] - across))
+    shape, strides, _ = views.permuted(x, [k for k in range(x.ndim) if k not in (first, second)])
+    row, col = x.strides[first], x.strides[second]
+    return views.Layout((*shape, count), (*(strides or ()), row + col), down * row + across * col)
+
+
 diagonal: View = View(
     "diagonal",
     doc="A view of a diagonal across two axes, which becomes the last axis.",
     kernel=_diagonal,
+    layout=_diagonal_layout,
     grad={
         "x": lambda g, x, offset, axis1, axis2: with_diagonal(
             filled(0, x.shape, g.dtype), g, offset, axis1, axis2

@@ -7,6 +7,7 @@ index array is `ARRAY`, with the arrays themselves among the op's inputs.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from ndengine.ops.families import View, broadcast_shapes, composite, no_gradient
 from ndengine.ops.reduce.reduction import fold_sum, sum_to
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.sparse.storage import with_storage
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, views
 from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.spec import Shape, Spec
 
@@ -47,13 +48,13 @@ def _strided(xp: Any, x: Any, *, shape: Shape, strides: Shape, offset: int) -> A
     return xp.lib.stride_tricks.as_strided(start, shape, [step * x.itemsize for step in strides])
 
 
-def _check_window(x: Spec, shape: Shape, strides: Shape, offset: int) -> bool:
-    """Refuse a window that leaves `x`, and say whether `x` has to be made contiguous."""
+def _check_window(x: Spec, shape: Shape, strides: Shape, offset: int) -> views.Layout:
+    """The layout of a window, which may not leave `x`."""
     reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
     lowest, highest = (offset + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
     if 0 not in shape and (lowest < 0 or highest >= x.size):
         raise IndexingError(f"elements {lowest} to {highest} do not all lie in shape {x.shape}.")
-    return not x.contiguous
+    return views.Layout(shape, strides if x.contiguous else None, offset)
 
 
 def _window_grad(g: Node, x: Node, shape: Shape, strides: Shape, offset: int) -> Node:
@@ -68,7 +69,7 @@ window: View = View(
     doc="A view with any strides and offset, counted in the elements of x in C order. Its elements"
     " may repeat only along axes of stride 0.",
     kernel=_strided,
-    needs_copy=_check_window,
+    layout=_check_window,
     grad={"x": _window_grad},
     samples=[
         Sample(
@@ -139,6 +140,8 @@ index: View = View(
     "index",
     doc="Basic indexing: a view chosen by integers, slices, None and an ellipsis.",
     kernel=lambda xp, x, *, key: x[_thaw_basic(key)],
+    layout=lambda x, key: views.indexed(x, key),
+    sized=1,
     grad={"x": lambda g, x, key: registry["index_update"](zeros_like(x), g, key)},
     samples=[
         Sample(floats(3, 4), key=(1, (None, None, -2)), expect=lambda x: x[1, ::-2]),
@@ -159,10 +162,11 @@ def fit_value(value: Node, shape: Shape, dtype: DType) -> Node:
 
 
 @composite(
+    sized=1,
     samples=[
         Sample(floats(2, 3), floats(1, 3), key=(0,), expect=lambda x, v: np.vstack([v, x[1]])),
         Sample(floats(2, 3), floats(2), key=(0,), raises=ValueError),
-    ]
+    ],
 )
 def index_update(x: Node, value: Node, *, key: Key) -> Node:
     """A copy of x after `x[key] = value`, for a basic index."""
@@ -206,13 +210,22 @@ def _gathered_shape(x: Spec, indices: Sequence[Spec], key: Key) -> Shape:
         chosen = broadcast_shapes(*(spec.shape for spec in indices))
     except ShapeError as error:
         raise IndexingError(f"the index arrays do not fit together: {error}") from None
-    # NumPy itself says where the chosen axes go, and what the other sizes are.
-    sizes = x.phantom()[thaw(key, [np.zeros(0, int)] * len(indices))].shape
-    plain = tuple(
-        _ALL if type(p) is tuple else p if p in (None, ARRAY, Ellipsis) else 0 for p in key
-    )
-    place = np.zeros((1,) * x.ndim)[thaw(plain, [np.zeros(2, int)] * len(indices))].shape.index(2)
-    return (*sizes[:place], *chosen, *sizes[place + 1 :])
+    # Integers count as index arrays. If those stand together, their result takes their place.
+    picking = [
+        k for k, p in enumerate(key) if p is not None and p is not ... and type(p) is not tuple
+    ]
+    sizes = views.indexed(x, key := tuple(_ALL if p == ARRAY else p for p in key)).shape
+    axes, place, kept = iter(sizes), 0, list[int]()
+    for k, part in enumerate(key):
+        if k == picking[0] and picking[-1] - k == len(picking) - 1:
+            place = len(kept)
+        if k not in picking:
+            used = sum(p is not None and p is not ... for p in key)
+            kept += itertools.islice(axes, x.ndim - used if part is ... else 1)
+        elif part is _ALL:
+            next(axes)
+    kept += axes
+    return (*kept[:place], *chosen, *kept[place:])
 
 
 def _gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:

@@ -140,7 +140,7 @@ def insert(x: Node, values: Node, *, obj: Any, axis: int | None = None) -> Node:
         count = values.shape[axis]
     check_fits(values.shape, resized(x.shape, axis, count))
     values = broadcast_to(values, resized(x.shape, axis, count))
-    if type(places) is int and -size <= places <= size:
+    if isinstance(places, int) and -size <= places <= size:
         return join(along(x, axis, None, places), values, along(x, axis, places, None), axis=axis)
     both = join(x, values, axis=axis)
     return rearranged(both, axis, lambda line: np.insert(line[:size], places, line[size:]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,26 +13,14 @@ from ndengine.errors import ShapeError
 from ndengine.ir.op import Node, Op
 from ndengine.ops.families import View, common_dtype, composite, normal_axes, normal_axis
 from ndengine.ops.samples import Sample, floats, integers
-from ndengine.storage.spec import Shape, Spec
-
-
-def _reshape_copies(x: Spec, shape: Shape) -> bool:
-    known = math.prod(size for size in shape if size != -1)
-    fits = known == x.size if -1 not in shape else known > 0 and x.size % known == 0
-    if not fits or shape.count(-1) > 1 or min(shape, default=0) < -1:
-        raise ShapeError(f"cannot put the {x.size} elements of shape {x.shape} in shape {shape}.")
-    try:
-        np.reshape(x.phantom(), shape, copy=False)
-    except ValueError:
-        return True
-    return False
-
+from ndengine.storage import views
+from ndengine.storage.spec import Spec
 
 reshape = View(
     "reshape",
     doc="The same elements in another shape. One size may be -1. It is a view where it can be.",
     kernel=lambda xp, x, *, shape: x.reshape(shape),
-    needs_copy=_reshape_copies,
+    layout=lambda x, shape: views.reshaped(x, shape),
     grad={"x": lambda g, x: g.reshape(x.shape)},
     samples=[
         Sample(floats(2, 6), shape=(3, -1), expect=lambda x: x.reshape(3, 4)),
@@ -48,10 +35,18 @@ def _transpose_grad(g: Node, axes: Sequence[int] | None) -> Node:
     return transpose(g, order)
 
 
+def _transposed(x: Spec, axes: Sequence[int] | None) -> views.Layout:
+    order = range(x.ndim)[::-1] if axes is None else normal_axes(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(f"the axes {axes} do not match an array with {x.ndim} dimensions.")
+    return views.permuted(x, order)
+
+
 transpose: View = View(
     "transpose",
     doc="A view with the axes permuted; by default, reversed.",
     kernel=lambda xp, x, *, axes=None: x.transpose(axes),
+    layout=_transposed,
     grad={"x": _transpose_grad},
     samples=[
         Sample(floats(2, 3), expect=lambda x: x.T),
@@ -162,7 +157,8 @@ def concatenate(*parts: Node, axis: int | None = 0) -> Node:
     if axis is None:
         parts, axis = tuple(map(flat, parts)), 0
     axis = normal_axis(axis, parts[0].ndim)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+    first, *others = ((x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts)
+    if any(sizes != first for sizes in others):
         shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))
         raise ShapeError(f"the shapes {shapes} differ in more than axis {axis}.")
     return join(*parts, axis=axis)

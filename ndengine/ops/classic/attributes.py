@@ -7,7 +7,6 @@ other annotation, the value is what its text looks like. Text is never evaluated
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.ir.op import REQUIRED, Attrs, call_by_name
 from ndengine.ops.classic.table import Classic, Texts, mxnet_name
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, views
 from ndengine.storage.device import Device
 
 Floats = tuple[float, ...]
@@ -81,7 +80,7 @@ def _single(value: Any) -> Any:
 
 def _whole(value: Any) -> int:
     value = _single(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else views.integer(value)
 
 
 def _real(value: Any) -> float:

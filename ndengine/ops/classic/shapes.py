@@ -34,7 +34,7 @@ def decode_shape(old: Shape, new: Shape, reverse: bool, codes: dict[int, str]) -
     sizes, wanted, result = iter(old[::order]), iter(new[::order]), []
     try:
         for code in wanted:
-            match codes.get(code):
+            match None if code > 0 else codes.get(code):
                 case "keep":
                     result.append(next(sizes))
                 case "rest":

@@ -12,7 +12,6 @@ from dataclasses import KW_ONLY, dataclass
 from inspect import Parameter
 from typing import Any
 
-from ndengine import settings
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ir.graph import check_count
 from ndengine.ir.op import Attrs, Function, Node, Op, call_by_name
@@ -90,9 +89,8 @@ def with_number_inputs(op: Classic) -> Composite:
 
     rest = {name: default for name, default in op.attrs.items() if name not in op.numbers}
     signed(body, (*op.inputs, *op.numbers), {name: ("", x) for name, x in rest.items()})
-    twin = Composite(op.name, body=body, mutates=op.mutates, registered=False)
-    settings.on_change.extend((twin.plans.clear, twin._inferred.clear))
-    return twin
+    identity = "with number inputs", op
+    return Composite(op.name, body=body, mutates=op.mutates, registered=False, identity=identity)
 
 
 def signed(body: Function, inputs: Sequence[str], attrs: Mapping[str, Any]) -> Function:

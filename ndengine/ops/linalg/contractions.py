@@ -75,7 +75,8 @@ class _Term(NamedTuple):
 def _term(x: Node, labels: Labels) -> _Term:
     """Axes of size one are dropped, which is all that it takes for them to broadcast."""
     for label in labels:
-        if len({n for k, n in zip(labels, x.shape, strict=True) if k == label}) > 1:
+        first, *others = (n for k, n in zip(labels, x.shape, strict=True) if k == label)
+        if any(n != first for n in others):
             raise ShapeError(f"the axes called {label!r} in shape {x.shape} differ in size.")
     labels = [k for k, n in zip(labels, x.shape, strict=True) if n != 1]
     x = x.reshape([n for n in x.shape if n != 1])

@@ -20,7 +20,7 @@ from ndengine.ir.op import Node, Op
 from ndengine.ops.array.shape import transpose
 from ndengine.ops.families import Composite, View, common_dtype
 from ndengine.ops.samples import Sample, floats
-from ndengine.storage import dtypes
+from ndengine.storage import dtypes, views
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Shape, Spec
 
@@ -66,6 +66,7 @@ channels_first: View = View(
     "channels_first",
     doc="A view with the last axis second. The compiler carries this layout through later ops.",
     kernel=lambda xp, x: x.transpose(0, -1, *range(1, x.ndim - 1)),
+    layout=lambda x: views.permuted(x, (0, -1, *range(1, x.ndim - 1))),
     grad={"x": lambda g: channels_last(g)},
     samples=[Sample(floats(2, 3, 4, 5), expect=lambda x: np.moveaxis(x, -1, 1))],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import replace
 
@@ -224,8 +225,8 @@ def _phases(out: Operand, window: Window) -> Iterator[tuple[Operand, dict[int, S
         sizes = map(len, map(range, phase, window.source, stride))
         pixels = out.window(
             (out.shape[0], *sizes, out.shape[-1]),
-            (batch, *map(int.__mul__, steps, stride), channel),
-            sum(map(int.__mul__, steps, phase)),
+            (batch, *map(operator.mul, steps, stride), channel),
+            sum(map(operator.mul, steps, phase)),
         )
         yield pixels, shifts
 

@@ -1,6 +1,6 @@
-"""Compiled kernels on disk. Any trouble with the cache costs time and nothing else.
+"""Compiled kernels and plans on disk. Any trouble with the cache costs time and nothing else.
 
-An entry is a SHA-256 digest followed by an object file. The digest covers the entry's name too, so
+An entry is a SHA-256 digest followed by the contents. The digest covers the entry's name too, so
 an entry that is damaged, cut short or renamed is a miss. Entries appear by an atomic rename, so
 processes may share the folder. A folder or file that another user could write or replace is never
 used.
@@ -38,13 +38,20 @@ def _guards_its_entries(status: os.stat_result) -> bool:
     return status.st_uid in (0, os.geteuid()) and bool(closed)
 
 
-def _folder() -> Path:
-    folder = settings.current.cache_dir / "kernels"
-    for path in (folder.parent, folder):
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not (_guards_its_entries(folder.parent.stat()) and _is_private(folder.stat())):
+def _folder() -> str:
+    parent = os.fspath(settings.current.cache_dir)
+    folder = os.path.join(parent, "kernels")
+    if not os.path.isdir(folder):
+        for path in (parent, folder):
+            Path(path).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (_guards_its_entries(os.stat(parent)) and _is_private(os.stat(folder))):
         raise PermissionError(f"other users can write to {folder}")
     return folder
+
+
+def name_for(kind: str, *parts: object) -> str:
+    """The name of the entry that some parts determine, through their `repr`."""
+    return kind + hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 def _seal(name: str, code: bytes) -> bytes:
@@ -54,11 +61,11 @@ def _seal(name: str, code: bytes) -> bytes:
 def load(name: str) -> bytes | None:
     """The code stored under `name`, if it is there and whole."""
     try:
-        path = _folder() / name
-        status = path.lstat()  # opening a pipe would block, and a link could lead anywhere
+        path = os.path.join(_folder(), name)
+        status = os.lstat(path)  # opening a pipe would block, and a link could lead anywhere
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_ENTRY:
             return None
-        with path.open("rb") as file:
+        with open(path, "rb", buffering=0) as file:
             entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
@@ -69,7 +76,7 @@ def load(name: str) -> bytes | None:
 def save(name: str, code: bytes) -> None:
     """Store `code` under `name`, if the folder allows it."""
     with contextlib.suppress(OSError):
-        folder = _folder()
+        folder = Path(_folder())
         descriptor, draft = tempfile.mkstemp(dir=folder)
         try:
             with open(descriptor, "wb") as file:

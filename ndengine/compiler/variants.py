@@ -1,0 +1,214 @@
+"""`Variants`: the forms that one plan takes for operands of the same kinds, each with its guards.
+
+The first call is planned for its own sizes, which is quickest. A second layout shows that sizes
+vary, and gets a *template*: a plan with symbolic sizes, which serves every call that passes its
+guards. A template is a little slower than a plan for one shape, so a shape that has run for many
+times the cost of planning gets its own. All of them give the same bits.
+
+Variants are kept on disk too, and each is read back when a call first matches it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ndengine import settings
+from ndengine.codegen.cpu import matcher
+from ndengine.codegen.cpu.matcher import FREE, Guards
+from ndengine.codegen.target import host
+from ndengine.compiler import store
+from ndengine.compiler.signature import Fit
+from ndengine.ir.op import dismantle
+
+#: How many templates, and how many plans for one shape, native code goes through.
+_MOST_TEMPLATES, _MOST_EXACT = 256, 24
+#: How many variants of one plan a process writes to disk.
+_MOST_SAVED = 64
+_MOST_KNOWN = 512
+#: A script that makes few calls never needs generated code, so Python matches the first ones.
+_CALLS_IN_PYTHON = 8
+#: Planning with symbols is given up once it has so often pinned them all.
+_MOST_FAILURES = 3
+
+
+class Variant:
+    """What `Variants` holds. One from the disk has only its pickle, until it is needed."""
+
+    stored: bytes | None = None
+    #: Variants with the same form can be run by the same inline cache.
+    form: Any = None
+    #: It is the common case, which dispatch handles with no further question.
+    plain = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+_forms: dict[Any, Any] = {}
+
+
+def interned(form: Any) -> Any:
+    """The one object that stands for all equal forms."""
+    return _forms.setdefault(form, form)
+
+
+#: Plans for the present call. It is told whether to use symbols, and whether to use generated code
+#: even for little work.
+Planner = Callable[[bool, bool], tuple[Any, Guards]]
+
+
+class Templates(enum.Enum):
+    """When to plan with symbolic sizes."""
+
+    NEVER = "never"
+    LATER = "from the second layout on"
+    ALWAYS = "from the first call"
+
+
+class _Entry(NamedTuple):
+    guards: Guards
+    variant: Any
+    pickled: bytes | None
+
+    @property
+    def is_template(self) -> bool:
+        return bool(self.guards.symbols) and FREE in self.guards.exact
+
+    @property
+    def is_provisional(self) -> bool:
+        """It uses reference kernels until it has done enough work to repay compiling."""
+        return bool(self.guards.budget) and not self.guards.per_shape
+
+
+class Variants:
+    """Use `match`, and if that gives None or a variant that is `stored`, `find`.
+
+    `name` is that of its entry on disk, if it has one. `on_host` says that all its operands are
+    NumPy arrays or numbers. `owner` is the op that a pickle need not name.
+    """
+
+    def __init__(self, name: str | None, on_host: bool, owner: Any = None) -> None:
+        self._name, self._owner, self._failures, self._made = name, owner, 0, 0
+        self._calls_in_python = _CALLS_IN_PYTHON if on_host else -1
+        #: Those for one shape come first, and among either kind, the latest.
+        self._entries: list[_Entry] = []
+        #: Fits by their measures: all for one shape, and those that Python has matched.
+        self._known: dict[tuple[int, ...], Fit] = {}
+        self._is_native = False
+        for guards, cls, pickled in store.load(name) if name else ():
+            variant = cls.__new__(cls)
+            variant.stored = pickled
+            self._entries.append(_Entry(guards, variant, pickled))
+        if self._entries and on_host:
+            self._go_native()
+
+    def match(self, *operands: Any) -> Fit | None:
+        """The variant for some buffers, and its sizes. Native code soon takes this over."""
+        self._calls_in_python -= 1
+        if self._calls_in_python == 0:
+            self._go_native()
+        return self._known.get(matcher.measures_of(operands))
+
+    @property
+    def caches(self) -> tuple[dict[Any, Any], ...]:
+        """What `dismantle` goes through."""
+        return self._known, {k: entry.variant for k, entry in enumerate(self._entries)}
+
+    def _go_native(self) -> None:
+        if settings.current.kernels != "reference" and host().usable:
+            self.match = matcher.native([entry[:2] for entry in self._entries])  # type: ignore[method-assign]
+            self._is_native = True
+
+    def _search(self, measures: tuple[int, ...]) -> tuple[_Entry | None, Fit | None]:
+        for entry in self._entries:
+            if (sizes := entry.guards.sizes(measures)) is not None:
+                return entry, (entry.variant, *sizes)
+        return None, None
+
+    def find(self, operands: Sequence[Any], planner: Planner, templates: Templates) -> Fit:
+        """The fit for some buffers, whatever it takes."""
+        fit = self.match(*operands)
+        if fit and (fit[0].stored is None or self._unpickle(fit[0])):
+            return fit
+        measures = matcher.measures_of(operands)
+        symbolic = templates is Templates.ALWAYS or (
+            templates is Templates.LATER and bool(self._entries)
+        )
+        entry, fit = self._search(measures)
+        if entry is None and (fit := self._known.get(measures)):
+            return fit
+        generated = any(not other.is_provisional for other in self._entries)
+        if entry and fit:
+            if not (self._is_native and entry.guards.budget):
+                if fit[0].stored is None or self._unpickle(fit[0]):
+                    self._note(measures, fit)
+                    return fit
+            elif entry.is_provisional:  # native code has turned it down, so its budget is spent
+                self._entries = [other for other in self._entries if not other.is_provisional]
+                symbolic, generated = symbolic and entry.is_template, True
+                self._known.clear()
+            else:
+                symbolic = False
+        return self._add(measures, planner, symbolic, generated)
+
+    def _add(
+        self, measures: tuple[int, ...], plan: Planner, symbolic: bool, generated: bool
+    ) -> Fit:
+        made = sizes = None
+        if symbolic and self._failures < _MOST_FAILURES and allows_templates():
+            with contextlib.suppress(*excused):  # an error that is real will come again
+                made = plan(True, generated)
+            sizes = made and made[1].sizes(measures)
+            self._failures += made is not None and FREE not in made[1].exact
+        if made is None or sizes is None:
+            made = plan(False, generated)
+            sizes = made[1].sizes(measures) or []
+        (variant, guards), self._made = made, self._made + 1
+        # Sizes that no template can serve would have it written again and again.
+        saving = self._name and self._made <= _MOST_SAVED
+        entry = _Entry(guards, variant, store.pickled(variant, self._owner) if saving else None)
+        entries = [entry, *self._entries]
+        exact = [other for other in entries if not other.is_template][:_MOST_EXACT]
+        self._entries = exact + [other for other in entries if other.is_template][:_MOST_TEMPLATES]
+        if self._name and entry.pickled:
+            store.save(self._name, [(e.guards, type(e.variant), e.pickled) for e in self._entries])
+        if self._is_native:
+            self._go_native()
+        self._note(measures, fit := (variant, *sizes))
+        return fit
+
+    def _note(self, measures: tuple[int, ...], fit: Fit) -> None:
+        if len(self._known) >= _MOST_KNOWN:
+            for old in list(self._known)[: _MOST_KNOWN // 2]:
+                variant = self._known.pop(old, (None,))[0]
+                if all(entry.variant is not variant for entry in self._entries):
+                    dismantle(variant)
+        self._known[measures] = fit
+
+    def _unpickle(self, variant: Variant) -> bool:
+        """Fill in a variant from the disk; or drop it, if a kernel of it is no longer there."""
+        try:
+            if (pickled := variant.stored) is not None:
+                variant.__setstate__(store.unpickled(pickled, self._owner))
+                variant.stored = None
+        except LookupError:
+            self._entries = [entry for entry in self._entries if entry.variant is not variant]
+            if self._is_native:
+                self._go_native()
+        return variant.stored is None
+
+
+#: What planning with symbols may raise. The call is then planned for its own sizes.
+excused: tuple[type[Exception], ...] = (Exception,)
+
+
+def allows_templates() -> bool:
+    """Not under the settings that are there to remove a suspect, or to print plans."""
+    now = settings.current
+    return now.kernels != "reference" and not now.debug and now.check == "off"
