@@ -18,12 +18,13 @@ from ndengine.codegen import scalar
 from ndengine.codegen.cpu import tiling, windows
 from ndengine.codegen.cpu.runtime import Step, TileCall
 from ndengine.codegen.cpu.tiling import Body, Operand
-from ndengine.codegen.cpu.windows import Table, Window, counter, laid_out, moving, scratch
+from ndengine.codegen.cpu.windows import Table, Window, counter, laid_out, moving
 from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.llvm.emit import Emitter, memory_type
 from ndengine.codegen.target import Target, host
 from ndengine.engine import thread_budget
+from ndengine.storage.dims import below, is_same, least, most
 from ndengine.storage.dtypes import DType
 
 NANOSECONDS_PER_TAP = 0.02
@@ -99,7 +100,8 @@ class Vector:
 class _Form:
     """What decides a kernel's code. `taps` is 0 for more than are worth unrolling.
 
-    `disjoint` and `partition` are the properties of the `Window`.
+    `disjoint` is the property of the `Window`. If it is `whole`, a window is an image, whose pixels
+    lie evenly apart. The table then has only the first of them, so the image may have any size.
     """
 
     kind: Kind
@@ -108,22 +110,22 @@ class _Form:
     second_dtype: DType | None
     taps: int
     disjoint: bool
-    partition: bool
+    whole: bool
 
     def each_tap(self, table: Table, row: Reg, body: Callable[[Reg, Reg], None]) -> None:
         """Call `body(number, pixel)` for a position's taps that are not padding, last first."""
-        f = table.f
+        f, (count, apart) = table.f, (table.f.args[1][k] for k in (4, 5))
 
         def visit(tap: Reg) -> None:
-            pixel = row[tap]
+            pixel = row[0] + tap * apart if self.whole else row[tap]
             with nullcontext() if self.disjoint else f.when(pixel.differs(0)):
                 body(tap, pixel)
 
         for tap in reversed(range(self.taps)):
             visit(f.value(tap))
         if not self.taps:
-            with f.loop(0, table.taps >> 3) as k:
-                visit((table.taps >> 3) - 1 - k)
+            with f.loop(0, count) as k:
+                visit(count - 1 - k)
 
     def position(self, table: Table, row: Reg, numbers: Reg, v: Vector) -> None:
         """Gather the taps into a position, or spread it over them."""
@@ -160,12 +162,12 @@ class _Form:
         f = Function(name, 4)
         pointers, parameters, rows, cols = f.args
         source, own, second, memory, first, image = (pointers[k] for k in range(6))
-        second_stride, pixel_stride, positions = (parameters[k] for k in range(3))
-        table = Table(parameters + 3 * builder.WORD, memory, source, own)
-        if self.spreads and not self.partition:
-            whole = (cols * self.lanes.dtype.itemsize).equals(pixel_stride)  # then it is one run
-            with f.loop(0, f.select(whole, f.value(1), rows)) as i:
-                length = f.select(whole, rows * cols, cols)
+        second_stride, pixel_stride, positions, has_gaps = (parameters[k] for k in range(4))
+        table = Table(parameters + 6 * builder.WORD, memory, source, own)
+        if self.spreads:
+            one_run = (cols * self.lanes.dtype.itemsize).equals(pixel_stride)
+            with f.loop(0, f.select(one_run, f.value(1), rows) * has_gaps) as i:
+                length = f.select(one_run, rows * cols, cols)
                 self.lanes.sweep(length, lambda v: v.store(v.constant(0), image + i * pixel_stride))
         with table.blocks(first, first + (positions if self.spreads else rows)) as (top, count):
             with f.loop(0, count) as i:
@@ -189,7 +191,7 @@ def _window_steps(
     second = own if second is None else laid_out(second, steps, dense=True)
     (batch, *_, channels), lanes = own.shape, Lanes.choose(own)
     positions, pixels = math.prod(window.target), math.prod(window.source)
-    visited = batch * positions * max(channels, 32) * (window.count + 2)
+    visited = batch * positions * most(channels, 32) * (window.count + 2)
     nanoseconds = visited * NANOSECONDS_PER_TAP * (2 if spreads else 1)
     if spreads:  # windows overlap, so one thread has to do all the pixels of an image
         step = Step([batch], pixels, channels, pixels, channels, False)
@@ -200,18 +202,21 @@ def _window_steps(
         )
     else:
         rows = batch * positions
-        step = Step([1], rows, channels, min(rows, windows.BLOCK), channels, False)
+        step = Step([1], rows, channels, least(rows, windows.BLOCK), channels, False)
         tiling.share(step, nanoseconds, cols_by=0)
         first = image = counter(0, step.tile_rows, 0)
     pointers = [moving(x, 0, 0, step.tile_cols) for x in (source, own, second)]
-    pointers += [scratch(windows.BLOCK * windows.row_bytes(window.count), step), first, image]
-    parameters = [channels * second.unit, channels * own.unit, positions]
-    taps = window.count if window.count <= _MOST_UNROLLED else 0
-    form = _Form(kind, spreads, lanes, second_dtype, taps, window.is_disjoint, window.is_partition)
-    function = jit.address(f"window {form}", form.generate)
-    step.calls.append(
-        TileCall(function, pointers, parameters + windows.forward(source, own, window))
-    )
+    disjoint, apart = window.is_disjoint, None
+    if disjoint and all(map(is_same, window.kernel, window.source)):
+        apart = windows.single_stride(source.shape[1:-1], source.strides[1:-1])
+    shifts = window.shifts() if apart is None else [(0,) * len(window.kernel)]
+    pointers += [windows.block_scratch(batch * positions, len(shifts), step), first, image]
+    has_gaps = below(positions * window.count, pixels) if disjoint else 1
+    parameters = [channels * second.unit, channels * own.unit, positions, has_gaps, window.count]
+    parameters += [(apart or 0) * own.unit, *windows.describe(source, own, window.stride, shifts)]
+    taps = len(shifts) if apart is None and len(shifts) <= _MOST_UNROLLED else 0
+    form = _Form(kind, spreads, lanes, second_dtype, taps, disjoint, apart is not None)
+    step.calls.append(TileCall(jit.address(f"window {form}", form.generate), pointers, parameters))
     return steps + windows.finish(step, source if spreads else own, epilogue, by_image=spreads)
 
 
@@ -271,13 +276,14 @@ def move_rows(table: Operand, values: Operand, rows: Operand, *, adds: bool) -> 
     table, values, rows = (laid_out(x, steps) for x in (table, values, rows))
     (count, width), lanes = values.shape, Lanes.choose(values)
     tiled = table.shape[0] if adds else count
-    step = Step([], tiled, width, max(1, tiled), width, False)
+    step = Step([], tiled, width, most(1, tiled), width, False)
     nanoseconds = 4 * count * width * NANOSECONDS_PER_TAP
     if not adds:
         tiling.share(step, nanoseconds, cols_by=0)
-    elif nanoseconds >= 2 * tiling.PARALLEL_FROM and width >= 32:
+    elif width >= 32:
         # Rows may repeat, so each thread looks through all of them for its own part of the table.
-        step.parallel, step.tile_rows = True, max(1, -(-tiled // thread_budget()))
+        step.parallel = 1 - below(nanoseconds, 2 * tiling.PARALLEL_FROM)
+        step.tile_rows = most(1, -(-tiled // most(1, step.parallel * thread_budget())))
     by_table, by_value = (step.tile_rows, 0) if adds else (0, step.tile_rows)
     pointers = [
         moving(table, by_table * table.strides[0], 0),

@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ndengine.codegen import scalar
 from ndengine.codegen.cpu import tiling
@@ -22,10 +21,13 @@ from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.target import Target, host
 from ndengine.engine import thread_budget
+from ndengine.storage.dims import below, hint, least, most, select, varies
 from ndengine.storage.spec import Shape
 
 #: How many positions a kernel that sums over them puts in its table at once.
 BLOCK = 128
+#: No code is unrolled over more taps than this.
+MANY_TAPS = 49
 _AXES = 3
 
 
@@ -53,28 +55,37 @@ class Window:
     def is_disjoint(self) -> bool:
         """Whether no tap is padding, and no two cover the same element."""
         axes = zip(self.source, self.target, self.kernel, self.stride, self.dilate, strict=True)
-        return not any(self.pad) and all(n >= m * k and k == s and d == 1 for n, m, k, s, d in axes)
+        return not any(self.pad) and all(
+            d == 1 and k == s and n >= m * k for n, m, k, s, d in axes
+        )
 
     @property
-    def is_partition(self) -> bool:
-        """Whether each element of the source lies under exactly one tap, with no padding."""
-        return self.is_disjoint and math.prod(self.source) == math.prod(self.target) * self.count
+    def transposed(self) -> Window:
+        """The window that covers the same elements, with taps for positions and the reverse."""
+        return Window(self.source, self.kernel, self.target, self.dilate, self.stride, self.pad)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a loop in Python had better go through the positions than through the taps."""
+        return self.count > max(MANY_TAPS, math.prod(self.target))
 
     def taps(self) -> list[Shape]:
         """Every tap, in C order."""
         return list(itertools.product(*map(range, self.kernel)))
 
-    def shift(self, tap: Shape) -> Shape:
-        """The element that a tap covers at position 0."""
-        return tuple(t * d - p for t, d, p in zip(tap, self.dilate, self.pad, strict=True))
+    def shifts(self) -> list[Shape]:
+        """For every tap, the element that it covers at position 0."""
+        axes = zip(self.kernel, self.dilate, self.pad, strict=True)
+        return list(itertools.product(*(range(-p, k * d - p, d) for k, d, p in axes)))
 
     def overlap(self, tap: Shape) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
         """Index the elements that a tap covers, and the positions at which it does, in a batch."""
         covered, positions = [slice(None)], [slice(None)]
-        axes = zip(self.shift(tap), self.stride, self.source, self.target, strict=True)
+        shifts = (t * d - p for t, d, p in zip(tap, self.dilate, self.pad, strict=True))
+        axes = zip(shifts, self.stride, self.source, self.target, strict=True)
         for shift, stride, size, count in axes:
             first = max(0, -(shift // stride))
-            stop = max(first, min(count, -((shift - size) // stride)))
+            stop = most(first, least(count, -((shift - size) // stride)))
             covered.append(slice(first * stride + shift, stop * stride + shift, stride))
             positions.append(slice(first, stop))
         return tuple(covered), tuple(positions)
@@ -92,7 +103,8 @@ def generate_fill(name: str, target: Target) -> list[Function]:
     axes = [[walk[5 + 5 * axis + k] for k in range(5)] for axis in range(_AXES)]
     lanes = _lanes(target)
     lists, type_ = walk + (5 + 5 * _AXES) * builder.WORD, builder.vector(lanes, "i64")
-    line_length, line_stride, line_size, line_step, own_step = axes[-1]
+    line_length, line_stride, line_size, pixel_step, own_step = axes[-1]
+    line_step = line_stride * pixel_step
 
     def inside(place: Reg, size: Reg) -> Reg:
         return f.op(builder.vector(lanes, "i1"), f"icmp ult {place}, {f.splat(size, lanes).name}")
@@ -108,12 +120,14 @@ def generate_fill(name: str, target: Target) -> list[Function]:
         corner, mine = source + image.get() * source_batch, own + image.get() * own_batch
         for index, (_, stride, _, source_step, step) in zip(indices, axes, strict=True):
             places.append(index.get() * stride)
-            corner, mine = corner + index.get() * source_step, mine + index.get() * step
+            corner, mine = corner + places[-1] * source_step, mine + index.get() * step
         run = f.min(line_length - indices[-1].get(), count - done.get())
         rows = table + done.get() * width
         # The entry after the taps is the position's own pixel, with its own corner and step.
         with f.loop(0, width, lanes * builder.WORD) as column:
             *shifts, offsets = (f.load(type_, lists + width * k, column) for k in range(_AXES + 1))
+            for shift, (*_, source_step, _) in zip(shifts, axes, strict=True):
+                offsets = offsets + shift * f.splat(source_step, lanes)
             covered = [f.splat(place, lanes) + s for place, s in zip(places, shifts, strict=True)]
             is_own = (
                 f.splat(column, lanes)
@@ -168,18 +182,16 @@ def describe(
     words = [jit.address("window table", generate_fill), width, len(shifts) * builder.WORD]
     words += [batch, own_batch, *[1, 0, 1, 0, 0] * missing]
     for k, step in enumerate(steps):
-        words += [own.shape[k + 1], stride[k], source.shape[k + 1], stride[k] * step, own_steps[k]]
-    entries = [
-        (*[0] * missing, *shift, sum(map(operator.mul, shift, steps), start * source.unit))
-        for shift, start in zip(shifts, starts or [0] * len(shifts), strict=True)
-    ]
-    entries += [(0,) * (_AXES + 1)] * (width // builder.WORD - len(shifts))
-    return words + [entry[k] for k in range(_AXES + 1) for entry in entries]
+        words += [own.shape[k + 1], stride[k], source.shape[k + 1], step, own_steps[k]]
+    lists = [*[()] * missing, *([shift[k] for shift in shifts] for k in range(len(stride)))]
+    for entries in (*lists, [start * source.unit for start in starts]):
+        words += [*entries, *[0] * (width // builder.WORD - len(entries))]
+    return words
 
 
 def forward(source: Operand, own: Operand, window: Window) -> list[int]:
     """`describe`, for the window itself."""
-    return describe(source, own, window.stride, list(map(window.shift, window.taps())))
+    return describe(source, own, window.stride, window.shifts())
 
 
 class Table:
@@ -192,6 +204,12 @@ class Table:
     def fill(self, first: Reg, count: Reg) -> None:
         """Write the rows for some positions, of which there is at least one."""
         self.f.call("i64", self._walk[0], self._walk, *self._arrays, self.start, first, count)
+
+    def pad(self, count: Reg, multiple: Reg) -> None:
+        """Repeat the last of `count` rows, until their number is a multiple."""
+        padded, end = (count + multiple - 1) // multiple * multiple, self.start + count * self.width
+        with self.f.loop(end, self.start + padded * self.width, builder.WORD) as word:
+            word[0] = (word - self.width)[0]
 
     def own(self, row: Reg) -> Reg:
         """The address of the own pixel of the position that has this row."""
@@ -209,6 +227,11 @@ class Table:
 def scratch(nbytes: int, step: Step) -> Pointer:
     """Memory that each thread of a step has for itself."""
     return tiling.per_thread(-(-nbytes // 64) * 64, step)
+
+
+def block_scratch(positions: int, taps: int, step: Step) -> Pointer:
+    """Room for the table of a kernel that goes through some positions, a block at a time."""
+    return scratch((BLOCK if taps <= MANY_TAPS else least(BLOCK, positions)) * row_bytes(taps), step)
 
 
 def moving(x: Operand, *strides: int) -> Pointer:
@@ -260,21 +283,47 @@ def finish(
     return [step]
 
 
+def only_if(flag: int, steps: list[Step]) -> list[Step]:
+    """Steps that have no tiles where `flag` is 0 and not 1. So one plan can hold several routes."""
+    if not varies(flag):
+        return steps if flag else []
+
+    def longer(p: Pointer) -> Pointer:
+        return replace(p, strides=[0, *p.strides]) if p.strides else p
+
+    return [
+        replace(
+            step,
+            outer=[flag, *step.outer],
+            calls=[replace(call, pointers=[*map(longer, call.pointers)]) for call in step.calls],
+            by_rows=False,
+            nanoseconds=flag * step.nanoseconds,
+        )
+        for step in steps
+    ]
+
+
 def partial_sums(out: Operand, parts: int) -> tuple[Operand, list[Step]]:
     """Room for `parts` sums like `out`, and the steps that add them up."""
     whole = out.window((1, *out.shape), (0, *out.strides))
-    sums = Operand.scratch((parts, *out.shape), out.dtype) if parts > 1 else whole
+    if not varies(parts) and hint(parts) == 1:
+        return whole, []
+    sums = Operand.scratch((most(parts, 2), *out.shape), out.dtype)
     total = Body([sums, whole], [(1, scalar.fold("sum", scalar.operand(0, out.dtype)))])
-    return sums, tiling.loop(sums.shape, total, [0]) if parts > 1 else []
+    steps = only_if(several := below(1, parts), tiling.loop(sums.shape, total, [0]))
+    if varies(several):
+        steps += only_if(1 - several, tiling.copy(sums.window(out.shape, sums.strides[1:]), out))
+    return sums, steps
 
 
-def zeroed(x: Operand) -> list[Step]:
-    """Steps that fill `x` with zeros."""
-    return tiling.loop(x.shape, Body([x], [(0, scalar.const(0, x.dtype))]))
+def zeroed(x: Operand, value: int = 0) -> list[Step]:
+    """Steps that fill `x` with zeros, or with another value."""
+    return tiling.loop(x.shape, Body([x], [(0, scalar.const(value, x.dtype))]))
 
 
 def parts_for(positions: int, nanoseconds: float) -> int:
     """Into how many parts to cut a sum over positions, so that threads can share it."""
-    if thread_budget() == 1 or nanoseconds < tiling.PARALLEL_FROM:
+    if (threads := thread_budget()) == 1:
         return 1
-    return thread_budget() * max(1, min(4, positions // (8 * BLOCK * thread_budget())))
+    each = most(1, least(4, positions // (8 * BLOCK * threads)))
+    return select(below(nanoseconds, tiling.PARALLEL_FROM), 1, threads * each)

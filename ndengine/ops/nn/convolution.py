@@ -7,14 +7,14 @@ the other two. Images are channel-last, and weights are `(*kernel, inputs / grou
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ndengine.codegen.cpu import tiling
 from ndengine.codegen.cpu.conv import planning
-from ndengine.codegen.cpu.windows import Window
+from ndengine.codegen.cpu.windows import MANY_TAPS, Window
 from ndengine.codegen.cuda import convolution as on_cuda
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.ir.op import Node, Op, freeze_key
@@ -53,8 +53,27 @@ def _accumulate(total: Any, by_group: Any) -> None:
     total += by_group.swapaxes(0, 1).reshape(total.shape)
 
 
+def _under_each_position(window: Window) -> Iterator[tuple[Any, Any, Any]]:
+    """Index the image, the weight and the result, for the taps of one position at a time."""
+    flipped = window.transposed
+    for position in flipped.taps():
+        covered, taps = flipped.overlap(position)
+        yield covered, taps[1:], (slice(None), *position)
+
+
+def _as_rows(x: Any, groups: int) -> Any:
+    """Part of a batch of images, as `(groups, batch, taps and channels of a group)`."""
+    pixels, width = math.prod(x.shape[1:-1]), x.shape[-1] // groups
+    split = x.reshape(len(x), pixels, groups, width)
+    return split.transpose(2, 0, 1, 3).reshape(groups, len(x), pixels * width)
+
+
 def _correlate(xp: Any, x: Any, w: Any, *, window: Window, groups: int, out: Any) -> None:
     out[...] = 0
+    if window.is_large:
+        for covered, taps, at in _under_each_position(window):
+            _accumulate(out[at], _as_rows(x[covered], groups) @ _by_group(w[taps], groups))
+        return
     for tap in window.taps():
         covered, positions = window.overlap(tap)
         _accumulate(out[positions], _by_group(x[covered], groups) @ _by_group(w[tap], groups))
@@ -62,6 +81,11 @@ def _correlate(xp: Any, x: Any, w: Any, *, window: Window, groups: int, out: Any
 
 def _correlate_input(xp: Any, y: Any, w: Any, *, window: Window, groups: int, out: Any) -> None:
     out[...] = 0
+    if window.is_large:
+        for covered, taps, at in _under_each_position(window):
+            rows, part = _by_group(y[at], groups) @ _by_group(w[taps], groups).mT, out[covered]
+            _accumulate(part, rows.reshape(groups, math.prod(part.shape[:-1]), w.shape[-2]))
+        return
     for tap in window.taps():
         covered, positions = window.overlap(tap)
         _accumulate(out[covered], _by_group(y[positions], groups) @ _by_group(w[tap], groups).mT)
@@ -69,6 +93,10 @@ def _correlate_input(xp: Any, y: Any, w: Any, *, window: Window, groups: int, ou
 
 def _correlate_weight(xp: Any, x: Any, y: Any, *, window: Window, groups: int, out: Any) -> None:
     out[...] = 0
+    if window.is_large:
+        for covered, taps, at in _under_each_position(window):
+            _accumulate(out[taps], _as_rows(x[covered], groups).mT @ _by_group(y[at], groups))
+        return
     for tap in window.taps():
         covered, positions = window.overlap(tap)
         _accumulate(out[tap], _by_group(x[covered], groups).mT @ _by_group(y[positions], groups))
@@ -197,14 +225,22 @@ _as_taps = Composite(
 )
 
 
+def _is_whole(window: Window) -> bool:
+    """Whether there is one position, whose taps are the pixels of the image."""
+    return not any(window.pad) and window.kernel == window.source and math.prod(window.target) == 1
+
+
 def _unfolded(x: Node, weight: Node, window: Window, taps_first: bool) -> Node:
     """A convolution as one product with the weight as it lies, which so needs no packing."""
     batch, channels = x.shape[0], x.shape[-1]
     shape, parts = (batch, *window.target, channels), []
-    for tap in window.taps():
-        covered, at = window.overlap(tap)
-        parts.append(index_update(filled(0, shape, x.dtype), x[covered], freeze_key(at)))
-    columns = stack(*parts, axis=-2 if taps_first else -1)
+    if _is_whole(window):
+        columns = x if taps_first else channels_first(x)
+    else:
+        for tap in window.taps():
+            covered, at = window.overlap(tap)
+            parts.append(index_update(filled(0, shape, x.dtype), x[covered], freeze_key(at)))
+        columns = stack(*parts, axis=-2 if taps_first else -1)
     flat = columns.reshape((math.prod(shape[:-1]), window.count * channels))
     product = gemm(weight.reshape((weight.shape[0], flat.shape[1])), flat.mT)
     return reorder(product, (1, 0)).reshape((*shape[:-1], weight.shape[0]))
@@ -215,7 +251,7 @@ def _mixes_planes(x: Node, window: Window) -> bool:
 
     That is so for a pointwise one on an input, whose layout no earlier layer has chosen.
     """
-    pointwise = window.count == 1 and window.is_partition
+    pointwise = window.count == 1 and window.is_disjoint and window.source == window.target
     lies_so = x.op is None and x.spec.contiguous and x.size > 0
     return pointwise and lies_so and math.prod(window.source) >= max(_LEAST_PLANE, x.shape[1] // 8)
 
@@ -236,14 +272,16 @@ def _layer(
         raise ShapeError(
             f"an input of shape {x.shape} cannot use a weight of shape {weight.shape}."
         )
+    # Only the batch and the size of the images are left to vary.
+    sizes = tuple(map(int, weight.shape))
     channel_axis, spatial = (x.ndim - 1, slice(1, -1)) if last else (1, slice(2, None))
     if filters is None:
-        filters = weight.shape[channel_axis] * groups if transposed else weight.shape[0]
-    kernel = kernel or weight.shape[spatial]
+        filters = sizes[channel_axis] * groups if transposed else sizes[0]
+    kernel = kernel or sizes[spatial]
     shapes = _parameter_shapes(x, kernel, filters, groups, layout, transposed)
     check_shape("a weight", weight, shapes["weight"], x)
-    window = place(x.shape[spatial], weight.shape[spatial])
-    if min(*window.source, *window.target) < 1:
+    window = place(x.shape[spatial], sizes[spatial])
+    if any(n < 1 for n in (*window.source, *window.target)):
         raise ShapeError(f"a kernel of {window.kernel} leaves no output for shape {x.shape}.")
     dtype, _ = float_dtypes(*operands)
     wide = multiplied_in(dtype, x, weight)
@@ -256,7 +294,8 @@ def _layer(
         result = result if bias is None else result + bias.reshape((filters, 1))
         return result.astype(dtype).reshape((x.shape[0], filters, *window.target))
     image, weight = (x if last else channels_last(x)).astype(wide), weight.astype(wide)
-    if plain and 0 < x.shape[0] * math.prod(window.target) * _FEW_POSITIONS <= filters:
+    few = plain and 0 < x.shape[0] * math.prod(window.target) * _FEW_POSITIONS <= filters
+    if few and (window.count <= MANY_TAPS or _is_whole(window)):
         result = _unfolded(image, weight, window, last)
     else:
         taps = _as_taps(weight, (*range(x.ndim)[spatial], channel_axis, 0))

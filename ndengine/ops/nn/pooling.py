@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,26 @@ from ndengine.ops.samples import Sample, floats, integers
 from ndengine.storage.dtypes import FLOAT64, INT32, UINT8
 from ndengine.storage.spec import Shape, Spec
 
+#: Equal bins of up to this many pixels are pooled as windows, which takes a plan for each size.
+_SMALL_BIN = 16
+
+
+def _under_each_position(xp: Any, window: Window) -> Iterator[tuple[Any, Any, Any]]:
+    """Index a position's pixels and the position, keeping all axes; and number those taps."""
+    flipped, numbers = window.transposed, xp.arange(window.count).reshape(1, *window.kernel, 1)
+    for position in flipped.taps():
+        covered, taps = flipped.overlap(position)
+        if numbers[taps].size:
+            yield covered, (slice(None), *(slice(p, p + 1) for p in position)), numbers[taps]
+
 
 def _sum(xp: Any, x: Any, chosen: Any = None, *, window: Window, out: Any) -> None:
     out[...] = 0
+    if window.is_large:
+        for covered, at, numbers in _under_each_position(xp, window):
+            taps = x[covered] if chosen is None else xp.where(chosen[at] == numbers, x[covered], 0)
+            out[at] = taps.sum(tuple(range(1, x.ndim - 1)), keepdims=True)
+        return
     for number, tap in enumerate(window.taps()):
         covered, at = window.overlap(tap)
         out[at] += x[covered] if chosen is None else xp.where(chosen[at] == number, x[covered], 0)
@@ -44,6 +62,10 @@ def _sum(xp: Any, x: Any, chosen: Any = None, *, window: Window, out: Any) -> No
 
 def _spread(xp: Any, y: Any, chosen: Any = None, *, window: Window, out: Any) -> None:
     out[...] = 0
+    if window.is_large:
+        for covered, at, numbers in _under_each_position(xp, window):
+            out[covered] += y[at] if chosen is None else xp.where(chosen[at] == numbers, y[at], 0)
+        return
     for number, tap in enumerate(window.taps()):
         covered, at = window.overlap(tap)
         out[covered] += y[at] if chosen is None else xp.where(chosen[at] == number, y[at], 0)
@@ -52,6 +74,13 @@ def _spread(xp: Any, y: Any, chosen: Any = None, *, window: Window, out: Any) ->
 def _max(xp: Any, x: Any, *, window: Window, out: Any) -> None:
     best, chosen = out
     best[...], chosen[...] = -xp.inf, 0
+    if window.is_large:
+        for covered, at, numbers in _under_each_position(xp, window):
+            taps = x[covered].reshape(len(x), numbers.size, x.shape[-1])
+            first, shape = taps.argmax(1, keepdims=True), best[at].shape
+            best[at] = xp.take_along_axis(taps, first, 1).reshape(shape)
+            chosen[at] = numbers.ravel()[first].reshape(shape)
+        return
     for number, tap in reversed(list(enumerate(window.taps()))):
         covered, at = window.overlap(tap)
         wins = (x[covered] >= best[at]) | xp.isnan(x[covered])
@@ -155,9 +184,17 @@ def _window(source: Shape, kernel: Sizes, stride: Sizes, pad: Sizes, convention:
     for n, k, s, p in zip(source, sizes, strides, pads, strict=True):
         slack = {"valid": 0, "full": s - 1, "same": k - 1}[convention]
         target.append((n + 2 * p + slack - k) // s + 1)
-    if min(target) < 1:
+    if any(n < 1 for n in target):
         raise ShapeError(f"a kernel of {sizes} leaves no output for an image of size {source}.")
     return Window(source, tuple(target), sizes, strides, (1,) * count, pads)
+
+
+def _whole(source: Shape) -> Window:
+    """One window over an image, whose size may vary."""
+    if 0 in source:
+        raise ArgumentError(f"an image of size {source} has nothing to pool.")
+    ones = (1,) * len(source)
+    return Window(source, ones, source, source, ones, (0,) * len(source))
 
 
 def _divisor(window: Window, count_include_pad: bool) -> Any:
@@ -233,9 +270,7 @@ def pooling(
         raise ArgumentError(f"lp pooling needs a p_value of at least 1, not {p_value}.")
     axes = tuple(range(1, x.ndim - 1) if last else range(2, x.ndim))
     source = tuple(x.shape[k] for k in axes)
-    if global_pool:
-        kernel, stride, pad, pooling_convention = source, None, None, "valid"
-    window = _window(source, kernel, stride, pad, pooling_convention)
+    window = _whole(source) if global_pool else _window(source, kernel, stride, pad, pooling_convention)
     folds = global_pool and pool_type != "max"  # a plain sum is quick in either layout
     if pool_type == "lp" and dtype != wide:  # the powers need more range than float32 has
         wide = FLOAT64
@@ -268,12 +303,17 @@ def adaptive_avg_pooling(x: Node, *, output_size: Sizes = 1, layout: str | None 
     first, (dtype, wide) = 2 - is_channel_last(x, layout), float_dtypes(x)
     counts = per_axis("output_size", output_size, x.ndim - 2, 1)
     source = x.shape[first : first + len(counts)]
-    if all(n % count == 0 for n, count in zip(source, counts, strict=True)):
+    if math.prod(counts) == 1:
+        return pooling.body(x, pool_type="avg", global_pool=True, layout=layout)
+    if not sum(n % count for n, count in zip(source, counts, strict=True)):
         kernel = tuple(n // count for n, count in zip(source, counts, strict=True))
-        whole = math.prod(counts) == 1
-        return pooling.body(
-            x, kernel=kernel, stride=kernel, pool_type="avg", global_pool=whole, layout=layout
-        )
+        if math.prod(kernel) <= _SMALL_BIN:
+            return pooling.body(x, kernel=kernel, stride=kernel, pool_type="avg", layout=layout)
+        y = (x if first == 1 else channels_last(x)).astype(wide)
+        split = (size for pair in zip(counts, kernel, strict=True) for size in pair)
+        y = y.reshape((y.shape[0], *split, y.shape[-1]))
+        y = mean(y, tuple(range(2, y.ndim, 2))).astype(dtype)
+        return y if first == 1 else channels_first(y)
     x = x.astype(wide)
     for axis, (n, count) in enumerate(zip(source, counts, strict=True), first):
         check_count("output_size", count)

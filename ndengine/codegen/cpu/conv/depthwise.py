@@ -1,14 +1,13 @@
 """Kernels for depthwise convolution, and for any other sum of shifted images.
 
-Vectors run along the channels, and the taps are unrolled. A few vectors of channels go through a
-block of positions at a time, so their weights, or their sums, stay in registers.
+Vectors run along the channels, and a few taps are unrolled. Some vectors of channels go through
+a block of positions at a time, so their weights, or their sums, stay in registers.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 from ndengine.codegen.cpu import tiling, windows
 from ndengine.codegen.cpu.conv import direct
@@ -20,6 +19,7 @@ from ndengine.codegen.cpu.windows import Table, Window, counter, laid_out, movin
 from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.target import Target, host
+from ndengine.storage.dims import below, least
 from ndengine.storage.spec import Shape
 
 #: Registers that are not free to hold weights or sums.
@@ -31,26 +31,32 @@ def _lanes_for(x: Operand, taps: int) -> Lanes:
 
 
 def _generate_sum(
-    taps: int, weighted: bool, lanes: Lanes, finish: Finish | None, name: str, target: Target
+    taps: int | None, weighted: bool, lanes: Lanes, finish: Finish | None, name: str, target: Target
 ) -> list[Function]:
+    """`taps` is None for more than are worth unrolling."""
     f = Function(name, 4)
     pointers, parameters, rows, cols = f.args
     source, own, weights, memory, zeros, first = (pointers[k] for k in range(6))
-    table = Table(parameters + taps * builder.WORD, memory, source, own, zeros)
+    count, offsets = parameters[0] if taps is None else taps, parameters + builder.WORD
+    table = Table(offsets + count * builder.WORD, memory, source, own, zeros)
     direct.zero(f, zeros, cols * lanes.dtype.itemsize)
     table.fill(first, rows)
 
     def each_vector(v: Vector) -> None:
-        def factor(tap: int) -> Reg | None:
-            return v.load(weights + parameters[tap]) if weighted else None
+        def factor(tap: Reg | int) -> Reg | None:
+            return v.load(weights + offsets[tap]) if weighted else None
 
-        held = list(map(factor, range(taps))) if taps + _SPARE <= target.registers else None
+        fits = taps is not None and taps + _SPARE <= target.registers
+        held = list(map(factor, range(taps or 0))) if fits else None
         finished = finish and finish.at(pointers + 6 * builder.WORD, v.lanes, v.col, v.mask)
         with f.loop(memory, memory + rows * table.width, table.width) as row:
-            total = v.constant(0)
-            for tap in range(taps):
-                total = v.add(total, v.load(row[tap]), held[tap] if held else factor(tap))
-            v.store(finished(total) if finished else total, row[taps])
+            total = Cell(v.constant(0))
+            for tap in range(taps or 0):
+                total.set(v.add(total.get(), v.load(row[tap]), held[tap] if held else factor(tap)))
+            if taps is None:
+                with f.loop(0, count) as k:
+                    total.set(v.add(total.get(), v.load(row[k]), factor(k)))
+            v.store(finished(total.get()) if finished else total.get(), row[count])
 
     lanes.sweep(cols, each_vector)
     return [f]
@@ -69,34 +75,36 @@ def summing(
 
     A tap reads the channels of `source` that start at its number times `tap_step`.
     """
-    positions, channels = math.prod(out.shape[:-1]), out.shape[-1]
-    step = Step([1], positions, channels, min(positions, windows.BLOCK), channels, False)
+    positions, channels = math.prod(out.shape[:-1]), int(out.shape[-1])
+    step = Step([1], positions, channels, least(positions, windows.BLOCK), channels, False)
     visited = positions * (channels + 24) * (len(shifts) + 2)  # each tap also has its address
     tiling.share(step, visited * NANOSECONDS_PER_TAP, cols_by=0)
     extras = list(finish.operands.values()) if finish else []
     pointers = [moving(x, 0, 0, 0) for x in (source, out, weights or out)]
     pointers += [
-        scratch(windows.BLOCK * windows.row_bytes(len(shifts)), step),
+        windows.block_scratch(positions, len(shifts), step),
         scratch(channels * out.unit, step),
         counter(0, step.tile_rows, 0),
         *(moving(x, 0, 0, 0) for x in extras),
     ]
     starts = [tap * tap_step for tap in shifts]
-    parameters = [tap * channels * out.unit for tap in shifts]
+    parameters = [len(shifts), *(tap * channels * out.unit for tap in shifts)]
     parameters += windows.describe(source, out, stride, list(shifts.values()), starts)
     lanes = _lanes_for(out, len(shifts) * (weights is not None) + len(extras))
-    variant = len(shifts), weights is not None, lanes, finish
+    unrolled = len(shifts) if len(shifts) <= windows.MANY_TAPS else None
+    variant = unrolled, weights is not None, lanes, finish
     function = jit.address(f"depthwise {variant}", functools.partial(_generate_sum, *variant))
     step.calls.append(TileCall(function, pointers, parameters))
     return step
 
 
 def _generate_weights(taps: int, lanes: Lanes, name: str, target: Target) -> list[Function]:
-    f = Function(name, 4)
-    pointers, parameters, _, cols = f.args
-    source, seeds, out, memory, zeros, first = (pointers[k] for k in range(6))
+    """Some of the taps. `_generate_each_walk` calls it."""
+    f = Function(name, 5)
+    pointers, parameters, walk, out, cols = f.args
+    source, seeds, _, memory, zeros, first = (pointers[k] for k in range(6))
     total, part, tap_stride = (parameters[k] for k in range(3))
-    table = Table(parameters + 3 * builder.WORD, memory, source, seeds, zeros)
+    table = Table(walk, memory, source, seeds, zeros)
     direct.zero(f, zeros, cols * lanes.dtype.itemsize)
     with table.blocks(first, f.min(first + part, total)) as (_, count):
 
@@ -113,6 +121,20 @@ def _generate_weights(taps: int, lanes: Lanes, name: str, target: Target) -> lis
     return [f]
 
 
+def _generate_each_walk(name: str, target: Target) -> list[Function]:
+    """The tile function for the weight's gradient. Each run of taps has a function and a walk."""
+    f = Function(name, 4)
+    pointers, parameters, _, cols = f.args
+    cursor, out = Cell(parameters + 4 * builder.WORD), Cell(pointers[2])
+    with f.loop(0, parameters[3]):
+        function, words, taps = (cursor.get()[k] for k in range(3))
+        walk = cursor.get() + 3 * builder.WORD
+        f.call("i64", function, pointers, parameters, walk, out.get(), cols)
+        cursor.set(walk + words * builder.WORD)
+        out.set(out.get() + taps * parameters[2])
+    return [f]
+
+
 def weight_gradient(x: Operand, y: Operand, out: Operand, window: Window) -> list[Step]:
     """Steps for the gradient of a depthwise convolution's weight."""
     steps: list[Step] = []
@@ -121,21 +143,25 @@ def weight_gradient(x: Operand, y: Operand, out: Operand, window: Window) -> lis
     parts = windows.parts_for(positions, positions * channels * window.count * NANOSECONDS_PER_TAP)
     part = -(-positions // parts)
     sums, after = windows.partial_sums(out, parts)
-    step = Step([parts], 1, channels, 1, channels, parts > 1)
-    shifts: Sequence[Shape] = list(map(window.shift, window.taps()))
+    step, shifts = Step([parts], 1, channels, 1, channels, below(1, parts)), window.shifts()
     at_once = -(-len(shifts) // -(-len(shifts) // (host().registers - _SPARE)))
-    for start in range(0, len(shifts), at_once):
-        some, own = shifts[start : start + at_once], sums.window((), (), start * channels)
-        pointers = [moving(x, 0, 0, 0), moving(y, 0, 0, 0), moving(own, sums.strides[0], 0, 0)]
-        pointers += [
-            scratch(windows.BLOCK * windows.row_bytes(len(some)), step),
-            scratch(channels * out.unit, step),
-            counter(part, 0, 0),
-        ]
-        variant = len(some), _lanes_for(out, len(some))
+
+    @functools.cache
+    def function_for(taps: int) -> int:
+        variant = taps, _lanes_for(out, taps)
         generate = functools.partial(_generate_weights, *variant)
-        parameters = [positions, part, channels * out.unit]
-        parameters += windows.describe(x, y, window.stride, some)
-        function = jit.address(f"depthwise weight {variant}", generate)
-        step.calls.append(TileCall(function, pointers, parameters))
+        return jit.address(f"depthwise weight {variant}", generate)
+
+    starts = range(0, len(shifts), at_once)
+    parameters = [positions, part, channels * out.unit, len(starts)]
+    for some in (shifts[start : start + at_once] for start in starts):
+        walk = windows.describe(x, y, window.stride, some)
+        parameters += [function_for(len(some)), len(walk), len(some), *walk]
+    pointers = [moving(x, 0, 0, 0), moving(y, 0, 0, 0), moving(sums, sums.strides[0], 0, 0)]
+    pointers += [
+        windows.block_scratch(positions, at_once, step),
+        scratch(channels * out.unit, step),
+        counter(part, 0, 0),
+    ]
+    step.calls.append(TileCall(jit.address("each walk", _generate_each_walk), pointers, parameters))
     return [*steps, *windows.zeroed(sums), step, *after]

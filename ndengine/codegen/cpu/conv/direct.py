@@ -19,6 +19,7 @@ from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.llvm.emit import memory_type
 from ndengine.codegen.target import Target
+from ndengine.storage.dims import varies
 
 
 class _Sums:
@@ -141,6 +142,7 @@ def generate_image_tile(name: str, target: Target) -> list[Function]:
     table = Table(parameters + (sums.taps + sums.WORDS) * builder.WORD, memory, source, out, zeros)
     zero(f, zeros, sums.depth)
     table.fill(first, rows)
+    table.pad(rows, sums.height)
     sums.run(memory, table.width, weights, rows, cols, pointers + 6 * builder.WORD)
     return [f]
 
@@ -209,13 +211,18 @@ def _variants(
 def pixel_functions(
     shape: gemm.Shape, positions: int, cols: int, finish: Finish | None
 ) -> list[int]:
-    """What the image's tile function calls."""
+    """What the image's tile function calls.
+
+    If the positions vary, a whole register tile serves at the edge too: the table is padded for it.
+    """
 
     def address(tile: gemm.Shape, ragged: bool) -> int:
         variant = tile, ragged, finish
         return jit.address(f"pixels {variant}", functools.partial(generate_pixels, *variant))
 
-    return _variants(shape, positions, cols, address)
+    if varies(positions):
+        return _variants(shape, shape.rows, cols, address)[:2] * 2
+    return _variants(shape, int(positions), cols, address)
 
 
 def tap_functions(shape: gemm.Shape, taps: int, channels: int, cols: int) -> list[int]:

@@ -14,10 +14,10 @@ from ndengine.codegen.cpu.conv import direct as convolution
 from ndengine.codegen.cpu.epilogue import Finish
 from ndengine.codegen.cpu.runtime import Step, TileCall, hoist
 from ndengine.codegen.cpu.tiling import Body, Memory, Operand
-from ndengine.codegen.cpu.windows import Window, counter, laid_out, moving, scratch
+from ndengine.codegen.cpu.windows import Window, counter, laid_out, moving, only_if, scratch
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import host
-from ndengine.engine import thread_budget
+from ndengine.storage.dims import below, most
 from ndengine.storage.spec import Shape, dense_strides
 
 #: The weights that a tile goes through for all its positions, before it takes up the next ones.
@@ -28,6 +28,14 @@ _PRIVATE_BYTES = 512 << 10
 _SHORT_PIXEL, _TALLEST = 64, 15
 #: With more terms, an epilogue's own pass costs little. So few always make a single chunk.
 _FINISHED_TERMS = 256
+#: Each phase of a stride is a step to plan. More than these are taken an axis at a time.
+_MOST_PHASES = 256
+
+
+def _pinned(x: Operand, first: int = -1) -> Operand:
+    """`x` with plain numbers for its axes from `first` on. Kernels are chosen for the channels."""
+    shape, strides = ((*n[:first], *map(int, n[first:])) for n in (x.shape, x.strides))
+    return x.window(shape, x.strides if first else strides)
 
 
 def _by_group(w: Operand, groups: int, steps: list[Step]) -> Operand:
@@ -129,18 +137,22 @@ def _image_steps(
     groups, _, depth, *_ = weights.shape
     shape = gemm.Shape.choose(out.dtype, out.shape[-1] // groups)
     stride = (1,) * len(window.stride) if backward else window.stride
-    patch = winograd_tiling.patch_size(out, depth, window, groups, invariant)
-    if not patch:
+    routes, steps = winograd_tiling.routes(out, depth, window, groups, invariant), []
+    if 0 in routes:
         finish = Finish.of(epilogue, out) if depth * len(shifts) <= _FINISHED_TERMS else None
         step = _image_step(source, weights, out, shape, stride, shifts, finish)
-        return [step] if finish else windows.finish(step, out, epilogue)
-    taps = sorted(shifts, key=shifts.__getitem__)
-    direct = _tap_sums(weights, shape, shape.rows, out.shape[-1], taps)
-    pad = tuple(2 - size for size in window.pad) if backward else window.pad
-    transform, *steps = winograd_tiling.image(
-        source, weights, out, epilogue, pad, patch, direct=direct, flip=backward
-    )
-    return hoist([transform], invariant) + steps
+        steps += only_if(routes.pop(0), [step] if finish else windows.finish(step, out, epilogue))
+    for patch, chosen in routes.items():
+        taps = sorted(shifts, key=shifts.__getitem__)
+        direct = _tap_sums(weights, shape, shape.rows, out.shape[-1], taps)
+        pad = tuple(2 - size for size in window.pad) if backward else window.pad
+        transform, *rest = winograd_tiling.image(
+            source, weights, out, epilogue, pad, patch, direct=direct, flip=backward
+        )
+        # What is hoisted may be kept for a run at other sizes.
+        steps += hoist([transform]) if invariant else only_if(chosen, [transform])
+        steps += only_if(chosen, rest)
+    return steps
 
 
 def _is_depthwise(w: Operand, groups: int) -> bool:
@@ -148,7 +160,7 @@ def _is_depthwise(w: Operand, groups: int) -> bool:
 
 
 def _shifts(window: Window) -> dict[int, Shape]:
-    return dict(enumerate(map(window.shift, window.taps())))
+    return dict(enumerate(window.shifts()))
 
 
 def _joins_taps(channels: int, window: Window, groups: int, unit: int) -> bool:
@@ -172,8 +184,8 @@ def _overlapping(x: Operand, window: Window, steps: list[Step]) -> tuple[Operand
     """A view where each pixel runs on into its neighbours, and the window of `_joined` weights."""
     (*outer, width, channels), taps, pad = x.shape, window.kernel[-1], window.pad[-1]
     starts = (window.target[-1] - 1) * window.stride[-1] + 1
-    padded = Operand.scratch((*outer, max(starts + taps - 1, width + pad), channels), x.dtype)
-    if padded.shape == x.shape:
+    padded = Operand.scratch((*outer, most(starts + taps - 1, width + pad), channels), x.dtype)
+    if not pad and starts + taps - 1 <= width:
         padded = laid_out(x, steps, dense=True)
     else:
         steps += windows.zeroed(padded)
@@ -193,6 +205,7 @@ def output(
 ) -> list[Step]:
     """Steps for the convolution itself."""
     steps: list[Step] = []
+    x, w, out = _pinned(x), _pinned(w, 0), _pinned(out)
     invariant = w.memory in invariants
     if _is_depthwise(w, groups):
         w = laid_out(w, steps, dense=True)
@@ -212,23 +225,29 @@ def output(
     )
 
 
+def _phases_along(window: Window, axis: int) -> list[tuple[int, int, list[int], list[int]]]:
+    """For each phase: its first pixel, how many it has, and its taps' numbers and shifts."""
+    size, stride, apart = window.source[axis], window.stride[axis], math.prod(window.kernel[axis + 1 :])
+    phases: list[tuple[int, int, list[int], list[int]]] = [
+        (first, (size - first - 1) // stride + 1, [], []) for first in range(min(stride, size))
+    ]
+    for tap in range(window.kernel[axis]):
+        whole, first = divmod(tap * window.dilate[axis] - window.pad[axis], stride)
+        if first < len(phases):
+            phases[first][2].append(tap * apart)
+            phases[first][3].append(-whole)
+    return phases
+
+
 def _phases(out: Operand, window: Window) -> Iterator[tuple[Operand, dict[int, Shape]]]:
     """The pixels whose coordinates are equal modulo the stride are all reached by the same taps."""
-    taps = list(enumerate(map(window.shift, window.taps())))
-    (batch, *steps, channel), stride = out.strides, window.stride
-    for phase in itertools.product(*map(range, map(min, stride, window.source))):
-        shifts = {}
-        for number, shift in taps:
-            parts = [divmod(p - k, s) for p, k, s in zip(phase, shift, stride, strict=True)]
-            if not any(rest for _, rest in parts):
-                shifts[number] = tuple(whole for whole, _ in parts)
-        sizes = map(len, map(range, phase, window.source, stride))
-        pixels = out.window(
-            (out.shape[0], *sizes, out.shape[-1]),
-            (batch, *map(operator.mul, steps, stride), channel),
-            sum(map(operator.mul, steps, phase)),
-        )
-        yield pixels, shifts
+    batch, *steps, channel = out.strides
+    strides = batch, *map(operator.mul, steps, window.stride), channel
+    for phase in itertools.product(*(_phases_along(window, k) for k in range(len(steps)))):
+        firsts, sizes, numbers, shifts = zip(*phase, strict=True)
+        offset = sum(map(operator.mul, steps, firsts))
+        taps = zip(map(sum, itertools.product(*numbers)), itertools.product(*shifts), strict=True)
+        yield out.window((out.shape[0], *sizes, out.shape[-1]), strides, offset), dict(taps)
 
 
 def _by_phase(
@@ -259,6 +278,7 @@ def input_gradient(
 ) -> list[Step]:
     """Steps for the gradient of the image. Each phase of the stride is a convolution of its own."""
     steps: list[Step] = []
+    y, w, out = _pinned(y), _pinned(w, 0), _pinned(out)
     invariant, (*_, channels, _), ones = w.memory in invariants, w.shape, (1,) * len(window.stride)
     if _is_depthwise(w, groups):
         w = laid_out(w, steps, dense=True)
@@ -269,7 +289,8 @@ def input_gradient(
             window,
             epilogue,
         )
-    if _joins_taps(2 * channels - 1, window, groups, y.unit):
+    many_phases = math.prod(window.stride) > _MOST_PHASES
+    if _joins_taps(0 if many_phases else 2 * channels - 1, window, groups, y.unit):
         # So few results would leave most lanes idle. Those of a row of taps are found side by side.
         joined = _joined(laid_out(w, steps, dense=True))
         hoist(steps, invariant)
@@ -310,6 +331,7 @@ def weight_gradient(
     x: Operand, y: Operand, out: Operand, window: Window, groups: int
 ) -> list[Step]:
     """Steps for the gradient of the weight."""
+    x, y, out = _pinned(x), _pinned(y), _pinned(out, 0)
     if _is_depthwise(out, groups):
         return depthwise.weight_gradient(x, y, out, window)
     steps: list[Step] = []
@@ -317,9 +339,8 @@ def weight_gradient(
         (x, window), out = _overlapping(x, window, steps), _joined(out)
     x, y = laid_out(x, steps), laid_out(y, steps, dense=True)
     direct = _weight_steps(x, y, out, window, groups)
-    if patch := winograd_tiling.patch_size(y, x.shape[-1], window, groups):
-        return steps + winograd_tiling.weight_gradient(x, y, out, window.pad, patch, direct)
-    return steps + direct
+    routes = winograd_tiling.routes(y, x.shape[-1], window, groups)
+    return steps + winograd_tiling.weight_gradient(x, y, out, window.pad, routes, direct)
 
 
 def _weight_steps(x: Operand, y: Operand, out: Operand, window: Window, groups: int) -> list[Step]:
@@ -327,28 +348,25 @@ def _weight_steps(x: Operand, y: Operand, out: Operand, window: Window, groups: 
     positions, cols = math.prod(y.shape[:-1]), outputs // groups
     shape = gemm.Shape.choose(out.dtype, cols)
     # The rows of a register tile are channels here, which need no pointers: so it can be taller.
-    most = min(_TALLEST, (host().registers - 1) // shape.vectors - 1)
-    tap_group = min(window.count, max(1, most // channels))
-    height = channels * tap_group if tap_group > 1 else -(-channels // -(-channels // most))
+    tallest = min(_TALLEST, (host().registers - 1) // shape.vectors - 1)
+    tap_group = min(window.count, max(1, tallest // channels))
+    height = channels * tap_group if tap_group > 1 else -(-channels // -(-channels // tallest))
     shape = replace(shape, rows=height)
     filled = -(-cols // shape.lanes) * shape.lanes / cols
     nanoseconds = 2 * filled * positions * math.prod(out.shape) / tiling.FLOPS_PER_NANOSECOND
-    parts = (
-        windows.parts_for(positions, nanoseconds)
-        if math.prod(out.shape) * item <= _PRIVATE_BYTES
-        else 1
-    )
+    private = math.prod(out.shape) * item <= _PRIVATE_BYTES
+    parts = windows.parts_for(positions, nanoseconds) if private else 1
     part = -(-positions // parts)
     sums, after = windows.partial_sums(out, parts)
     tile_rows = -(-channels // (-(-channels // _TILE_CHANNELS) * shape.rows)) * shape.rows
-    step = Step([parts, groups], channels, cols, tile_rows, shape.panel, parts > 1)
-    if parts < thread_budget():
+    step = Step([parts, groups], channels, cols, tile_rows, shape.panel, below(1, parts))
+    if not private:
         tiling.share(step, nanoseconds, rows_by=shape.rows, cols_by=0)
     pointers = [
         moving(x, 0, channels, step.tile_rows, 0),
         moving(y, 0, cols, 0, shape.panel),
         moving(sums, sums.strides[0], cols, step.tile_rows * outputs, shape.panel),
-        scratch(windows.BLOCK * windows.row_bytes(window.count), step),
+        windows.block_scratch(positions, window.count, step),
         scratch(step.tile_rows * item, step),
         scratch(windows.BLOCK * shape.panel * item, step),
         counter(part, 0, 0, 0),

@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.llvm.emit import Emitter
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.target import Target
+from ndengine.storage.dims import rounded_up
 from ndengine.storage.dtypes import FLOAT32
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -153,7 +154,7 @@ def transform(
 
 def row_bytes(cols: Any) -> Any:
     """The length of a row of a plane, which is whole cache lines."""
-    return cols * ITEM + 63 & -64
+    return cols * ITEM + 63 & -64 if isinstance(cols, Reg) else rounded_up(cols * ITEM, 64)
 
 
 def generate_weights(name: str, target: Target) -> list[Function]:
@@ -164,7 +165,7 @@ def generate_weights(name: str, target: Target) -> list[Function]:
     return [f]
 
 
-def inner_functions(shape: gemm.Shape, heights: set[int], cols: int) -> list[int]:
+def inner_functions(shape: gemm.Shape, heights: Container[int], cols: int) -> list[int]:
     """The register tiles of the matrix product, for each height up to 8: whole, then narrow."""
     return [
         gemm.inner_address(shape, height * (height in heights), width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ndengine.codegen.cpu import gemm, tiling, windows
@@ -14,6 +15,7 @@ from ndengine.codegen.cpu.windows import Window, counter, moving, scratch
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.llvm.builder import WORD
 from ndengine.engine import thread_budget
+from ndengine.storage.dims import below, is_same, least, most, select, varies
 from ndengine.storage.dtypes import FLOAT32, INT64
 from ndengine.storage.spec import Shape
 
@@ -25,35 +27,42 @@ _PER_ELEMENT, _PER_WEIGHT = 8, 45
 #: Weights that are transformed once have only to be read.
 _PER_INVARIANT_WEIGHT = 20
 _PRODUCTS_PER_NANOSECOND = 100
+#: Small patches are a candidate only if, on a large image, they take less than this of the time.
+_SMALL_PATCHES_GAIN = 0.8
 
 
 def _grid(sizes: Shape, m: int) -> Shape:
     return tuple(-(-size // m) for size in sizes)
 
 
-def patch_size(
+def routes(
     out: Operand, inputs: int, window: Window, groups: int, invariants: bool = False
-) -> int:
-    """The quickest size of patch for making or reading `out`, or 0 for the direct sum."""
+) -> dict[int, int]:
+    """The sizes of patch that may be quickest for making or reading `out`; 0 is the direct sum.
+
+    Each has a flag that is 1 where it is. The choice changes the bits, and a guard for it in each
+    layer would cut a network's sizes into many classes.
+    """
     (batch, *sizes, outputs), ones = out.shape, (1, 1)
     plain = (window.kernel, window.stride, window.dilate, groups) == ((3, 3), ones, ones, 1)
     if not plain or out.dtype != FLOAT32 or min(inputs, outputs) < 16:
-        return 0
+        return {0: 1}
     lanes, outputs = (winograd.row_bytes(n) // ITEM for n in (inputs, outputs))
     products = inputs * outputs
-    costs = {0: 0.8 * 9 * batch * math.prod(sizes) * products}
-    for m in winograd.POINTS:
-        each = products + _PER_ELEMENT * (lanes + outputs)
+    each, direct = products + _PER_ELEMENT * (lanes + outputs), 0.8 * 9 * products
+    per_weight = _PER_INVARIANT_WEIGHT if invariants else _PER_WEIGHT
+    flags, lowest = {0: 1}, batch * math.prod(sizes) * direct
+    for m in (2, 4) if 4 * each < _SMALL_PATCHES_GAIN * direct else (4,):
         patches = batch * math.prod(_grid(tuple(sizes), m))
-        costs[m] = (m + 2) ** 2 * (
-            patches * each + (_PER_INVARIANT_WEIGHT if invariants else _PER_WEIGHT) * products
-        )
-    return min(costs, key=costs.__getitem__)
+        cost = (m + 2) ** 2 * (patches * each + per_weight * products)
+        wins, lowest = below(cost, lowest), least(cost, lowest)
+        flags = {other: flag * (1 - wins) for other, flag in flags.items()} | {m: wins}
+    return {m: flag for m, flag in flags.items() if not is_same(flag, 0)}
 
 
 def _plane(rows: int, cols: int) -> int:
     """The bytes from one plane to the next: an odd number of cache lines, so that none collide."""
-    return rows * winograd.row_bytes(cols) | 64
+    return rows * winograd.row_bytes(cols) // 128 * 128 + 64
 
 
 def _walks(image: Operand, out: Operand, pad: Shape, m: int) -> list[int]:
@@ -68,9 +77,10 @@ def _walks(image: Operand, out: Operand, pad: Shape, m: int) -> list[int]:
     return [len(first) * WORD, *first, *second]
 
 
-def _products(shape: gemm.Shape, m: int, counts: set[int], cols: int) -> list[int]:
+def _products(shape: gemm.Shape, m: int, counts: Sequence[int], cols: int) -> list[int]:
     """Parameters for multiplying planes that have any of those numbers of rows."""
-    heights = {height for n in counts for height in (min(n, shape.rows), n % shape.rows)}
+    possible = range(1, shape.rows + 1) if varies(*counts) else counts
+    heights = {height for n in possible for height in (min(n, shape.rows), n % shape.rows)}
     return [(m + 2) ** 2, shape.rows, shape.panel, *winograd.inner_functions(shape, heights, cols)]
 
 
@@ -93,9 +103,9 @@ def _transformed(packed: Operand, cols: int, m: int, flip: bool) -> tuple[Operan
     return planes, step
 
 
-def _even(total: int, most: int, multiple: int = 1) -> int:
-    """The length of equal parts of `total` that are about `most` long."""
-    return -(-total // (-(-total // most) * multiple)) * multiple
+def _even(total: int, length: int, multiple: int = 1) -> int:
+    """The length of equal parts of `total` that are about so long."""
+    return -(-total // (-(-total // length) * multiple)) * multiple
 
 
 def image(
@@ -118,13 +128,13 @@ def image(
     shape, (lines, per_line) = gemm.Shape.choose(FLOAT32, cols), _grid((height, width), m)
     weights, prepare = _transformed(packed, cols, m, flip)
     # A tile is some units, whose pixels are consecutive, so that an epilogue can follow it.
-    by_line = batch == 1 or height % m == 0
-    unit_pixels, unit = (m * width, per_line) if by_line else (height * width, lines * per_line)
-    units, points = batch * lines * per_line // unit, (m + 2) ** 2
-    nanoseconds = units * unit * points * depth * cols / _PRODUCTS_PER_NANOSECOND
-    threads = thread_budget() if nanoseconds >= tiling.PARALLEL_FROM else 1
-    in_tile = _even(-(-units // threads), max(1, round(_IMAGE_BLOCK / unit)))
-    step = Step([1], batch * height * width, cols, in_tile * unit_pixels, cols, threads > 1)
+    by_line = 1 if batch == 1 else below(height % m, 1)
+    unit_pixels, unit = select(by_line, m, height) * width, select(by_line, 1, lines) * per_line
+    units, points = batch * select(by_line, lines, 1), (m + 2) ** 2
+    nanoseconds = batch * lines * per_line * points * depth * cols / _PRODUCTS_PER_NANOSECOND
+    threads = select(below(nanoseconds, tiling.PARALLEL_FROM), 1, thread_budget())
+    in_tile = _even(-(-units // threads), most(1, (2 * _IMAGE_BLOCK + unit - 1) // (2 * unit)))
+    step = Step([1], batch * height * width, cols, in_tile * unit_pixels, cols, below(1, threads))
     block = _even(in_tile * unit, _IMAGE_BLOCK * 3 // 2, shape.rows)
     tiles = in_tile * unit, units % in_tile * unit
     before, after = _plane(block, depth), _plane(block, cols)
@@ -138,7 +148,7 @@ def image(
         scratch((block * m * m + shape.rows) * winograd_checks.ROW_BYTES, step),
     ]
     matrices = winograd.matrices(m)
-    counts = {n for count in tiles for n in (min(count, block), count % block)}
+    counts = [n for count in tiles for n in (least(count, block), count % block)]
     parameters = [
         *_products(shape, m, counts, cols), *direct,
         unit_pixels, unit, block, depth, before, after, weights.strides[0] * ITEM,
@@ -153,20 +163,37 @@ def image(
 
 
 def weight_gradient(
-    x: Operand, y: Operand, out: Operand, pad: Shape, m: int, direct: list[Step]
+    x: Operand, y: Operand, out: Operand, pad: Shape, taken: dict[int, int], direct: list[Step]
 ) -> list[Step]:
     """Steps for the gradient of the weight. Those in `direct` do the same by the direct sum."""
+    if not any(taken):
+        return direct
+    flag = Operand.scratch((1,), INT64)
+    steps = windows.zeroed(flag)
+    for m, chosen in taken.items():
+        route = _weight_steps(x, y, out, pad, m, flag) if m else windows.zeroed(flag, 1)
+        steps += windows.only_if(chosen, route)
+    for later in direct:
+        calls = [winograd.guarded(call, moving(flag)) for call in later.calls]
+        steps.append(replace(later, calls=calls, by_rows=False))
+    return steps
+
+
+def _weight_steps(
+    x: Operand, y: Operand, out: Operand, pad: Shape, m: int, flag: Operand
+) -> list[Step]:
+    """They raise the flag if the result is doubtful."""
     (*_, depth, cols), points = out.shape, (m + 2) ** 2
     shape, total = gemm.Shape.choose(FLOAT32, cols), y.shape[0] * math.prod(_grid(y.shape[1:3], m))
     tile_rows, tile_cols = _even(depth, _WEIGHT_TILE, 16), _even(cols, _WEIGHT_TILE, shape.panel)
     threads = thread_budget()
     tiles = -(-depth // tile_rows) * -(-cols // tile_cols)
     part = -(-total // (threads // math.gcd(threads, tiles) if tiles < 4 * threads else 1))
-    part = max(part, min(total, _WEIGHT_BLOCK))
+    part = most(part, least(total, _WEIGHT_BLOCK))
     parts, block = -(-total // part), _even(part, _WEIGHT_BLOCK)
-    if parts * tiles < threads:
-        tile_cols = _even(cols, -(-cols // threads), shape.panel)
-    (sums, fold), flag = windows.partial_sums(out, parts), Operand.scratch((1,), INT64)
+    narrower = _even(cols, -(-cols // threads), shape.panel)
+    tile_cols = select(below(parts * tiles, threads), narrower, tile_cols)
+    sums, fold = windows.partial_sums(out, parts)
     step = Step([parts], depth, cols, tile_rows, tile_cols, threads > 1)
     planes = _plane(block, tile_rows), _plane(block, tile_cols), _plane(tile_rows, tile_cols)
     pointers = [
@@ -182,7 +209,7 @@ def weight_gradient(
     ]
     matrices = winograd.matrices(m)
     parameters = [
-        *_products(shape, m, {tile_rows, depth % tile_rows}, cols),
+        *_products(shape, m, (tile_rows, depth % tile_rows), cols),
         total, total // y.shape[0], part, block, *planes, cols * ITEM, depth * cols * ITEM,
         winograd.transform(matrices.image, depth, from_table=True),
         winograd.transform(matrices.output_back, cols, from_table=True),
@@ -193,10 +220,4 @@ def weight_gradient(
     ]  # fmt: skip
     address = jit.address("winograd weight", winograd.generate_weight_tile)
     step.calls.append(TileCall(address, pointers, parameters))
-    again = [
-        replace(
-            later, calls=[winograd.guarded(c, moving(flag)) for c in later.calls], by_rows=False
-        )
-        for later in direct
-    ]
-    return [*windows.zeroed(flag), step, *fold, *again]
+    return [step, *fold]
