@@ -35,7 +35,7 @@ def _on_parameters(nodes: list[Node]) -> list[Node]:
     found: dict[Node, None] = {}
     for node in nodes:
         cheap = node.offset is not None or isinstance(node.op, Elementwise) or not node.inputs
-        is_vector = node.size <= max(node.shape, default=1)
+        is_vector = sum(size > 1 for size in node.shape) <= 1 or not node.size
         if cheap and is_vector and all(x in found for x in node.inputs):
             found[node] = None
     return list(found)
@@ -58,6 +58,16 @@ def _only_pooled(graph: Graph, nodes: list[Node]) -> set[Node]:
             if uses[x] == 1 and x.op is relu:
                 found.add(node)
     return found
+
+
+def _is_largest(x: Node, operands: list[Node]) -> bool:
+    """Whether no operand has more elements. Asked axis by axis, that seldom needs a guard."""
+
+    def fits(y: Node) -> bool:
+        pairs = zip(reversed(y.shape), reversed(x.shape), strict=False)
+        return y.ndim <= x.ndim and all(theirs == 1 or theirs == ours for theirs, ours in pairs)
+
+    return all(fits(y) or y.size <= x.size for y in operands)
 
 
 def carry(graph: Graph) -> Graph:
@@ -86,9 +96,9 @@ def carry(graph: Graph) -> Graph:
         order = last_order(node.ndim)
         if node.op is reorder and node.attrs[0] == order:
             return to_last(inputs[0], node.ndim)
-        largest = max((x.size for x in inputs), default=0)
         led = any(
-            x.op is channels_first and (x.ndim, x.size) == (node.ndim, largest) for x in inputs
+            x.op is channels_first and x.ndim == node.ndim and _is_largest(x, inputs)
+            for x in inputs
         )
         attrs = _permuted_attrs(node, order) if led else None
         if attrs is None or not rewrite.is_dense_call(node, inputs):

@@ -172,8 +172,8 @@ def operands_for(name, batch, height, width, inputs, outputs):
 )
 def test_winograd_on_wide_ranges_and_masks(name, patch, sizes):
     operands = operands_for(name, *sizes)
-    with mx.settings.override(debug=0), mock.patch.object(winograd_tiling, "patch_size") as choice:
-        choice.return_value = patch
+    with mx.settings.override(debug=0), mock.patch.object(winograd_tiling, "routes") as choice:
+        choice.side_effect = lambda *_: {patch: 1}
         found = computed(*operands)
     assert choice.call_count >= 3
     assert_local(found, operands)
@@ -194,8 +194,8 @@ def test_ordinary_activations_stay_with_winograd():
     seed *= rng.standard_normal(seed.shape) * 10 ** rng.uniform(-6, 0, (16, 1, 1, 1))
     operands = [a.astype("float32") for a in (x, rng.standard_normal((64, 3, 3, 64)), seed)]
     found = computed(*operands)
-    with mx.settings.override(debug=0), mock.patch.object(winograd_tiling, "patch_size") as choice:
-        choice.return_value = 0
+    with mx.settings.override(debug=0), mock.patch.object(winograd_tiling, "routes") as choice:
+        choice.side_effect = lambda *_: {0: 1}
         direct = computed(*operands)
     for got, wanted in zip(found, direct, strict=True):
         assert (got == wanted).mean() < 0.3

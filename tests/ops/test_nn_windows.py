@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from guard_pages import guarded_pool, laid_out
 from helpers import assert_close, leaf, run_program
+from templates import no_templates
 
 import ndengine as mx
 from ndengine import npx, ops
@@ -165,7 +166,8 @@ def test_winograd(shape, filters, pad, patch, monkeypatch):
     rng = np.random.default_rng(0)
     x, w = rng.standard_normal(shape), rng.standard_normal((filters, shape[1], 3, 3))
     seed = rng.standard_normal((shape[0], filters, *(n + 2 * pad - 2 for n in shape[2:])))
-    with mock.patch.object(winograd_tiling, "_walks", wraps=winograd_tiling._walks) as walks:
+    spy = mock.patch.object(winograd_tiling, "_walks", wraps=winograd_tiling._walks)
+    with no_templates(), spy as walks:
         found = differentiated(
             lambda x, w, layout: npx.convolution(x, w, pad=pad), [x, w], seed, "float32", False
         )

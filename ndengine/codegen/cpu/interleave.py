@@ -17,6 +17,7 @@ from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Function, Reg
 from ndengine.codegen.llvm.emit import memory_type
 from ndengine.codegen.target import Target
+from ndengine.storage.dims import hint
 from ndengine.storage.dtypes import FLOAT32
 
 _MOST_PLANES = 4
@@ -53,17 +54,15 @@ def generate(planes: int, name: str, target: Target) -> list[Function]:
 def copy(source: Operand, out: Operand) -> list[Step]:
     """`tiling.copy`, for a batch of images into contiguous memory with the channels last."""
     batch, sizes, planes = out.shape[0], out.shape[1:-1], out.shape[-1]
-    in_planes = single_stride(sizes, source.strides[1:-1]) == 1
-    dense = out.strides == Operand.scratch(out.shape, out.dtype).strides
     if not (
-        in_planes
-        and dense
+        out.dtype == FLOAT32
         and 0 not in out.shape
-        and 1 < planes <= _MOST_PLANES
-        and out.dtype == FLOAT32
+        and 1 < hint(planes) <= _MOST_PLANES
+        and single_stride(sizes, source.strides[1:-1]) == 1
+        and out.strides == Operand.scratch(out.shape, out.dtype).strides
     ):
         return tiling.copy(source, out)
-    pixels = math.prod(sizes)
+    pixels, planes = math.prod(sizes), int(planes)
     step = Step([batch], pixels, 1, pixels, 1, False)
     nanoseconds = 2 * math.prod(out.shape) * out.unit / tiling.BYTES_PER_NANOSECOND
     tiling.share(step, nanoseconds, rows_by=64, cols_by=0)

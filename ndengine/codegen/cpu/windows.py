@@ -55,9 +55,7 @@ class Window:
     def is_disjoint(self) -> bool:
         """Whether no tap is padding, and no two cover the same element."""
         axes = zip(self.source, self.target, self.kernel, self.stride, self.dilate, strict=True)
-        return not any(self.pad) and all(
-            d == 1 and k == s and n >= m * k for n, m, k, s, d in axes
-        )
+        return not any(self.pad) and all(d == 1 and k == s and n >= m * k for n, m, k, s, d in axes)
 
     @property
     def transposed(self) -> Window:
@@ -231,7 +229,9 @@ def scratch(nbytes: int, step: Step) -> Pointer:
 
 def block_scratch(positions: int, taps: int, step: Step) -> Pointer:
     """Room for the table of a kernel that goes through some positions, a block at a time."""
-    return scratch((BLOCK if taps <= MANY_TAPS else least(BLOCK, positions)) * row_bytes(taps), step)
+    return scratch(
+        (BLOCK if taps <= MANY_TAPS else least(BLOCK, positions)) * row_bytes(taps), step
+    )
 
 
 def moving(x: Operand, *strides: int) -> Pointer:

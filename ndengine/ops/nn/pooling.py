@@ -270,7 +270,9 @@ def pooling(
         raise ArgumentError(f"lp pooling needs a p_value of at least 1, not {p_value}.")
     axes = tuple(range(1, x.ndim - 1) if last else range(2, x.ndim))
     source = tuple(x.shape[k] for k in axes)
-    window = _whole(source) if global_pool else _window(source, kernel, stride, pad, pooling_convention)
+    window = (
+        _whole(source) if global_pool else _window(source, kernel, stride, pad, pooling_convention)
+    )
     folds = global_pool and pool_type != "max"  # a plain sum is quick in either layout
     if pool_type == "lp" and dtype != wide:  # the powers need more range than float32 has
         wide = FLOAT64

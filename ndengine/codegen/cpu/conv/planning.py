@@ -227,7 +227,11 @@ def output(
 
 def _phases_along(window: Window, axis: int) -> list[tuple[int, int, list[int], list[int]]]:
     """For each phase: its first pixel, how many it has, and its taps' numbers and shifts."""
-    size, stride, apart = window.source[axis], window.stride[axis], math.prod(window.kernel[axis + 1 :])
+    size, stride, apart = (
+        window.source[axis],
+        window.stride[axis],
+        math.prod(window.kernel[axis + 1 :]),
+    )
     phases: list[tuple[int, int, list[int], list[int]]] = [
         (first, (size - first - 1) // stride + 1, [], []) for first in range(min(stride, size))
     ]
