@@ -60,7 +60,9 @@ class Storage(Var):
 
 
 FREE = Storage()
-FREE.readable, FREE.exposed, FREE.lazy = True, False, None  # Python finds these sooner here
+# Python finds these sooner here than on the class.
+FREE.readable, FREE.exposed, FREE.shared = True, False, False
+FREE.lazy = FREE.readers = FREE.residuals = None
 #: Called with the storages that are about to be written.
 before_change: list[Callable[[Sequence[Storage]], None]] = []
 
@@ -231,6 +233,8 @@ class NDArray:
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number. With no index, the array must have a single element."""
+        if type(data := self._data) is np.ndarray and self._var.readable and data.size == 1:
+            return data.item(*index)
         if not index and self.size != 1:
             raise ShapeError(f"item: an array of shape {self.shape} is not a single number.")
         return on_host(self).item(*index)

@@ -130,7 +130,7 @@ class Sum:
     def _kind(self, g: Node) -> tuple[Callable[[Sequence[Node]], Node | None], Any] | None:
         """How to combine `g` with others, and what those must have in common with it."""
         x, (source, offset) = self.x, g.source()
-        if g.shape != x.shape:
+        if not dims.are_equal(g.shape, x.shape):
             folds_rows = g.ndim > x.ndim or x.shape[0] == 1
             return (_rows, (g.shape[1:], g.dtype)) if folds_rows else None
         if source.op is gemm and source.ndim == 2:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ndengine.codegen.cpu import runtime, step_fusion, tiling
+from ndengine.codegen.cpu import entry, runtime, step_fusion, tiling
 from ndengine.codegen.cpu.tiling import Body, Memory
 from ndengine.codegen.cuda import launches
 from ndengine.codegen.cuda import tiling as cuda_tiling
@@ -60,11 +60,11 @@ class Backend:
         return runtime.FAULT_SLOT, 0
 
     def function(
-        self, steps: list[Any], locate: Locate, scratch: int, nanoseconds: float
+        self, steps: list[Any], locate: Locate, scratch: int, nanoseconds: float, *more: Any
     ) -> Recipe:
-        """How to make a function that runs some steps."""
-        table = runtime.table_of(steps, locate, scratch, below(_LONG_RUNNING, nanoseconds))
-        return Recipe(runtime.Table.bound, (table,))
+        """How to make a function that runs some steps. See `entry.table_of`."""
+        table = entry.table_of(steps, locate, scratch, below(_LONG_RUNNING, nanoseconds), *more)
+        return Recipe(entry.Table.bound, (table,))
 
 
 class Cuda(Backend):
@@ -92,7 +92,7 @@ class Cuda(Backend):
         return runtime.ZERO_SLOT, self.device.gpu.fault_record()
 
     def function(
-        self, steps: list[Any], locate: Locate, scratch: int, nanoseconds: float
+        self, steps: list[Any], locate: Locate, scratch: int, nanoseconds: float, *more: Any
     ) -> Recipe:
         with self.device.gpu as gpu:
             run = launches.Run(steps, locate, gpu)

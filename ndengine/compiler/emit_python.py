@@ -1,7 +1,7 @@
 """Write the Python function that carries out a `Lowering`.
 
 The function is straight-line code: allocate, call, delete. Neighbouring generated steps become one
-native call, whose temporaries share an arena.
+native call, whose temporaries share an arena. If that call is all there is, it is the function.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen.cpu import runtime
+from ndengine.codegen.cpu import entry, runtime
 from ndengine.codegen.cpu.tiling import COUNTER, FAULT, Memory
 from ndengine.compiler import memory_planner as arenas
 from ndengine.compiler.lowering import Action, Lowering
-from ndengine.compiler.pycode import PyCode, Recipe, listed
+from ndengine.compiler.pycode import PyCode, Recipe, Source, listed
 from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
 from ndengine.ir.op import Compiler, Node, Op, is_size, literal
@@ -70,10 +70,6 @@ def _allocate(kind: Kind, shape: Shape) -> Any:
     return sparse.allocator(Spec(shape, kind.dtype, kind.device, stype=kind.stype))()
 
 
-def _is_same_shape(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(map(dims.is_same, a, b))
-
-
 def _quiet() -> Callable[[], contextvars.Context]:
     return _QUIET.copy
 
@@ -116,6 +112,9 @@ class Writer:
         self._kept: dict[Memory, int] = {}
         if lowering.invariants:
             self._write_preparation(f"a{len(lowering.inputs) - 1}")
+        if self._is_one_call():
+            self._write_whole(single)
+            return
         self._write_actions()
         results = [self._value(node, f"r{k}") for k, node in enumerate(lowering.outputs)]
         self.code.add(f"return {results[0] if single else listed(results)}")
@@ -205,6 +204,35 @@ class Writer:
             described.append([getattr(word, "symbol", word) for word in words])
         return hashlib.sha256(repr(described).encode()).digest()
 
+    def _is_one_call(self) -> bool:
+        """Whether native code can do all of it, the making of its results included."""
+        lowering = self.lowering
+        if self.backend.device or lowering.invariants or not lowering.actions:
+            return False
+        if not all(lowering.owned) or any(action.node is not None for action in lowering.actions):
+            return False
+        plain = (
+            x.spec.device is None or x.spec.device.device_type == "cpu" for x in lowering.outputs
+        )
+        memories = {memory for action in lowering.actions for memory in self._touched(action)}
+        inner = memories - {*self._names, *self._outputs}
+        return (
+            all(plain)
+            and FAULT not in memories
+            and not any(is_size(self._owner[memory]) for memory in inner & self._owner.keys())
+            and all(dims.hint(memory.nbytes) < _APART_FROM for memory in inner)
+        )
+
+    def _write_whole(self, single: bool) -> None:
+        ends = [*self._names, *self._outputs]
+        whole = entry.Whole(len(self._names), [spec for _, spec in self._outputs.values()], single)
+        memories = dict.fromkeys(
+            m for action in self.lowering.actions for m in self._touched(action)
+        )
+        given = {memory: (runtime.FIRST_ARGUMENT_SLOT + k, 0) for k, memory in enumerate(ends)}
+        function, _ = self._native(self.lowering.actions, memories, set(memories), given, whole)
+        self.source = Source("", {"run": function})
+
     def _write_actions(self) -> None:
         blocks: list[list[Action]] = []
         for generated, actions in itertools.groupby(
@@ -262,7 +290,7 @@ class Writer:
         else:
             memory = self._memory(node)
             text = self._names[memory]
-            if not _is_same_shape(self._shapes[memory], node.shape):
+            if not dims.are_same(self._shapes[memory], node.shape):
                 text = f"{text}.reshape({self.code.value(node.shape)})"
         # A random key stays on the host until a kernel needs it.
         device = node.spec.device if node.op is None else self._device(node.spec)
@@ -302,7 +330,7 @@ class Writer:
                 terms: tuple[str, ...] = "t" if single else f"t[{k}]", self.code.value(result.shape)
                 terms += (name if exists else "None", *others)
                 line = f"{self.code.made(_adopter, result.spec.kind, device)}({', '.join(terms)})"
-                if not _is_same_shape(whole.shape, result.shape):
+                if not dims.are_same(whole.shape, result.shape):
                     line += f".reshape({self.code.value(whole.shape)})"
                 self.code.add(f"{name} = {line}")
                 others = [*others, name]
@@ -312,16 +340,30 @@ class Writer:
     def _write_native(
         self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
     ) -> None:
+        function, args = self._native(actions, memories, ending, {}, None)
+        call = f"{self.code.refer(function)}({', '.join(args)})"
+        report = self.code.refer(faults.report) if FAULT in memories else None
+        self.code.add(f"if fault := {call}: {report}(fault)" if report else call)
+
+    def _native(
+        self,
+        actions: list[Action],
+        memories: Iterable[Memory],
+        ending: set[Memory],
+        given: dict[Memory, tuple[int, int]],
+        whole: entry.Whole | None,
+    ) -> tuple[Recipe, list[str]]:
+        """The function for some generated actions, and its arguments besides those `given`."""
         steps = self.backend.arranged([step for action in actions for step in action.steps])
         self.parallel |= self.backend.device is None and any(map(runtime.may_be_parallel, steps))
-        places = {COUNTER: (runtime.ZERO_SLOT, 0)}
+        places = {COUNTER: (runtime.ZERO_SLOT, 0), **given}
         args = ["kept"] if self._kept else []
         sizes: dict[Memory, int] = {}
         constants: dict[Memory, Any] = {}
         fresh = [m for m in memories if m in self._outputs and m not in self._names]
         for memory in memories:
             owner = self._owner.get(memory)
-            if memory is COUNTER:
+            if memory in places:
                 continue
             if memory is FAULT:
                 places[memory] = self.backend.fault_record()
@@ -340,11 +382,10 @@ class Writer:
                 args.append(
                     f"float({self._names[memory]})" if memory in self._weak else self._names[memory]
                 )
-        if constants and self.backend.device is None:  # in one array, whose address may change
-            slot = runtime.FIRST_ARGUMENT_SLOT + len(args)
-            places |= {memory: (slot, 8 * k) for k, memory in enumerate(constants)}
+        joined = b""
+        if self.backend.device is None:
+            places |= {memory: (runtime.CONSTANT_SLOT, 8 * k) for k, memory in enumerate(constants)}
             joined = b"".join(x.tobytes().ljust(8, b"\0") for x in constants.values())
-            args.append(self.code.refer(np.frombuffer(joined, np.int64).copy()))
         elif constants:
             self.code.refer(constants)
             places |= {m: (runtime.ZERO_SLOT, address_of(x)) for m, x in constants.items()}
@@ -371,8 +412,7 @@ class Writer:
             for memory, (host, offset) in offsets.items()
         }
         nanoseconds = sum(action.nanoseconds for action in actions)
-        function = self.backend.function(steps, places.__getitem__, total, nanoseconds)
-        args += ["sizes"] if dims.thread.tracker else []
-        call = f"{self.code.refer(function)}({', '.join(args)})"
-        report = self.code.refer(faults.report) if FAULT in places else None
-        self.code.add(f"if fault := {call}: {report}(fault)" if report else call)
+        function = self.backend.function(
+            steps, places.__getitem__, total, nanoseconds, joined, whole
+        )
+        return function, [*args, *(["sizes"] if dims.thread.tracker else [])]

@@ -20,7 +20,7 @@ from ndengine.ops.array.creation import positions
 from ndengine.ops.elementwise import cast
 from ndengine.ops.families import Elementwise, Reduction
 from ndengine.storage import dtypes
-from ndengine.storage.dims import hint
+from ndengine.storage.dims import are_equal, are_same, hint
 from ndengine.storage.spec import Shape
 
 # Limits that keep a kernel quick to compile, and its operands within the runtime's table.
@@ -151,15 +151,20 @@ class _Fuser:
         own = [x for x in leaves if self.home.get(x.source()[0]) is group]
         if any(x.offset is not None for x in own):
             return False
-        if any(x.shape != group.shape for x in own) and not group.folds_whole_rows:
+        if not all(are_equal(x.shape, group.shape) for x in own) and not group.folds_whole_rows:
             return False
         if isinstance(root.op, Reduction):
-            fits = root.inputs[0].shape == group.shape and group.axes in (None, root.attrs[0])
+            fits = are_equal(root.inputs[0].shape, group.shape) and group.axes in (
+                None,
+                root.attrs[0],
+            )
             return fits and head is None and not group.assigns
         if root in self.targets:
-            return root.shape == group.shape and self._may_overwrite(group, self.targets[root])
-        per_row = group.folds_whole_rows and root.shape == (*group.shape[:-1], 1)
-        return root.shape == group.shape or per_row
+            return are_same(root.shape, group.shape) and self._may_overwrite(
+                group, self.targets[root]
+            )
+        per_row = group.folds_whole_rows and are_equal(root.shape, (*group.shape[:-1], 1))
+        return (are_equal if own else are_same)(root.shape, group.shape) or per_row
 
     def _may_overwrite(self, group: FusionGroup, target: Node) -> bool:
         """Each element must be read, if at all, just before that same element is written."""
@@ -190,7 +195,9 @@ class _Fuser:
         # Failing that, a group that reads the same data saves a pass over it.
         shape = root.inputs[0].shape if isinstance(root.op, Reduction) else root.shape
         siblings = (
-            self.last_reader.get(x.source()[0]) for x in leaves if x.shape == shape and x.size > 1
+            self.last_reader.get(x.source()[0])
+            for x in leaves
+            if are_same(x.shape, shape) and x.size > 1
         )
         candidates = dict.fromkeys([producer, self._latest([producer, *siblings])])
         accepting = (g for g in candidates if g and self._accepts(g, root, members, leaves))

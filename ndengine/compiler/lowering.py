@@ -25,7 +25,8 @@ from ndengine.ops.array.shape import join
 from ndengine.ops.elementwise import copy
 from ndengine.ops.families import Composite, Elementwise, Reduction
 from ndengine.ops.sparse.storage import is_sparse
-from ndengine.storage.dims import is_same, least
+from ndengine.storage import dims
+from ndengine.storage.dims import are_same, least
 from ndengine.storage.dtypes import FLOAT64
 from ndengine.storage.spec import Shape, Spec
 
@@ -97,6 +98,8 @@ class Lowering:
         stored = (x.inputs[0].source()[0] for x in self.targets)
         pinned.update(x for x in stored if not all(y.spec.weak for y in x.inputs))
         self.groups = fuse(nodes, pinned, self.targets, backend if native else None)
+        if tracker := dims.thread.tracker:
+            tracker.cheap = len(self.groups) <= 2
 
         self._parts = {(x.inputs[0], x.attrs[0]): x for x in nodes if x.op is output}
         self._last_use = {x.source()[0]: group for group in self.groups for x in group.reads}
@@ -218,7 +221,7 @@ class Lowering:
             dies = x in self._reusable and self._last_use.get(x, group) is group
             alone = x not in self.within and x not in self._not_to_reuse
             alone &= self.memory.get(x) not in self.spare or node not in self._seen_by_python
-            alike = x.ndim == node.ndim and all(map(is_same, x.shape, node.shape))
+            alike = are_same(x.shape, node.shape)
             if dies and alone and alike and x.dtype.itemsize == node.dtype.itemsize:
                 if all(y is x or y.source()[0] is not x for y in group.reads):
                     self._reusable.remove(x)
@@ -311,6 +314,8 @@ class Lowering:
             rewrite.primitives(graph), native=True, aliases=False, invariants=invariants
         )
         assert all(action.node is None for action in inner.actions)
+        if tracker := dims.thread.tracker:
+            tracker.cheap = False
         self.memory |= {x: memory for x, memory in inner.memory.items() if x.op is literal}
         ends = (*inner.inputs, *(x.source()[0] for x in inner.outputs))
         return [step for a in inner.actions for step in a.steps], list(map(inner.memory_of, ends))

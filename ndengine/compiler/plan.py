@@ -218,11 +218,7 @@ class Plan(Program):
         usual = self.inline and not self.deferrable
         # An inline cache would run a write under the engine's lock.
         usual &= not (self.written and self.exec_type is ExecType.kLocal)
-        form = (
-            self.is_view,
-            self.returns_one,
-            *map(tuple[Any, ...], (self.kinds, self.written, self.only_read)),
-        )
+        form = self.is_view, self.returns_one, (*self.kinds,), (*self.written,), (*self.only_read,)
         self.form = interned(form) if usual else None
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -54,7 +54,7 @@ class Recipe(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A function in a form that can be pickled, if its objects can."""
+    """A function that can be pickled if its objects can. With no text, it is "run"."""
 
     text: str
     objects: dict[str, Any]
@@ -63,7 +63,8 @@ class Source(NamedTuple):
         """The function itself, which also sees `more`."""
         for name, x in self.objects.items():
             more[name] = x.make(*x.args) if type(x) is Recipe else x
-        exec(_compiled(self.text), more)
+        if self.text:
+            exec(_compiled(self.text), more)
         return more.pop("run")
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ndengine import settings
-from ndengine.codegen.cpu import chosen_rows, runtime
+from ndengine.codegen.cpu import chosen_rows, entry, runtime
 from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import host
@@ -72,7 +72,7 @@ def _build(
     whole = TileCall(
         jit.address("chosen rows", chosen_rows.generate), pointers, parameters + call.parameters
     )
-    run = runtime.bind([Step([tiles], 1, 1, 1, 1, parallel, [whole])], locate, 0, long_running=True)
+    run = entry.bind([Step([tiles], 1, 1, 1, 1, parallel, [whole])], locate, 0, long_running=True)
 
     return lambda *buffers: run(*buffers, *constants.values())
 

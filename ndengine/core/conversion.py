@@ -15,7 +15,9 @@ from ndengine.storage import dtypes, gpu, pool
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import DType
 from ndengine.storage.sparse import CSR, KINDS
-from ndengine.storage.spec import MAX_NDIM, SCALARS, Shape, Spec, recent_spec
+from ndengine.storage.spec import MAX_NDIM, SCALARS, Kind, Shape, Spec
+
+_USUAL = frozenset({dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64, dtypes.BOOL})
 
 
 def is_symbol(x: Any) -> bool:
@@ -38,6 +40,8 @@ def arrays_within(data: Any) -> list[Any]:
 
 def natural_dtype(data: Any, values: pool.Array) -> DType:
     """The dtype of NumPy data is its own. Python floats take the default float."""
+    if data is values and values.dtype in _USUAL:
+        return values.dtype
     if values.dtype.kind == "O" or values.dtype.kind in "SUMm":
         raise DTypeError(
             f"cannot make an array of numbers from a {type(data).__name__} of {values.dtype}."
@@ -54,6 +58,8 @@ def natural_dtype(data: Any, values: pool.Array) -> DType:
 
 def mxnet_dtype(data: Any, values: pool.Array) -> DType:
     """MXNet's choice: the default float, except for NumPy integers and integers it would round."""
+    if data is values and values.dtype in _USUAL and values.dtype != dtypes.FLOAT64:
+        return values.dtype
     dtype, usual = natural_dtype(data, values), dtypes.default_float()
     from_numpy = isinstance(data, np.ndarray | np.generic)
     if dtype.kind == "c" or (from_numpy and (dtypes.rank(dtype) < 2 or usual != dtypes.FLOAT32)):
@@ -74,6 +80,9 @@ def from_data(
 
     For lists that may hold arrays, use `operands.as_array`.
     """
+    if type(data) is np.ndarray and data.dtype in _USUAL and not device.is_gpu:
+        if (default(data, data) if dtype is None else dtype) is data.dtype:
+            return _constant(cls, device.put(data), device)
     device.require()
     if type(data) is not np.ndarray and is_on_foreign_gpu(data):
         return _copy_of_foreign(cls, data, dtype, device)
@@ -88,7 +97,7 @@ def from_data(
 
 
 def _constant(cls: type[Handle], buffer: Any, device: Device) -> Handle:
-    array = wrap(cls, buffer, recent_spec(buffer.shape, buffer.dtype, device))
+    array = wrap(cls, buffer, Kind(buffer.dtype, device, "default", False))
     for interceptor in thread.modes.interceptors:
         interceptor.note_constant(array)
     return array

@@ -65,7 +65,7 @@ def _checks(
             checks.append(live if k in wanted else f"a{k}._ag is None")
     if plan.written:
         checks.append("not waiting")
-    checks += [f"v{k} is not FREE and not v{k}.readers" for k in plan.written]
+    checks += [f"not v{k}.readers" for k in plan.written]
     checks += [f"v{k}.residuals is None" for k in plan.written]
     foreign = " or ".join(f"v{k}.exposed" for k in plan.written)
     for k in plan.only_read if plan.written else ():
@@ -137,7 +137,7 @@ def _build(
         code.add(
             "with engine.lock:",
             f"    if usual := {' and '.join(checks)}:",
-            *(f"        v{k}.version += 1" for k in plan.written),
+            *(f"        if v{k} is not FREE: v{k}.version += 1" for k in plan.written),
             f"        try: {results} = {run}",
             "        except Exception as error: raise blame(plans.op.name, error) from error",
             f"if not usual: {give_up}",

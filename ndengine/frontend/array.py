@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Iterator
 from opcode import opmap
 from types import FrameType
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from ndengine import autograd
 from ndengine.autograd.backward import request
 from ndengine.core import conversion, modes
 from ndengine.core.view_history import cut_loose, is_spent, needs_gradient
 from ndengine.errors import AutogradError, DTypeError, ShapeError, TraceError, UnsupportedError
-from ndengine.frontend import indexing
+from ndengine.frontend import indexing, plain_indexing
 from ndengine.frontend.operators import binary_operator, in_place_operator
 from ndengine.imperative import invoke, invoke_into, runtime
 from ndengine.ir.op import Op, OpReq
@@ -84,8 +85,8 @@ class Array(NDArray):
     __rshift__, __rrshift__, __irshift__ = _three_ways(logic.right_shift)
     __matmul__, __rmatmul__, __imatmul__ = _three_ways(products.matmul)
     __rpow__ = binary_operator(transcendental.power, swap=True)
-    __getitem__ = indexing.get_item
-    __setitem__ = indexing.set_item
+    __getitem__ = plain_indexing.getter(indexing.get_item, like_numpy=False)
+    __setitem__ = plain_indexing.set_item
 
     def __pow__(self, exponent: Any) -> Self:
         return invoke(*power_call(self, exponent))
@@ -114,14 +115,16 @@ class Array(NDArray):
         return format(self.item(), spec) if spec and self.size == 1 else format(str(self), spec)
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not (sizes := self.shape):
             raise DTypeError("len: a 0-d array has no length.")
-        return self.shape[0]
+        return sizes[0]
 
     def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
+        if type(data := self._data) is np.ndarray and self._var.readable and data.size == 1:
+            return bool(data)
         if self.size != 1:
             raise ShapeError(
                 f"bool: an array of shape {self.shape} is neither true nor false."
@@ -139,9 +142,9 @@ class Array(NDArray):
         return complex(self.item())
 
     def __index__(self) -> int:
-        if self.size != 1 or self.dtype not in dtypes.INTEGERS:
+        if self._kind.dtype.kind not in "iu" or self.size != 1:
             raise DTypeError(f"an array of {self._spec} cannot be used as one integer.")
-        return operator.index(self.item())
+        return self.item()
 
     def asscalar(self) -> Any:
         """The only element, as a NumPy scalar."""

@@ -13,7 +13,7 @@ from ndengine.errors import IndexingError, blame
 from ndengine.frontend.calls import as_array
 from ndengine.frontend.operators import in_place_operator
 from ndengine.imperative import invoke, invoke_into
-from ndengine.ndarray import NDArray, ready, share, storage_of, wrap
+from ndengine.ndarray import NDArray, ready, share, storage_of
 from ndengine.ops import elementwise
 from ndengine.ops.array import indexing, select, shape
 from ndengine.ops.array.indexing import ARRAY, Key, thaw
@@ -23,27 +23,15 @@ from ndengine.storage.spec import SCALARS
 from ndengine.storage.views import integer
 
 _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
-_INTEGER = frozenset({int})
 _WHOLE = (None, None, None)
 _overwrite = in_place_operator(indexing.overwrite)
-
-
-def _plain_view(x: NDArray, data: Any) -> NDArray:
-    """A view that nothing records. It needs no plan, so a loop over many rows makes none."""
-    return share(type(x), data, x._kind, x)
 
 
 def rows_of(x: NDArray) -> tuple[Any, ...]:
     """Views of all the slices along the first axis, which nothing records."""
     if x._data is None:
         ready(x)
-    return tuple(_plain_view(x, x._data[k, ...]) for k in range(x.shape[0]))
-
-
-def _plain_copy(x: NDArray, key: Any) -> NDArray:
-    """`x[key]` for a list or a mask, if nothing records. Each new count would cost a plan."""
-    data = np.ascontiguousarray(x._data[key])
-    return wrap(type(x), data, x._kind)
+    return tuple(share(type(x), x._data[k, ...], x._kind, x) for k in range(x.shape[0]))
 
 
 def _normal_part(part: Any) -> Any:
@@ -150,30 +138,13 @@ def _basic_view(x: Any, key: Key, *written: Any) -> Any:
     if not isinstance(x, NDArray) or x._data is None or is_watched((x, *written)):
         return invoke(indexing.index, (x,), (key,))
     try:
-        return _plain_view(x, x._data[thaw(key)])
+        return share(type(x), x._data[thaw(key)], x._kind, x)
     except (IndexError, ValueError, OverflowError) as error:
         raise blame("index", error) from None
 
 
 def get_item(x: Any, key: Any) -> Any:
     """`x[key]`: a view for a basic index, and a copy for one with arrays."""
-    modes, kind = thread.modes, type(key)
-    if not modes.recording and not modes.interceptors:
-        try:
-            if kind is slice:
-                return _plain_view(x, x._data[key])
-            if kind is int:
-                return _plain_view(x, x._data[key, ...])
-            if kind is tuple and _BASIC.issuperset(map(type, key)):
-                return _plain_view(x, x._data[key if ... in key else (*key, ...)])
-            copyable = x._var.readable and type(x._data) is np.ndarray
-            if kind is list and copyable and _INTEGER.issuperset(map(type, key)):
-                return _plain_copy(x, key)
-            if kind is type(x) and key._kind.dtype == dtypes.BOOL and key.device is x.device:
-                if copyable and key._var.readable and key._data is not None:
-                    return _plain_copy(x, key._data)
-        except (AttributeError, TypeError, IndexError, ValueError, OverflowError):
-            pass  # x has no buffer, or the key is bad; the general path deals with both
     if isinstance(key, NDArray) and key._kind.dtype.kind == "i":
         return invoke(indexing.gather, (x, key), ((ARRAY,),))
     key, arrays, x = parse(x, key)
@@ -187,11 +158,7 @@ def set_item(x: NDArray, key: Any, value: Any) -> None:
             value = invoke(elementwise.to_device, (value,), (x.device,))
     elif type(value) not in SCALARS and not isinstance(value, np.generic):
         value = as_array(type(x), value, x.dtype, x.device)
-    modes, kind = thread.modes, type(key)
-    basic = kind is int or (kind is tuple and _BASIC.issuperset(map(type, key)))
-    if basic and not modes.recording and not modes.interceptors:
-        _overwrite(get_item(x, key), value)
-        return
+    modes = thread.modes
     masks = isinstance(key, NDArray) and _is_mask(key) and key.shape == x.shape[: key.ndim]
     if masks and not getattr(value, "ndim", 0):
         invoke_into(select.fill_where, (x, key, value), (), x)

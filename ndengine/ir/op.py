@@ -122,7 +122,7 @@ class Node:
 
     def reshape(self, shape: Sequence[int]) -> Node:
         """The same elements in another shape."""
-        return self if tuple(shape) == self.shape else registry["reshape"](self, tuple(shape))
+        return self if dims.are_same(shape, self.shape) else registry["reshape"](self, tuple(shape))
 
     def astype(self, dtype: DType) -> Node:
         """The same values in another dtype. The result is never weak."""
@@ -358,7 +358,9 @@ class Op:
     _inferred: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        self.caches = self.variants, self.inline_caches, self._inferred
+        #: What the methods for `a + b`, and for `b + a`, keep at hand of its `variants`.
+        self.operator_tables: tuple[dict[Any, Any], ...] = {}, {}
+        self.caches = self.variants, self.inline_caches, self._inferred, *self.operator_tables
         parameters = self._parameters()
         inputs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
         keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from ndengine.frontend.array import Array, shown
 from ndengine.frontend.calls import as_shape
 from ndengine.frontend.classic import operator_function
-from ndengine.frontend.indexing import get_item
 from ndengine.frontend.operators import binary_operator
 from ndengine.imperative import invoke, invoke_into
 from ndengine.ir.op import Function
@@ -46,8 +45,8 @@ class NDArray(Array):
 
     def __getitem__(self, key: Any) -> NDArray:
         """A view if the part is contiguous, and otherwise a copy."""
-        part = get_item(self, key)
-        if not part._spec.ndim:
+        part = Array.__getitem__(self, key)
+        if not part.ndim:
             return invoke(shape_ops.reshape, (part,), ((1,),))
         return part if part._spec.contiguous else part.copy()
 

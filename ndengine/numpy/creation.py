@@ -10,6 +10,7 @@ import numpy
 
 from ndengine.core import conversion
 from ndengine.core.conversion import is_symbol
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError
 from ndengine.frontend.calls import as_shape, call, new_array, optional_dtype, require_default
 from ndengine.ndarray import NDArray
@@ -35,6 +36,9 @@ def array(
     Without a dtype, numbers become the default float. Arrays keep their dtype, and so do NumPy's
     integers and bools, and integers that the default float would round.
     """
+    if type(object) is numpy.ndarray and not ndmin and not thread.modes.interceptors:
+        device = choose_device(device, ctx)
+        return conversion.from_data(ndarray, object, dtype, device, conversion.mxnet_dtype)
     if conversion.is_on_foreign_gpu(object):
         device = device or ctx or conversion.borrow_from_gpu(NDArray, object).device
     elif isinstance(object, NDArray):
@@ -59,6 +63,8 @@ def asarray(
     With `copy=False`, the result shares memory with `obj`, or the call fails.
     """
     dtype, device = optional_dtype(dtype), device or ctx
+    if type(obj) is numpy.ndarray and copy is not False and not thread.modes.interceptors:
+        return conversion.from_data(ndarray, obj, dtype, choose_device(device))
     if copy is False and isinstance(obj, numpy.ndarray):
         obj = conversion.borrow(ndarray, obj, choose_device(device))
     elif conversion.is_on_foreign_gpu(obj):

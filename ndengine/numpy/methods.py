@@ -11,6 +11,7 @@ from ndengine.core.view_history import is_watched
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.frontend.array import Array
 from ndengine.frontend.calls import as_shape
+from ndengine.frontend.operators import PYTHON_NUMBERS
 from ndengine.imperative import invoke
 from ndengine.numpy import (
     creation,
@@ -24,6 +25,11 @@ from ndengine.numpy import (
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops.array import shape
 from ndengine.storage import dtypes
+
+_REFLECTED = {
+    numpy.add: "__radd__", numpy.subtract: "__rsub__", numpy.multiply: "__rmul__",
+    numpy.divide: "__rtruediv__",
+}  # fmt: skip
 
 
 class NumpyMethods:
@@ -158,6 +164,10 @@ class _ArrayMethods:
         return sys.modules["ndengine.numpy"]
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        # This is how `numpy.float64(2) * x` arrives.
+        if type(inputs[0]) in PYTHON_NUMBERS and method == "__call__" and not kwargs:
+            if reflected := _REFLECTED.get(ufunc):
+                return getattr(self, reflected)(inputs[0])
         return interop.array_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

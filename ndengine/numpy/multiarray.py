@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy
 
+from ndengine.frontend import plain_indexing
 from ndengine.frontend.array import Array, shown
 from ndengine.frontend.indexing import get_item
 from ndengine.frontend.operators import binary_operator
@@ -27,6 +28,14 @@ def _equality(op: Op) -> Callable[[Any, Any], Any]:
     return method
 
 
+def _get_item(x: Any, key: Any) -> Any:
+    """One element is a copy, as NumPy's scalars are; so `a[0], a[1] = a[1], a[0]` swaps."""
+    part = get_item(x, key)
+    if part.ndim or key is ... or (type(key) is tuple and any(k is ... for k in key)):
+        return part
+    return invoke(elementwise.copy, (part,))
+
+
 class ndarray(Array):
     """An n-dimensional array with NumPy's behaviour. Make one with `np.array`, `np.zeros`..."""
 
@@ -42,12 +51,7 @@ class ndarray(Array):
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def __getitem__(self, key: Any) -> Any:
-        """One element is a copy, as NumPy's scalars are; so `a[0], a[1] = a[1], a[0]` swaps."""
-        part = get_item(self, key)
-        if part._spec.ndim or key is ... or (type(key) is tuple and any(k is ... for k in key)):
-            return part
-        return invoke(elementwise.copy, (part,))
+    __getitem__ = plain_indexing.getter(_get_item, like_numpy=True)
 
     def __contains__(self, value: Any) -> bool:
         return (found := self == value) is not False and bool(found.any())

@@ -22,7 +22,7 @@ import dataclasses
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,8 @@ class Tracker:
         self.guarded: dict[int, Dim] = {}
         #: Outside `tracking`, a Dim acts as its value.
         self.active = False
+        #: Planning again would cost little, so a guard is better than a long expression.
+        self.cheap = False
         #: What has been worked out from these Dims. Nothing global may keep them.
         self.memo: dict[Any, Any] = {}
         self._made: dict[Any, Dim] = {}
@@ -434,6 +436,11 @@ def hint(x: Any) -> Any:
     return x.value if type(x) is Dim else x
 
 
+def is_known_below(a: Any, b: Any) -> bool:
+    """`a < b`, if that needs no guard or guards are cheap; and otherwise False."""
+    return (not varies(a) or a.tracker.cheap) and a < b
+
+
 def varies(*numbers: Any) -> bool:
     """Whether any of these may have another value when the plan runs."""
     return any(type(x) is Dim and x.low != x.high for x in numbers)
@@ -447,6 +454,23 @@ def surely_at_most(a: Any, b: Any) -> bool:
 def is_same(a: Any, b: Any) -> bool:
     """Whether `a == b` needs no new guard."""
     return a is b or (hint(a) == hint(b) and (not varies(a, b) or _bounds(a - b) == (0, 0)))
+
+
+def are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two shapes are equal, with no new guard."""
+    return len(a) == len(b) and all(map(is_same, a, b))
+
+
+def are_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """`a == b` for two shapes, with no guard where a rank or a fixed size tells them apart."""
+    if len(a) != len(b):
+        return False
+    return all(x == y for x, y in sorted(zip(a, b, strict=True), key=_is_in_doubt))
+
+
+def _is_in_doubt(pair: tuple[Any, Any]) -> bool:
+    (low, high), (lowest, highest) = map(_bounds, pair)
+    return low <= highest and lowest <= high
 
 
 def _extreme(op: str, pick: Callable[..., Any], a: Any, b: Any) -> Any:

@@ -28,6 +28,7 @@ Array = np.ndarray[Any, Any]
 SMALLEST = 32 << 10
 IDLE_LIMIT = int(min(1 << 30, usable_memory() / 8))
 _ALIGNMENT = 64
+_BYTE = np.dtype(np.uint8)
 _SLACK = 16 << 20
 _STAGGER = 16
 #: A block this large is dealt with when its array dies, and not at the next allocation.
@@ -126,10 +127,9 @@ def _new_block(capacity: int) -> _Block:
     return block
 
 
-def _lease(
-    shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int, idle: list[_Block]
-) -> Array:
-    _collect()
+def _lease(shape: Any, dtype: np.dtype[Any], capacity: int, idle: list[_Block]) -> Array:
+    if _ended:
+        _collect()
     try:
         block = idle.pop()
         _usage.idle -= capacity
@@ -165,6 +165,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
     capacity, idle = _size_class(nbytes)
     return _lease(shape, dtype, capacity, idle)
+
+
+def new_bytes(count: int) -> Array:
+    """Uninitialised bytes from the pool, of which there have to be `SMALLEST` or more."""
+    capacity, idle = _size_class(count)
+    return _lease(count, _BYTE, capacity, idle)
 
 
 def check_fits(nbytes: int, what: str) -> None:

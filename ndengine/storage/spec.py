@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -29,18 +30,23 @@ _kinds: dict[tuple[Any, ...], Kind] = {}
 _RECENT = 512
 
 
+def moves(size: int) -> bool:
+    """Whether an axis of some size may have a second element."""
+    return size > 1 if type(size) is int else dims.varies(size) or size > 1
+
+
 def dense_strides(shape: Shape) -> Shape:
     """The strides of a C-contiguous array, in elements, with 0 on axes that never move."""
     if 0 in shape:
         return (0,) * len(shape)
     strides, step = [], 1
     for size in reversed(shape):
-        strides.append(step if size > 1 else 0)
+        strides.append(step if moves(size) else 0)
         step *= size
     return tuple(reversed(strides))
 
 
-def _plain(sizes: tuple[Any, ...], *, least: int) -> Shape:
+def _plain(sizes: tuple[Any, ...], *, least: int) -> tuple[Any, ...]:
     """Some sizes, with an int for each that cannot vary. Those under `least` are pinned."""
     return tuple(
         n if type(n) is dims.Dim and dims.varies(n) and n >= least else int(n) for n in sizes
@@ -125,7 +131,9 @@ class Spec:
         if strides is not None:
             pairs = zip(shape, strides, strict=True)
             strides = tuple(step if size > 1 else 0 for size, step in pairs)
-            if 0 in shape or strides == dense_strides(shape):
+            if 0 in shape or (dims.are_equal if tracker else operator.eq)(
+                strides, dense_strides(shape)
+            ):
                 strides = None
             elif tracker:
                 strides = tuple(n if dims.varies(n) else int(n) for n in strides)

@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 from ndengine.codegen import scalar
-from ndengine.codegen.cpu import runtime
+from ndengine.codegen.cpu import entry, runtime
 from ndengine.codegen.cpu.loops import Access, Loop
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import Target, host
@@ -39,7 +39,7 @@ def run(function, *arrays):
         [0, dtype.itemsize] * operands,
     )
     step = runtime.Step([], 1, size, 1, size, False, [call])
-    program = runtime.bind(
+    program = entry.bind(
         [step], lambda k: (runtime.FIRST_ARGUMENT_SLOT + k, 0), 0, long_running=False
     )
     out = np.empty(size, dtype)

@@ -14,7 +14,7 @@ import random_graphs
 import ndengine as mx
 from ndengine import ops
 from ndengine.codegen import target
-from ndengine.codegen.cpu import matcher, runtime, spmm, windows
+from ndengine.codegen.cpu import entry, matcher, spmm, windows
 from ndengine.codegen.llvm import jit
 from ndengine.compiler import sparse_update
 from ndengine.compiler.program import Program
@@ -66,7 +66,7 @@ def plan_everything():
     spmm._ranking()
     row, number = Spec((9,), FLOAT32), SCALARS[float]
     sparse_update._build(ops.optimizers.sgd_update, (None,), (row, row, *[number] * 3), True)
-    jit.address("runtime", runtime.generate)
+    jit.address("runtime", entry.generate)
     jit.address("matcher", matcher.generate)
 
 
@@ -81,7 +81,7 @@ def compile_for(other):
             objects[description] = jit.compile_module(generate("kernel", other), other)
         return 1
 
-    jit.address, runtime.Table.bound = address, lambda table: None
+    jit.address, entry.Table.bound = address, lambda table: None
     for module in list(sys.modules.values()):
         if module.__name__.startswith("ndengine") and vars(module).get("host") is host:
             module.host = lambda: other
@@ -90,7 +90,7 @@ def compile_for(other):
     return objects, {
         place
         for place in places_that_compile() - reached
-        if place[0] not in ("runtime.py", "matcher.py")
+        if place[0] not in ("entry.py", "matcher.py")
     }
 
 

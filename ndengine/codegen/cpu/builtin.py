@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,6 +63,15 @@ def _definition(address: int) -> Any:
 def _new_function() -> Any:
     types = ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     return ctypes.PYFUNCTYPE(*types)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+@functools.cache
+def array_makers() -> tuple[int, int]:
+    """The addresses of `PyArray_NewFromDescr` and `PyArray_SetBaseObject`, from NumPy's C API."""
+    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_void_p)
+    capsule = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
+    table = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    return table[94], table[282]
 
 
 def function(address: int, words: Sequence[int] | Any, *objects: Any) -> Callable[..., Any]:

@@ -15,7 +15,17 @@ from ndengine.codegen.cpu.runtime import Step, TileCall, hoist
 from ndengine.codegen.cpu.tiling import Body, Memory, Operand
 from ndengine.codegen.target import cache_bytes
 from ndengine.engine import thread_budget
-from ndengine.storage.dims import below, hint, is_same, least, most, rounded_up, select, varies
+from ndengine.storage.dims import (
+    below,
+    hint,
+    is_known_below,
+    is_same,
+    least,
+    most,
+    rounded_up,
+    select,
+    varies,
+)
 
 #: With more terms than this, an epilogue's trips to memory are a small part of the time.
 _BANDED_TERMS = 128
@@ -33,22 +43,23 @@ def _with_vector(a: Operand, b: Operand, out: Operand) -> list[Step]:
     return tiling.loop(shape, Body([left, right, result], [(2, value)]), [len(shape) - 2])
 
 
-def _splits_terms(out: Operand, terms: int) -> bool:
-    """Whether the operands so outweigh the result that threads had better share out the terms."""
+def _splits_terms(out: Operand, terms: int) -> int:
+    """1 if the operands so outweigh the result that threads had better share out the terms."""
     threads, work = thread_budget(), tiling.FLOPS_PER_NANOSECOND * tiling.PARALLEL_FROM
     if threads == 1 or len(out.shape) != 2:
-        return False
+        return 0
     enough = most(2 * threads * most(*out.shape), -(-work // (2 * math.prod(out.shape))))
-    return terms >= enough and terms % threads == 0
+    return least(below(enough - 1, terms), below(terms % threads, 1))
 
 
-def _by_terms(a: Operand, b: Operand, out: Operand) -> list[Step]:
+def _by_terms(a: Operand, b: Operand, out: Operand, chosen: int) -> list[Step]:
     """Each thread sums its own share of the terms, and so reads only that part of A and of B."""
     (rows, cols), parts = out.shape, thread_budget()
-    share = a.shape[1] // parts
+    share = most(a.shape[1] // parts, 2)
     left = a.window((parts, rows, share), (share * a.strides[1], *a.strides))
     right = b.window((parts, share, cols), (share * b.strides[0], *b.strides))
     partial = Operand.scratch((parts, rows, cols), out.dtype)
+    partial.memory.nbytes *= chosen
     total = scalar.fold("sum", scalar.operand(0, out.dtype))
     body = Body([partial, out.window((1, rows, cols), (0, *out.strides))], [(1, total)])
     return matmul(left, right, partial, None, {}) + tiling.loop(partial.shape, body, [0])
@@ -74,7 +85,8 @@ def _choose_tiles(step: Step, shape: gemm.Shape, terms: int, prepacked: bool) ->
     threads, step.nanoseconds = thread_budget(), nanoseconds
     # Threads that share one product all fetch one of its factors, so that needs more work to pay.
     enough = tiling.PARALLEL_FROM * (2 if batch == 1 else 0.75)
-    step.parallel = threads > 1 and 1 - below(nanoseconds, enough)
+    alone = threads == 1 or is_known_below(nanoseconds, enough)
+    step.parallel = not alone and 1 - below(nanoseconds, enough)
     splits = step.parallel * below(batch, 4 * threads)
 
     def slowest_thread(parts: tuple[int, int]) -> int:
@@ -143,12 +155,29 @@ def matmul(
     If `b` is a key of `shared`, other products use it too, so it is packed once and kept there.
     If it is also `invariants`, so is that copy.
     """
+    after = functools.partial(tiling.loop, out.shape, epilogue) if epilogue else list
+    if 1 in (*out.shape[-2:], a.shape[-1]):
+        return _with_vector(a, b, out) + after()
+    splits = 0 if b in shared else _splits_terms(out, a.shape[-1])
+    split = [] if is_same(splits, 0) else _by_terms(a, b, out, splits) + after()
+    whole = [] if is_same(splits, 1) else _by_tiles(a, b, out, epilogue, shared, invariants)
+    if varies(splits):
+        for steps, enabled in (split, splits), (whole, 1 - splits):
+            for step in steps:
+                step.enabled, step.by_rows = enabled, False
+    return split + whole
+
+
+def _by_tiles(
+    a: Operand,
+    b: Operand,
+    out: Operand,
+    epilogue: Body | None,
+    shared: dict[Operand, Any],
+    invariants: Container[Memory],
+) -> list[Step]:
     *batch, rows, cols = out.shape
     terms, item = a.shape[-1], a.dtype.itemsize
-    thin = 1 in (rows, cols, terms)
-    if thin or (b not in shared and _splits_terms(out, terms)):
-        steps = (_with_vector if thin else _by_terms)(a, b, out)
-        return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
     shape, original = gemm.Shape.choose(a.dtype, cols), b
     step = Step(batch, rows, cols, rows, cols, False)
     _choose_tiles(step, shape, terms, b in shared)

@@ -1,46 +1,37 @@
-"""Run a list of steps in one native call.
+"""Steps, and the native code that runs a list of them.
 
 A step covers a `rows x cols` rectangle, repeated over some outer axes, with tiles. For each tile
 it calls one or more tile functions, `f(pointers, parameters, rows, cols)`, whose pointers have been
 moved to that tile. A matrix product followed by its fused epilogue is one step with two calls.
 
-`bind` encodes steps as a table of integers, and returns a real built-in function that walks it.
-That function takes NumPy arrays and Python floats as they are, so a call costs about 50 ns. Since a
-program is data, a new shape or graph compiles nothing unless it needs a new tile function.
-
-Any word of the table may be a `Dim`. Each call then fills in a copy, from the sizes that it is
-given.
+`encode` writes steps as a table of integers, which the functions here walk. Since a program is
+data, a new shape or graph compiles nothing unless it needs a new tile function. `entry` makes a
+Python function of such a table.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from ndengine.codegen.cpu import builtin, size_code, thread_pool
-from ndengine.codegen.llvm import builder, jit
+from ndengine.codegen.cpu import thread_pool
+from ndengine.codegen.llvm import builder
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
 from ndengine.codegen.target import Target
 from ndengine.engine import thread_budget
-from ndengine.storage import dims, faults, pool
-from ndengine.storage.dtypes import UINT8
+from ndengine.storage import dims
 
 #: Slot 0 is the address 0, so an operand there counts elements. Slot 1 is scratch, on the stack if
 #: it fits. Slot 2 is a record of `faults`: once a step has filled it in, no other step runs.
 ZERO_SLOT, SCRATCH_SLOT, FAULT_SLOT, FIRST_ARGUMENT_SLOT = 0, 1, 2, 3
-MAX_STACK_BYTES = 96 << 10
+#: Before slot 0, there are the tiles that earlier turns have done, and a table's constants.
+_DONE_SLOT, CONSTANT_SLOT = -1, -2
 MAX_POINTERS = 64
 
 Locate = Callable[[Any], tuple[int, int]]
 
-# The words that begin a table. Those up to `_STEPS` differ from process to process.
-_TEAM, _FLOAT, _NONE, _ALLOCATE, _MOST_STACK, _STEPS, _SCRATCH, _LONG_RUNNING = range(8)
-_LENGTH, _PATCHES, _HEADER = 8, 9, 10
 #: In place of a step's grain, these mark a `Repeat`, whose threads meet in each turn or only once.
 _BY_TURNS, _BY_TILES = -1, -2
 
@@ -87,7 +78,7 @@ class Step:
 
     `by_rows` allows any other cut into tiles of whole rows. `nanoseconds` is the cost on one core.
     `invariant` marks a step whose result is the same in each turn of a loop, or each run of a
-    program.
+    program. A template may have two ways to do something, of which one is `enabled`.
     """
 
     outer: Sequence[int]
@@ -100,6 +91,7 @@ class Step:
     by_rows: bool = False
     nanoseconds: float = 0.0
     invariant: bool = False
+    enabled: int = 1
 
     def moved(self, places: Mapping[Any, tuple[Any, int, int, int]]) -> Step:
         """The same work in other memories, each with its offset, `per_turn` and `if_odd`."""
@@ -154,7 +146,7 @@ class Repeat:
     @property
     def nanoseconds(self) -> float:
         """Its cost on one core."""
-        return self.turns * sum(step.nanoseconds for step in self.steps)
+        return self.turns * sum(step.nanoseconds * step.enabled for step in self.steps)
 
 
 def may_be_parallel(step: Step | Repeat) -> bool:
@@ -178,7 +170,7 @@ def encode(step: Step | Repeat, locate: Locate, turns: int | None = None) -> lis
         how = _BY_TILES if step.chained else _BY_TURNS
         return [4 + len(inner), step.turns, how, len(step.steps), *inner]
     grid, threads = step.grid, thread_budget()
-    tiles = math.prod(grid)
+    tiles = math.prod(grid) * step.enabled
     shared = step.parallel * dims.below(1, tiles) if threads > 1 else 0
     grain = dims.select(shared, dims.most(1, tiles // (16 * threads)), 0)
     grid = grid if turns is None else [turns, 2, *grid]
@@ -204,7 +196,7 @@ def _run_tiles(name: str) -> Function:
     step, slots, first, stop, thread = f.args
     axes, grid = step[3], step + 9 * builder.WORD
     index, pointers = f.stack(axes * builder.WORD), f.stack(MAX_POINTERS * builder.WORD)
-    skipped = slots[-1]  # the tiles of earlier turns
+    skipped = slots[_DONE_SLOT]
     with f.loop(first + skipped, stop + skipped) as tile:
         rest = Cell(tile)
         with f.loop(0, axes) as back:
@@ -258,7 +250,7 @@ def _run_steps(name: str) -> Function:
 
     with f.loop(0, count), f.when(fault[0].equals(0)):
         step = cursor.get()
-        inner, slots[-1] = step + 4 * builder.WORD, turn * step[1]
+        inner, slots[_DONE_SLOT] = step + 4 * builder.WORD, turn * step[1]
         with f.when(step[2] >= 0):
             run(f"{name}_tiles", step, step)
         with f.when(step[2].equals(_BY_TILES)):
@@ -269,147 +261,7 @@ def _run_steps(name: str) -> Function:
     return f
 
 
-def _fill_in(name: str) -> Function:
-    """Give a copy of a table with the words for some sizes, or 0 if there is no memory for it."""
-    f = Function(f"{name}_fill_in", 2)
-    table, sizes = f.args
-    length, count = table[_LENGTH], table[_PATCHES]
-    patches = table + length * builder.WORD
-    code = patches + 2 * count * builder.WORD
-    copy = f.call("i64", "PyMem_Malloc", (length + code[0] + code[1] + code[2]) * builder.WORD)
-    with f.when(copy.equals(0)):
-        f.give(f.call("i64", "PyErr_NoMemory"))
-    registers = copy + length * builder.WORD
-    nbytes, pointers = length * builder.WORD, (f.pointer(copy), f.pointer(table))
-    f.call("void", "llvm.memcpy.p0.p0.i64", *pointers, nbytes, f.value(0, "i1"))
-    with f.loop(0, code[0]) as k:
-        size = f.call("i64", "PyLong_AsLongLong", builtin.items(sizes)[k + 1])
-        size_code.store_integer(registers, k, size)
-    f.call("i64", f"{name}_evaluate", code, registers)
-    with f.loop(0, 2 * count, 2) as k:
-        copy[patches[k]] = f.convert("fptosi", size_code.load(registers, patches[k + 1]), "i64")
-    f.give(copy)
-    return f
-
-
-def _entry(name: str) -> Function:
-    """A METH_FASTCALL function whose `self` is the table that `bind` wrote."""
-    f = Function(name, 3)
-    table_object, objects, count = f.args
-    original = builtin.payload(table_object)
-    filled, is_template = Cell(original), original[_PATCHES].differs(0)
-    with f.when(is_template):
-        filled.set(f.call("i64", f"{name}_fill_in", original, objects[count - 1]))
-        with f.when(filled.get().equals(0)):
-            f.give(0)
-    table, scratch = filled.get(), Cell(f.value(0))
-
-    def leave(result: Reg | int) -> None:
-        with f.when(scratch.get().differs(0)):
-            f.call("void", "Py_DecRef", scratch.get())
-        with f.when(is_template):
-            f.call("void", "PyMem_Free", table)
-        f.give(result)
-
-    slots = f.stack((count + FIRST_ARGUMENT_SLOT + 1) * builder.WORD) + builder.WORD
-    on_heap = table[_SCRATCH] > table[_MOST_STACK]
-    slots[ZERO_SLOT], slots[SCRATCH_SLOT] = 0, f.stack(f.min(table[_SCRATCH], table[_MOST_STACK]))
-    with f.when(on_heap):
-        nbytes = f.call("i64", "PyLong_FromLongLong", table[_SCRATCH])
-        with f.when(nbytes.differs(0)):
-            scratch.set(f.call("i64", "PyObject_CallOneArg", table[_ALLOCATE], nbytes))
-            f.call("void", "Py_DecRef", nbytes)
-        with f.when(scratch.get().equals(0)):
-            leave(0)
-        slots[SCRATCH_SLOT] = builtin.payload(scratch.get())
-    slots[FAULT_SLOT] = fault = f.stack(faults.FIELDS * builder.WORD)
-    for field_number in range(faults.FIELDS):
-        fault[field_number] = 0
-    with f.loop(0, count) as k:
-        payload = objects[k] + builtin.PAYLOAD
-        is_float = builtin.type_of(objects[k]).equals(table[_FLOAT])
-        slots[k + FIRST_ARGUMENT_SLOT] = f.select(is_float, payload, payload[0])
-    saved, long_running = Cell(f.value(0)), table[_LONG_RUNNING].differs(0)
-    with f.when(long_running):
-        saved.set(f.call("i64", "PyEval_SaveThread"))
-    steps = table + _HEADER * builder.WORD
-    f.call("i64", f"{name}_steps", steps, table[_STEPS], slots, table[_TEAM], 0)
-    with f.when(long_running):
-        f.call("void", "PyEval_RestoreThread", saved.get())
-    with f.when(fault[0].differs(0)):
-        leave(f.call("i64", "PyBytes_FromStringAndSize", fault, faults.FIELDS * builder.WORD))
-    f.call("void", "Py_IncRef", table[_NONE])
-    leave(original[_NONE])
-    return f
-
-
 def generate(name: str, target: Target) -> list[Function]:
-    """The functions of the runtime."""
-    own = [part(name) for part in (_entry, _fill_in, _run_steps, _run_turns, _run_tiles)]
-    evaluate = size_code.generate_evaluate(f"{name}_evaluate")
-    return [*own, evaluate, *thread_pool.generate(name, target)]
-
-
-@functools.cache
-def _team() -> int:
-    return thread_pool.start(thread_budget(), jit.address("runtime", generate, "_helper"))
-
-
-def _scratch(nbytes: int) -> Any:
-    return pool.empty((nbytes,), UINT8)
-
-
-class Table(NamedTuple):
-    """Encoded steps. `functions` lists the places that hold a `jit.Address`, under each."""
-
-    words: Any
-    functions: dict[int, list[int]]
-    parallel: bool
-
-    def bound(self) -> Callable[..., None]:
-        """A function that runs it. It checks nothing: its arguments must match their layouts.
-
-        After them come the sizes, if any word is a `Dim`. It returns None, or the record of a
-        failed check.
-        """
-        words, team = self.words.copy(), _team() if self.parallel else 0
-        words[:_STEPS] = team, id(float), id(None), id(_scratch), MAX_STACK_BYTES
-        for address, places in self.functions.items():
-            words[places] = address
-        return builtin.function(jit.address("runtime", generate), words)
-
-
-def table_of(
-    steps: Sequence[Step | Repeat], locate: Locate, scratch_bytes: int, long_running: int
-) -> Table:
-    """Encode steps. `locate` gives the slot and the byte offset of each `Pointer.memory`.
-
-    A `long_running` function lets other Python threads run meanwhile.
-    """
-    words: list[Any] = [*[0] * _STEPS, len(steps), scratch_bytes, long_running, 0, 0]
-    for step in steps:
-        words += encode(step, locate)
-    functions: dict[int, list[int]] = {}
-    varying = {}
-    for place, word in enumerate(words):
-        if type(word) is jit.Address:
-            functions.setdefault(word, []).append(place)
-        elif type(word) is dims.Dim:
-            varying[place], words[place] = word, 0
-    words[_LENGTH], words[_PATCHES] = len(words), len(varying)
-    if tracker := dims.thread.tracker:
-        code = size_code.SizeCode(len(tracker.symbols))
-        for position, symbol in enumerate(tracker.symbols):
-            code.define(symbol, position)
-        code.compute(varying.values())
-        for place, word in varying.items():
-            words += place, code.number(code.register(word))
-        words += code.words()
-    return Table(np.array(words, np.int64), functions, any(map(may_be_parallel, steps)))
-
-
-def bind(
-    steps: Sequence[Step], locate: Locate, scratch_bytes: int, *, long_running: bool
-) -> Callable[..., None]:
-    """A function that runs `steps`."""
-    return table_of(steps, locate, scratch_bytes, long_running).bound()
+    """The functions under `name + "_steps"`, the thread team's among them."""
+    own = [part(name) for part in (_run_steps, _run_turns, _run_tiles)]
+    return [*own, *thread_pool.generate(name, target)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.codegen.cpu import runtime
+from ndengine.codegen.cpu import entry, runtime
 from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall
 from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
@@ -67,7 +67,7 @@ def product(dtype: DType, width: int, parallel: bool) -> Callable[..., None]:
     pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(_OPERANDS)]
     pointers.append(Pointer(runtime.ZERO_SLOT, strides=[1, 0, 0]))  # the tile's number
     step = Step([tiles], 1, 1, 1, 1, parallel, [TileCall(function, pointers, [tiles])])
-    return runtime.bind([step], lambda slot: (slot, 0), 0, long_running=parallel)
+    return entry.bind([step], lambda slot: (slot, 0), 0, long_running=parallel)
 
 
 def generate_transposed(dtype: DType, single: bool, name: str, target: Target) -> list[Function]:
@@ -98,7 +98,7 @@ def generate_transposed(dtype: DType, single: bool, name: str, target: Target) -
 def _serial(function: int, operands: int) -> Callable[..., None]:
     pointers = [Pointer(runtime.FIRST_ARGUMENT_SLOT + k) for k in range(operands)]
     step = Step([], 1, 1, 1, 1, False, [TileCall(function, pointers, [])])
-    return runtime.bind([step], lambda slot: (slot, 0), 0, long_running=True)
+    return entry.bind([step], lambda slot: (slot, 0), 0, long_running=True)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ndengine.codegen import scalar
 from ndengine.codegen.cpu import gemm, loops
@@ -22,6 +22,7 @@ from ndengine.engine import thread_budget
 from ndengine.storage.dims import (
     below,
     hint,
+    is_known_below,
     is_same,
     least,
     most,
@@ -31,7 +32,7 @@ from ndengine.storage.dims import (
     varies,
 )
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, DType
-from ndengine.storage.spec import Shape, dense_strides
+from ndengine.storage.spec import Shape, dense_strides, moves
 
 #: What one core does, for estimates of cost.
 FLOPS_PER_NANOSECOND, BYTES_PER_NANOSECOND = 150, 25
@@ -97,7 +98,9 @@ class Operand:
 
     def spread(self, shape: Sequence[int]) -> Shape:
         """The strides after broadcasting to `shape`."""
-        own = (step if size > 1 else 0 for size, step in zip(self.shape, self.strides, strict=True))
+        own = (
+            step if moves(size) else 0 for size, step in zip(self.shape, self.strides, strict=True)
+        )
         return (*[0] * (len(shape) - len(self.shape)), *own)
 
     def pointer(self, strides: Sequence[int], step: Step, writes: bool = False) -> Pointer:
@@ -166,8 +169,8 @@ class Body:
         accesses, parameters = [], []
         for k, (operand, (*_, row, col)) in enumerate(zip(self.operands, strides, strict=True)):
             if operand.memory is COUNTER:
-                access = Access.COUNTER if col or step.cols == 1 else Access.ROW_COUNTER
-            elif col == 1 or (step.cols == 1 and k in written):
+                access = Access.COUNTER if col or is_same(step.cols, 1) else Access.ROW_COUNTER
+            elif col == 1 or (is_same(step.cols, 1) and k in written):
                 access = Access.UNIT
             elif col:
                 access = Access.STRIDED
@@ -190,6 +193,8 @@ def _lie_end_to_end(step: Step, accesses: list[Access], row_strides: list[int]) 
     """Whether a step has many short rows that a flat loop could take."""
     lanes = loops.lanes_for(host())
     longest = loops.LONGEST_PERIOD if not varies(step.cols) and step.cols % lanes else lanes * 2
+    if varies(cols := cast(Any, step.cols)) and not cols.tracker.cheap:
+        longest = 8  # so that few lengths fail the guard
     return (
         hint(step.rows) >= (2 if varies(step.rows) else 16)
         and all(
@@ -224,11 +229,14 @@ def merged(axes: list[Axis]) -> list[Axis]:
 def in_memory_order(shape: Shape, folded: Sequence[int], body: Body) -> list[Axis]:
     """The axes that move, as the first full-size operand lays them out; results before inputs."""
     spread = [operand.spread(shape) for operand in body.operands]
-    axes = [Axis(n, k in folded, tuple(s[k] for s in spread)) for k, n in enumerate(shape) if n > 1]
+    axes = [
+        Axis(n, k in folded, tuple(s[k] for s in spread)) for k, n in enumerate(shape) if moves(n)
+    ]
     candidates = [*(k for k, _ in body.stores), *range(len(spread))]
     leader = next((k for k in candidates if all(axis.strides[k] for axis in axes)), None)
     if leader is not None:
-        axes.sort(key=lambda axis: -abs(axis.strides[leader]))
+        # With no fold, any order gives the same bits.
+        axes.sort(key=lambda a: -abs(a.strides[leader] if folded else hint(a.strides[leader])))
     return axes
 
 
@@ -266,9 +274,10 @@ def per_thread(nbytes: int, step: Step) -> Pointer:
 def share(step: Step, nanoseconds: float, *, rows_by: int = 1, cols_by: int = 64) -> None:
     """Shrink the tiles of a step until threads can share them. A `_by` of 0 forbids that cut."""
     threads = thread_budget()
-    step.parallel = threads > 1 and 1 - below(nanoseconds, PARALLEL_FROM)
-    if not varies(step.parallel) and not step.parallel:
+    if threads == 1 or is_known_below(nanoseconds, PARALLEL_FROM):
+        step.parallel = False
         return
+    step.parallel = 1 - below(nanoseconds, PARALLEL_FROM)
     shares = threads * least(8, 1 + math.floor(nanoseconds / (8 * PARALLEL_FROM)))
     wanted = most(1, step.parallel * shares)
     for name, multiple in (("tile_rows", rows_by), ("tile_cols", cols_by)):
@@ -277,8 +286,11 @@ def share(step: Step, nanoseconds: float, *, rows_by: int = 1, cols_by: int = 64
             setattr(step, name, least(size, -(-size // (pieces * multiple)) * multiple))
 
 
-def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
-    """Steps that evaluate `body` over `shape`. Its folds run along the axes `folded`."""
+def loop(shape: Shape, body: Body, folded: Sequence[int] = (), *, first: bool = True) -> list[Step]:
+    """Steps that evaluate `body` over `shape`. Its folds run along the axes `folded`.
+
+    Unless this is their `first` stage, they fold partial results.
+    """
     if 0 in shape:
         return []
     roots = [expr for _, expr in body.stores]
@@ -311,8 +323,11 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = ()) -> list[Step]:
         return [step]
     if transposing and all(varies(a.size) or a.size >= 8 for a in (rows, cols)):
         return [_with_transposing(step, body, strides)]
-    alone = sum(a.folded for a in axes) == 1
-    if axis is None or (alone and (uses_folds or step.grid[axis - 2] == 1)):
+    alone, pieces = sum(a.folded for a in axes) == 1, step.grid[(axis or 0) - 2]
+    # A second stage with one piece changes no bit, so a template has it and needs no guard.
+    if axis is None or (
+        alone and (uses_folds or (is_known_below(pieces, 2) if first else pieces == 1))
+    ):
         step.calls.append(body.call(step, strides, axis))
         return [step]
     step.by_rows = False
@@ -387,7 +402,8 @@ def _fold_in_stages(
                 [partial, operands[k].window(kept, strides[k])],
                 [(1, scalar.fold(expr.detail, scalar.operand(0, expr.dtype)))],
             )
-            later += loop(partial.shape, again, [n for n, axis in enumerate(axes) if axis.folded])
+            folded = [n for n, axis in enumerate(axes) if axis.folded]
+            later += loop(partial.shape, again, folded, first=False)
             within_tile = list(partial.strides)
             within_tile[inner] = 0
             operands[k], strides[k] = partial, tuple(within_tile)

@@ -35,8 +35,9 @@ def _blocks(q: Node, k: Node, causal: bool) -> Iterator[tuple[slice, slice]]:
 
     The last comes first, so that the memory of each block's scores is large enough for the next.
     """
-    for start in reversed(range(0, q.shape[-2], BLOCK)):
-        stop = min(start + BLOCK, q.shape[-2])
+    count = int(-(-q.shape[-2] // BLOCK))
+    for start in reversed(range(0, count * BLOCK, BLOCK)):
+        stop = q.shape[-2] if start + BLOCK == count * BLOCK else start + BLOCK
         yield slice(start, stop), slice(0, min(stop, k.shape[-2]) if causal else k.shape[-2])
 
 

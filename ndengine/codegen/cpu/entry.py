@@ -1,0 +1,272 @@
+"""Make a real built-in function of a list of steps.
+
+It takes NumPy arrays and Python numbers as they are, and may make its own results, so a small
+program needs no Python frame. Any word of its table may be a `Dim`: each call then fills in a copy,
+from the sizes that it is given.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndengine.codegen.cpu import builtin, runtime, size_code, thread_pool
+from ndengine.codegen.cpu.runtime import FIRST_ARGUMENT_SLOT, Locate, Repeat, Step
+from ndengine.codegen.llvm import builder, jit
+from ndengine.codegen.llvm.builder import Cell, Function, Reg
+from ndengine.codegen.target import Target
+from ndengine.engine import thread_budget
+from ndengine.storage import dims, faults, pool
+from ndengine.storage.spec import Spec
+
+MAX_STACK_BYTES = 96 << 10
+
+# The words that begin a table. These differ from process to process:
+_TEAM, _FLOAT, _INT, _BOOL, _NONE, _ARRAY, _NEW_ARRAY, _SET_BASE = range(8)
+_ALLOCATE, _SMALLEST, _MOST_STACK, _CONSTANTS = range(8, 12)
+# and these do not. Then come the results, the steps, the places to fill in, and their size code.
+_STEPS, _SCRATCH, _LONG_RUNNING, _INPUTS, _RESULTS, _SINGLE = range(12, 18)
+_FIRST_STEP, _LENGTH, _PATCHES, _HEADER = range(18, 22)
+_WRITEABLE = 0x400
+
+
+def _fill_in(name: str) -> Function:
+    """Give a copy of a table with the words for some sizes, or 0 if there is no memory for it."""
+    f = Function(f"{name}_fill_in", 2)
+    table, sizes = f.args
+    length, count = table[_LENGTH], table[_PATCHES]
+    patches = table + length * builder.WORD
+    code = patches + 2 * count * builder.WORD
+    copy = f.call("i64", "PyMem_Malloc", (length + code[0] + code[1] + code[2]) * builder.WORD)
+    with f.when(copy.equals(0)):
+        f.give(f.call("i64", "PyErr_NoMemory"))
+    registers = copy + length * builder.WORD
+    nbytes, pointers = length * builder.WORD, (f.pointer(copy), f.pointer(table))
+    f.call("void", "llvm.memcpy.p0.p0.i64", *pointers, nbytes, f.value(0, "i1"))
+    with f.loop(0, code[0]) as k:
+        size = f.call("i64", "PyLong_AsLongLong", builtin.items(sizes)[k + 1])
+        size_code.store_integer(registers, k, size)
+    f.call("i64", f"{name}_evaluate", code, registers)
+    with f.loop(0, 2 * count, 2) as k:
+        copy[patches[k]] = f.convert("fptosi", size_code.load(registers, patches[k + 1]), "i64")
+    f.give(copy)
+    return f
+
+
+def _new_bytes(name: str) -> Function:
+    """Give a new array of bytes from the pool, or 0."""
+    f = Function(f"{name}_bytes", 2)
+    table, count = f.args
+    number = f.call("i64", "PyLong_FromLongLong", count)
+    with f.when(number.equals(0)):
+        f.give(0)
+    block = f.call("i64", "PyObject_CallOneArg", table[_ALLOCATE], number)
+    f.call("void", "Py_DecRef", number)
+    f.give(block)
+    return f
+
+
+def _new_result(name: str) -> Function:
+    """Give a new array, or 0. Its description is a dtype, its bytes, its rank and its shape."""
+    f = Function(f"{name}_result", 2)
+    table, result = f.args
+
+    def array(data: Reg | int, flags: int) -> Reg:
+        f.call("void", "Py_IncRef", result[0])
+        layout = result[0], result[2], result + 3 * builder.WORD, 0
+        return f.call("i64", table[_NEW_ARRAY], table[_ARRAY], *layout, data, flags, 0)
+
+    with f.when(result[1] < table[_SMALLEST]):
+        f.give(array(0, 0))
+    block = f.call("i64", f"{name}_bytes", table, result[1])
+    with f.when(block.equals(0)):
+        f.give(0)
+    made = array(builtin.payload(block), _WRITEABLE)
+    with f.when(made.equals(0)):
+        f.call("void", "Py_DecRef", block)
+        f.give(0)
+    f.call("i64", table[_SET_BASE], made, block)
+    f.give(made)
+    return f
+
+
+def _run(name: str) -> Function:
+    """Run a filled table, and give the function's result. It lists new references in `made`."""
+    f = Function(f"{name}_run", 4)
+    table, objects, count, made = f.args
+    inputs, results, none = f.min(table[_INPUTS], count), table[_RESULTS], table[_NONE]
+    slots = f.stack((inputs + results + FIRST_ARGUMENT_SLOT + 2) * builder.WORD) + 2 * builder.WORD
+    numbers = f.stack(inputs * builder.WORD)
+    slots[runtime.ZERO_SLOT], slots[runtime.CONSTANT_SLOT] = 0, table[_CONSTANTS]
+    with f.loop(0, inputs) as k:
+        kind, slot = builtin.type_of(objects[k]), k + FIRST_ARGUMENT_SLOT
+        payload = objects[k] + builtin.PAYLOAD
+        slots[slot] = f.select(kind.equals(table[_FLOAT]), payload, payload[0])
+        with f.when(kind.equals(table[_INT]) | kind.equals(table[_BOOL])):
+            slots[slot] = place = numbers + k * builder.WORD
+            f.store(f.call("double", "PyLong_AsDouble", objects[k]), place)
+            with f.when(f.call("i64", "PyErr_Occurred").differs(0)):
+                f.give(0)
+    cursor = Cell(table + _HEADER * builder.WORD)
+    with f.loop(0, results) as k:
+        given, made[k] = inputs + 1 + k, none
+        with f.when(given < count):
+            made[k] = objects[given]
+        with f.when(made[k].differs(none)):
+            f.call("void", "Py_IncRef", made[k])
+        with f.when(made[k].equals(none)):
+            made[k] = f.call("i64", f"{name}_result", table, cursor.get())
+            with f.when(made[k].equals(0)):
+                f.give(0)
+        slots[inputs + FIRST_ARGUMENT_SLOT + k] = builtin.payload(made[k])
+        cursor.set(cursor.get() + (cursor.get()[2] + 3) * builder.WORD)
+    slots[runtime.SCRATCH_SLOT] = f.stack(f.min(table[_SCRATCH], table[_MOST_STACK]))
+    with f.when(table[_SCRATCH] > table[_MOST_STACK]):
+        made[results] = scratch = f.call("i64", f"{name}_bytes", table, table[_SCRATCH])
+        with f.when(scratch.equals(0)):
+            f.give(0)
+        slots[runtime.SCRATCH_SLOT] = builtin.payload(scratch)
+    slots[runtime.FAULT_SLOT] = fault = f.stack(faults.FIELDS * builder.WORD)
+    for field_number in range(faults.FIELDS):
+        fault[field_number] = 0
+    saved, long_running = Cell(f.value(0)), table[_LONG_RUNNING].differs(0)
+    with f.when(long_running):
+        saved.set(f.call("i64", "PyEval_SaveThread"))
+    steps = table + table[_FIRST_STEP] * builder.WORD
+    f.call("i64", f"{name}_steps", steps, table[_STEPS], slots, table[_TEAM], 0)
+    with f.when(long_running):
+        f.call("void", "PyEval_RestoreThread", saved.get())
+    with f.when(fault[0].differs(0)):
+        f.give(f.call("i64", "PyBytes_FromStringAndSize", fault, faults.FIELDS * builder.WORD))
+    with f.when(table[_SINGLE].differs(0)):
+        first = f.select(results.equals(0), none, made[0])
+        f.call("void", "Py_IncRef", first)
+        f.give(first)
+    sequence = f.call("i64", "PyTuple_New", results)
+    with f.when(sequence.differs(0)), f.loop(0, results) as k:
+        builtin.items(sequence)[k], made[k] = made[k], 0
+    f.give(sequence)
+    return f
+
+
+def _entry(name: str) -> Function:
+    """A METH_FASTCALL function whose `self` is a bound `Table`."""
+    f = Function(name, 3)
+    table_object, objects, count = f.args
+    original = builtin.payload(table_object)
+    filled, is_template = Cell(original), original[_PATCHES].differs(0)
+    with f.when(is_template):
+        sizes = objects[f.min(original[_INPUTS], count - 1)]
+        filled.set(f.call("i64", f"{name}_fill_in", original, sizes))
+        with f.when(filled.get().equals(0)):
+            f.give(0)
+    most = original[_RESULTS] + 1
+    made = f.stack(most * builder.WORD)
+    with f.loop(0, most) as k:
+        made[k] = 0
+    result = f.call("i64", f"{name}_run", filled.get(), objects, count, made)
+    with f.loop(0, most) as k, f.when(made[k].differs(0)):
+        f.call("void", "Py_DecRef", made[k])
+    with f.when(is_template):
+        f.call("void", "PyMem_Free", filled.get())
+    f.give(result)
+    return f
+
+
+def generate(name: str, target: Target) -> list[Function]:
+    """The functions of the runtime."""
+    own = [part(name) for part in (_entry, _fill_in, _run, _new_result, _new_bytes)]
+    return [*own, size_code.generate_evaluate(f"{name}_evaluate"), *runtime.generate(name, target)]
+
+
+@functools.cache
+def _team() -> int:
+    return thread_pool.start(thread_budget(), jit.address("runtime", generate, "_helper"))
+
+
+class Whole(NamedTuple):
+    """Says that steps are a whole program, whose function is `run(*inputs, sizes, *results)`.
+
+    The slots of its results follow those of its inputs. It makes those that it is not given.
+    """
+
+    inputs: int
+    results: Sequence[Spec]
+    single: bool
+
+
+class Table(NamedTuple):
+    """Encoded steps. `objects` has the places of each kernel's address, and of each dtype's."""
+
+    words: Any
+    objects: dict[Any, list[int]]
+    constants: bytes
+    parallel: bool
+
+    def bound(self) -> Callable[..., Any]:
+        """A function that runs it. It checks nothing: its arguments must match their layouts.
+
+        After them come the sizes, if any word is a `Dim`. Unless it is `Whole`, it returns None,
+        or the record of a failed check.
+        """
+        words, constants = self.words.copy(), np.frombuffer(self.constants, np.int64).copy()
+        allocate, team = pool.new_bytes, _team() if self.parallel else 0
+        words[:_STEPS] = (
+            team, *map(id, (float, int, bool, None, np.ndarray)), *builtin.array_makers(),
+            id(allocate), pool.SMALLEST, MAX_STACK_BYTES, constants.__array_interface__["data"][0],
+        )  # fmt: skip
+        for thing, places in self.objects.items():
+            words[places] = thing if isinstance(thing, int) else id(thing)
+        address = jit.address("runtime", generate)
+        return builtin.function(address, words, allocate, constants, self.objects)
+
+
+def table_of(
+    steps: Sequence[Step | Repeat],
+    locate: Locate,
+    scratch_bytes: int,
+    long_running: int,
+    constants: bytes = b"",
+    whole: Whole | None = None,
+) -> Table:
+    """Encode steps. `locate` gives the slot and the byte offset of each `Pointer.memory`.
+
+    A `long_running` function lets other Python threads run meanwhile.
+    """
+    inputs, results, single = whole or (1 << 32, (), True)
+    words: list[Any] = [0] * _STEPS
+    words += len(steps), scratch_bytes, long_running, inputs, len(results), single, 0, 0, 0
+    for spec in results:
+        words += spec.dtype, spec.nbytes, spec.ndim, *spec.shape
+    words[_FIRST_STEP] = len(words)
+    for step in steps:
+        words += runtime.encode(step, locate)
+    objects: dict[Any, list[int]] = {}
+    varying = {}
+    for place, word in enumerate(words):
+        if type(word) is dims.Dim:
+            varying[place], words[place] = word, 0
+        elif type(word) is not int and isinstance(word, jit.Address | np.dtype):
+            objects.setdefault(word, []).append(place)
+            words[place] = 0
+    words[_LENGTH], words[_PATCHES] = len(words), len(varying)
+    if tracker := dims.thread.tracker:
+        code = size_code.SizeCode(len(tracker.symbols))
+        for position, symbol in enumerate(tracker.symbols):
+            code.define(symbol, position)
+        code.compute(varying.values())
+        for place, word in varying.items():
+            words += place, code.number(code.register(word))
+        words += code.words()
+    parallel = any(map(runtime.may_be_parallel, steps))
+    return Table(np.array(words, np.int64), objects, constants, parallel)
+
+
+def bind(
+    steps: Sequence[Step], locate: Locate, scratch_bytes: int, *, long_running: bool
+) -> Callable[..., None]:
+    """A function that runs `steps`."""
+    return table_of(steps, locate, scratch_bytes, long_running).bound()
