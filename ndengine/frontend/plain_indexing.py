@@ -15,7 +15,8 @@ from ndengine import engine
 from ndengine.core import lazy
 from ndengine.core.modes import thread
 from ndengine.frontend import indexing
-from ndengine.ndarray import FREE, Alias, NDArray, shared_storage
+from ndengine.ndarray import FREE, Alias, NDArray, overlaps, shared_storage
+from ndengine.storage.gpu import address_of
 
 _BASIC = frozenset({int, slice, type(None), type(...), np.int64, np.int32})
 #: A larger copy is better done by generated code, on every thread.
@@ -38,7 +39,7 @@ def _advanced(x: NDArray, key: Any) -> Any:
     if type(key) is tuple:
         return tuple([part if type(part) in _BASIC else _advanced(x, part) for part in key])
     if isinstance(key, NDArray) and key._var.readable and key._kind.device is x._kind.device:
-        key = key._data
+        key = key._data.copy() if overlaps(key, x) else key._data
     elif type(key) is list and {int}.issuperset(map(type, key)):
         key = np.array(key, np.int64)
     if type(key) is not _ndarray or key.dtype.kind not in "bi" or key.size > _MOST_COPIED:
@@ -92,31 +93,49 @@ def getter(general: Callable[[Any, Any], Any], *, like_numpy: bool) -> Callable[
     return get_item
 
 
+def _store_overlapping(data: Any, index: Any, source: Any) -> bool:
+    """Store values that may lie in the same memory, as if all were read first.
+
+    It says whether anything had to be done: Python ends `x[1:] += 1` by assigning a view to itself.
+    """
+    parts = index if type(index) is tuple else (index,)
+    place = data[index] if _BASIC.issuperset(map(type, parts)) else None
+    if type(place) is not _ndarray or place.strides != source.strides:
+        source = source.copy()  # NumPy sees to that only where the strides agree
+    elif place.shape == source.shape and address_of(place) == address_of(source):
+        return False
+    data[index] = source
+    return True
+
+
 def set_item(x: NDArray, key: Any, value: Any) -> None:
     """`x[key] = value`. The value is cast to the dtype of `x`."""
     modes, data, var = thread.modes, x._data, x._var
-    if not (modes.recording or modes.interceptors or lazy.waiting) and type(data) is _ndarray:
-        try:
-            if isinstance(value, NDArray):
-                source = value._data
-                plain = (
-                    value._kind is x._kind and value._var.readable and source.size <= _MOST_COPIED
-                )
-            else:
-                plain = abs(source := value) <= _NUMBERS[data.dtype.char][type(value)]
-            if (kind := type(key)) is not tuple:
-                index = key if kind in _BASIC else _advanced(x, key)
-            else:
-                index = key if _BASIC.issuperset(map(type, key)) else _advanced(x, key)
-            # A history may have to be forgotten, and a broadcast view cannot be written.
-            if plain and (x if x._alias is None else x._alias.root)._ag is None:
-                if var is FREE or 0 not in data.strides:
-                    with _lock:
-                        if var.readable and not var.readers and var.residuals is None:
-                            data[index] = source
-                            if var is not FREE:
-                                var.version += 1
-                            return
-        except _REFUSALS:
-            pass
-    indexing.set_item(x, key, value)
+    if modes.recording or modes.interceptors or lazy.waiting or type(data) is not _ndarray:
+        return indexing.set_item(x, key, value)
+    try:
+        if isinstance(value, NDArray):
+            source, other = value._data, value._var
+            plain = value._kind is x._kind and other.readable and source.size <= _MOST_COPIED
+            apart = (other is not var or (var is FREE and value is not x)) and not other.exposed
+        else:
+            plain = apart = abs(source := value) <= _NUMBERS[data.dtype.char][type(value)]
+        if (kind := type(key)) is not tuple:
+            index = key if kind in _BASIC else _advanced(x, key)
+        elif len(key) == 2 and type(key[0]) in _BASIC and type(key[1]) in _BASIC:
+            index = key
+        else:
+            index = _advanced(x, key)
+        # A history may have to be forgotten, and a broadcast view cannot be written.
+        plain = plain and (x if x._alias is None else x._alias.root)._ag is None
+        if plain and (var is FREE or 0 not in data.strides):
+            with _lock:
+                if var.readable and not var.readers and var.residuals is None:
+                    if apart:
+                        data[index] = source
+                    if (apart or _store_overlapping(data, index, source)) and var is not FREE:
+                        var.version += 1
+                    return None
+    except _REFUSALS:
+        pass
+    return indexing.set_item(x, key, value)

@@ -11,7 +11,7 @@ import random_graphs
 from helpers import run_program
 
 import ndengine as mx
-from ndengine.codegen.cpu import entry, runtime
+from ndengine.codegen.cpu import entry
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import Target, host
 from ndengine.compiler.program import Program
@@ -176,7 +176,7 @@ def test_the_generators_output_compiles_for_aarch64(monkeypatch):
 
     cross_compile("runtime", entry.generate)
     monkeypatch.setattr(jit, "address", cross_compile)
-    monkeypatch.setattr(runtime, "bind", lambda *args, **options: None)
+    monkeypatch.setattr(entry.Table, "bound", lambda table: print)
     for module in ("codegen.cpu.tiling", "codegen.cpu.gemm", "compiler.program"):
         monkeypatch.setattr(f"ndengine.{module}.host", lambda: target)
     with mx.settings.override(kernels="generated"):

@@ -81,7 +81,7 @@ def compile_for(other):
             objects[description] = jit.compile_module(generate("kernel", other), other)
         return 1
 
-    jit.address, entry.Table.bound = address, lambda table: None
+    jit.address, entry.Table.bound = address, lambda table: print
     for module in list(sys.modules.values()):
         if module.__name__.startswith("ndengine") and vars(module).get("host") is host:
             module.host = lambda: other
