@@ -59,10 +59,16 @@ def lanes_for(target: Target) -> int:
     return max(8, target.vector_bytes // 4)
 
 
+def block_for(target: Target) -> int:
+    """How many elements one block of a sum has."""
+    return lanes_for(target) * _SUM_BLOCK
+
+
 def span_for(cols: int, target: Target) -> Span:
     """The least `Span` that covers `cols`."""
-    lanes = lanes_for(target)
-    return Span.VECTOR if cols <= lanes else Span.BLOCK if cols <= lanes * _SUM_BLOCK else Span.ANY
+    if cols <= lanes_for(target):
+        return Span.VECTOR
+    return Span.BLOCK if cols <= block_for(target) else Span.ANY
 
 
 @dataclass

@@ -163,6 +163,15 @@ class Body:
             return changed(units & {k for k, _ in self.stores}, Access.STREAMED), False
         return accesses, False
 
+    def _span(self, cols: int) -> Span:
+        """How long the folded rows can be. If that varies, only rounding is worth a guard."""
+        if not varies(cols):
+            return loops.span_for(cols, host())
+        exprs = scalar.walk(expr for _, expr in self.stores)
+        # Several blocks of float32 are added up in float64, and a lone one is not.
+        rounds = any(e.kind == "fold" and e.detail == "sum" and e.dtype == FLOAT32 for e in exprs)
+        return Span.BLOCK if rounds and cols <= loops.block_for(host()) else Span.ANY
+
     def call(self, step: Step, strides: Sequence[Shape], axis: int | None = None) -> TileCall:
         """The call that does this on each tile. `strides` are the operands', by the step's axes."""
         written = {k for k, _ in self.stores}
@@ -179,11 +188,7 @@ class Body:
             accesses.append(access)
             parameters += [row * operand.unit, col * operand.unit]
         accesses, flat = self._walk(step, strides, accesses) if axis is None else (accesses, False)
-        span = (
-            Span.ANY
-            if axis != 1 or varies(step.tile_cols)
-            else loops.span_for(step.tile_cols, host())
-        )
+        span = self._span(step.tile_cols) if axis == 1 else Span.ANY
         function = Loop(accesses, self.stores, axis, span, flat).address()
         pointers = [x.pointer(strides[k], step, k in written) for k, x in enumerate(self.operands)]
         return TileCall(function, pointers, parameters)
