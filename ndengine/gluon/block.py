@@ -32,6 +32,7 @@ from ndengine.graph.cached_op import CachedOp, invalidate_all
 from ndengine.ir.graph import Graph
 from ndengine.ndarray import NDArray, is_deferred
 from ndengine.optimizer.base import leaves
+from ndengine.storage import dims
 from ndengine.storage.device import cpu
 from ndengine.tracing.guards import Guard, guards_of, is_same
 from ndengine.tracing.trace import Recorder, flatten
@@ -113,6 +114,7 @@ class Block(SavedBlock):
         if modes.innermost(Recorder):
             if any(isinstance(x, NDArray) and is_deferred(x) for x in _contents(value)):
                 raise NotTraceable(f"it stores an array in `{name}`, which a graph cannot do.")
+            value = dims.mapped(value, dims.Dim.pinned)  # a later call must see this call's size
         elif self._traced and not is_same(old, value):
             self._changed()
         _put(self, name, value)

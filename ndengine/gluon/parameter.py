@@ -36,6 +36,11 @@ class DeferredInitializationError(MXNetError):
     """A parameter was read before the first forward pass had given it a shape."""
 
 
+def _fixed(shape: Any) -> tuple[int, ...]:
+    """A shape in plain numbers. One that comes from a traced input has to outlive the trace."""
+    return tuple(map(int, as_shape(shape)))
+
+
 def shape_is_known(shape: Sequence[int] | None) -> bool:
     """Whether a parameter's shape is complete. A size of 0 or -1 is unknown."""
     return shape is not None and min(shape, default=1) > 0
@@ -103,7 +108,7 @@ class Parameter:
         self._stype, self._grad_stype = stype, grad_stype
         self.name, self.init, self._allow_deferred_init = name, init, allow_deferred_init
         self._lr_mult, self._wd_mult = lr_mult, wd_mult
-        self._shape = None if shape is None else as_shape(shape)
+        self._shape = None if shape is None else _fixed(shape)
         self._dtype = dtypes.as_dtype(dtype)
         self._arrays: dict[Device, Any] = {}
         #: The array, while there is exactly one.
@@ -136,7 +141,7 @@ class Parameter:
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        new = as_shape(shape)
+        new = _fixed(shape)
         old = new if self._shape is None else self._shape
         if not self.could_have(new):
             raise ShapeError(f"Parameter: {self.name!r} has shape {self.shape}, not {new}.")

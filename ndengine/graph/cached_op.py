@@ -230,6 +230,8 @@ class CachedOp:
                 return _Traced(), signature.guards()
             # What the function itself changes, such as a count of calls, is left out.
             self._guards = list(filter(holds, before))
+            if len(self._guards) < len(before):  # a size that it has stored stays as it is
+                dims.mapped([value for _, value in self._find_guards()], Dim.pinned)
             op = self._op_of(traced, signature.tracker.symbols if signature.tracker else ())
             return _Traced(op, traced), signature.guards()
 

@@ -20,6 +20,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import numbers
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -244,15 +245,18 @@ def _arithmetic(op: str, a: Any, b: Any) -> Any:
 
 
 def _is_number(x: Any) -> bool:
-    return type(x) in (int, Dim, float, bool) or isinstance(x, np.integer)
+    """Whether an expression can hold it. Others, such as NumPy's narrow types, pin a Dim."""
+    return type(x) in (int, Dim, bool, np.int64) or (type(x) is float and math.isfinite(x))
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Dim, Any], Any]:
     def method(self: Dim, other: Any) -> Any:
         tracker = self.tracker
-        if not _is_number(other):
-            return NotImplemented
         a, b = (other, self) if swap else (self, other)
+        if not _is_number(other):
+            if not isinstance(other, numbers.Number):
+                return NotImplemented
+            return OPERATIONS[op](*mapped((a, b), Dim.pinned))
         if not tracker.active or (type(other) is Dim and other.tracker is not tracker):
             return _arithmetic(op, a, b)
         key = method, self.serial, _identity(other)
@@ -274,8 +278,8 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Dim, Any], Any
 
     def method(self: Dim, other: Any) -> Any:
         if type(other) is not int or not self.tracker.active:
-            if not _is_number(other):
-                return compare(self.pinned(), other)
+            if not _is_number(other):  # every size is on the same side of an infinity
+                return compare(self.value if type(other) is float else self.pinned(), other)
             if type(other) is Dim or not self.tracker.active:
                 gap = self - other
                 return method(gap, 0) if type(gap) is Dim else compare(gap, 0)
@@ -338,7 +342,9 @@ class Dim:
     def __eq__(self, other: object) -> Any:
         if type(other) is not int or not self.tracker.active:
             if other is self or not _is_number(other):
-                unknown = other is not self and hasattr(other, "__array__")
+                unknown = other is not self and (
+                    hasattr(other, "__array__") or isinstance(other, numbers.Number)
+                )
                 return self.pinned() == other if unknown else other is self
             if type(other) is Dim or not self.tracker.active:
                 return self - other == 0
@@ -386,9 +392,11 @@ class Dim:
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
         small = type(exponent) is int and 0 <= exponent <= 4 and self.terms is not None
-        return math.prod([self] * exponent) if small else self.pinned() ** exponent
+        if small and modulus is None:
+            return math.prod([self] * exponent)
+        return pow(self.pinned(), exponent, mapped(modulus, Dim.pinned))
 
     def __neg__(self) -> Any:
         return self * -1
@@ -422,9 +430,13 @@ class Dim:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.pinned(), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """A Python number adapts to the other operand's dtype, which `__array__` would not."""
+        return getattr(ufunc, method)(*mapped(inputs, Dim.pinned), **options)
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(int, name):
-            raise AttributeError(f"'int' object has no attribute {name!r}")
+        if name.startswith("_") or name in Dim.__slots__ or not hasattr(self.value, name):
+            raise AttributeError(f"a size has no attribute {name!r}")
         return getattr(self.pinned(), name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -439,6 +451,16 @@ def hint(x: Any) -> Any:
 def is_known_below(a: Any, b: Any) -> bool:
     """`a < b`, if that needs no guard or guards are cheap; and otherwise False."""
     return (not varies(a) or a.tracker.cheap) and a < b
+
+
+def as_float(x: Any) -> Any:
+    """`float(x)`, with no guard."""
+    return x * 1.0 if type(x) is Dim else float(x)
+
+
+def as_int(x: Any) -> Any:
+    """`int(x)`, with no guard if it is an integer already."""
+    return x if type(x) is Dim and x.terms is not None else int(x)
 
 
 def varies(*numbers: Any) -> bool:
