@@ -54,8 +54,9 @@ STATE = Spec((), np.dtype(object))
 
 #: Attributes with these names hold sizes, if they come first.
 _SIZE_NAMES = {
-    "M", "N", "begin", "count", "depth", "end", "k", "newshape", "num", "offset", "reps", "shape",
-    "size", "start", "step", "stop", "strides",
+    "M", "N", "begin", "classes", "count", "depth", "dimensions", "end", "indices", "k",
+    "new_shape", "newshape", "num", "obj", "offset", "pad_width", "repeats", "reps", "sections",
+    "shape", "shift", "size", "sizes", "start", "step", "stop", "strides",
 }  # fmt: skip
 
 _all_ops: weakref.WeakSet[Op] = weakref.WeakSet()
@@ -372,9 +373,7 @@ class Op:
         self.attrs = {k: v for k, v in keywords.items() if k not in ("out", "ctx")}
         if self.sized < 0:
             leading = list(itertools.takewhile({*_SIZE_NAMES, "axis"}.__contains__, self.attrs))
-            self.sized = (
-                len(leading) if _SIZE_NAMES.intersection(leading) and not self.dynamic else 0
-            )
+            self.sized = 0 if self.dynamic else len(leading) - (leading[-1:] == ["axis"])
         self.random = self.inputs[:1] == ("seed",)
         self.resources = (*self.resources, *([Resource.kRandom] if self.random else []))
         self.mutated = tuple(
@@ -647,8 +646,9 @@ output = Op(
 
 def _dense_copy_spec(x: Spec, why: tuple[str, tuple[str, ...]]) -> Spec:
     # The result and the other operands need room too.
+    shape = dims.mapped(x.shape, dims.hint)
     pool.check_fits(
-        2 * x.nbytes, f"{why[0]} has no sparse kernel, and dense copies of shape {x.shape}"
+        2 * x.nbytes, f"{why[0]} has no sparse kernel, and dense copies of shape {shape}"
     )
     return x
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndengine.core import conversion
+from ndengine.core import conversion, modes
 from ndengine.frontend.calls import as_shape, call, new_array, require_default
 from ndengine.frontend.classic import operator_function
 from ndengine.imperative import invoke
@@ -144,8 +144,10 @@ to_dlpack_for_read, to_dlpack_for_write = NDArray.to_dlpack_for_read, NDArray.to
 
 def _operator(name: str, core: Op) -> Function:
     def function(lhs: Any, rhs: Any) -> Any:
-        result = invoke(core, (lhs, rhs), (), NDArray)
-        return result.item() if np.isscalar(lhs) and np.isscalar(rhs) else result
+        if isinstance(lhs, NDArray) or not (np.isscalar(lhs) and np.isscalar(rhs)):
+            return invoke(core, (lhs, rhs), (), NDArray)
+        with modes.changed(interceptors=()):  # a traced result could not be read
+            return invoke(core, (lhs, rhs), (), NDArray).item()
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{core.doc} Either operand may be a number, and two numbers give a number."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +17,11 @@ from ndengine.numpy.calls import apply, as_operand, plain
 from ndengine.numpy.multiarray import ndarray
 from ndengine.ops import elementwise
 from ndengine.ops.array import arrangement, creation, diagonals, grids
+from ndengine.ops.families import broadcast_shapes
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 from ndengine.storage.dims import hint
+from ndengine.storage.views import integer
 
 
 def array(
@@ -244,7 +245,7 @@ def _spaced(
 ) -> list[ndarray]:
     if device is None and not any(isinstance(end, NDArray) for end in ends):
         device = choose_device(None)
-    attrs = operator.index(num), bool(endpoint), optional_dtype(dtype), axis, scale, device
+    attrs = integer(num), bool(endpoint), optional_dtype(dtype), axis, scale, device
     return call(grids.spaced, ends, attrs, None, ndarray)
 
 
@@ -363,7 +364,7 @@ def meshgrid(
         return tuple(apply(grids.meshgrid, lines, (indexing, sparse))) if lines else ()
     shapes = [x.shape for x in meshgrid(*lines, sparse=True, indexing=indexing)]
     views = tuple(x.reshape(shape) for x, shape in zip(lines, shapes, strict=True))
-    whole = numpy.broadcast_shapes(*shapes)
+    whole = broadcast_shapes(*shapes)
     return views if sparse else tuple(x.broadcast_to(whole) for x in views)
 
 
@@ -383,7 +384,7 @@ def fromfunction(
 
 
 def _window(M: int, weights: tuple[float, ...], dtype: Any, device: Any, ctx: Any) -> ndarray:
-    attrs = operator.index(M), weights, dtypes.as_dtype(dtype), choose_device(device, ctx)
+    attrs = integer(M), weights, dtypes.as_dtype(dtype), choose_device(device, ctx)
     return apply(grids.cosine_window, (), attrs)
 
 

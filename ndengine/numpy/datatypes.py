@@ -49,6 +49,7 @@ from ndengine.numpy.calls import as_operand
 from ndengine.numpy.multiarray import ndarray
 from ndengine.storage import dtypes
 from ndengine.storage.device import Device
+from ndengine.storage.dims import hint
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import SCALARS
 
@@ -91,8 +92,9 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that arithmetic on these arrays, dtypes and Python numbers gives."""
     if not arrays_and_dtypes:
         raise ArgumentError("result_type: it needs at least one array or dtype.")
-    scalars = [SCALARS[type(x)].dtype for x in arrays_and_dtypes if type(x) in SCALARS]
-    arrays = [_dtype_of(x) for x in arrays_and_dtypes if type(x) not in SCALARS]
+    given = [*map(hint, arrays_and_dtypes)]
+    scalars = [SCALARS[type(x)].dtype for x in given if type(x) in SCALARS]
+    arrays = [_dtype_of(x) for x in given if type(x) not in SCALARS]
     return dtypes.promote_all(arrays or [dtypes.BOOL], scalars)
 
 

@@ -27,6 +27,7 @@ from ndengine.storage import dtypes
 from ndengine.storage.device import Device, choose_device
 from ndengine.storage.random import seed
 from ndengine.storage.spec import Shape
+from ndengine.storage.views import integer
 
 __all__ = [
     "Generator", "RandomState",
@@ -344,14 +345,14 @@ def choice(
     chances = () if p is None else (p,)
     attrs = _shape(size, out) or (), bool(replace), _device(device, ctx, a, p, out)
     if isinstance(a, numbers.Integral):
-        return call(categorical.choice, chances, (int(a), *attrs), out, ndarray)
+        return call(categorical.choice, chances, (integer(a), *attrs), out, ndarray)
     return call(categorical.choice_from, (a, *chances), attrs, out, ndarray)
 
 
 def permutation(x: Any, device: Where = None, ctx: Where = None) -> ndarray:
     """The rows of an array, or the whole numbers below x, in random order."""
     if isinstance(x, numbers.Integral):
-        return invoke(basic.permutation, (), (int(x), choose_device(device, ctx)), ndarray)
+        return invoke(basic.permutation, (), (integer(x), choose_device(device, ctx)), ndarray)
     with choose_device(device, ctx):
         return invoke(categorical.shuffled, (x,), (), ndarray)
 

@@ -73,8 +73,8 @@ class BaseSparseNDArray(NDArray):
             return get_item(self, key)
         if all(part == (None, None, None) for part in parts) and len(parts) <= self.ndim:
             return self
-        if self.stype == "csr" and len(parts) == 1 and type(row := parts[0]) is int:
-            if not -len(self) <= row < len(self):
+        if self.stype == "csr" and len(parts) == 1 and isinstance(row := parts[0], int):
+            if not -self.shape[0] <= row < self.shape[0]:
                 raise IndexingError(f"index: row {row} is out of range for {len(self)} rows.")
             parts = ((row, row + 1 or None, None),)
         return invoke(indexing.index, (self,), (parts,))

@@ -242,7 +242,7 @@ HUGE = 10**9
         ("SliceChannel", 1, {"num_outputs": 10**6}, (1, 10**6)),
         ("_split_v2", 1, {"sections": HUGE}, (2, 2)),
         ("_contrib_AdaptiveAvgPooling2D", 1, {"output_size": (HUGE, 3)}, (1, 1, 2, 2)),
-        ("Pad", 1, {"mode": "edge", "pad_width": (0, 0, 0, 0, HUGE, 0, 0, 0)}, (1, 1, 2, 2)),
+        ("Pad", 1, {"mode": "reflect", "pad_width": (0, 0, 0, 0, HUGE, 0, 0, 0)}, (1, 1, 2, 2)),
         ("_npi_repeats", 1, {"repeats": (HUGE, 1)}, (2,)),
         ("_npi_diff", 1, {"n": HUGE}, (2,)),
         ("_ndengine_lifted", 1, {"ndim": HUGE}, (2,)),
@@ -250,7 +250,7 @@ HUGE = 10**9
         ("_ndengine_polyval", 2, {}, (HUGE,)),
         ("_ndengine_unstack", 1, {}, (HUGE,)),
         ("_ndengine_split", 1, {"sections": HUGE}, (HUGE,)),
-        ("_ndengine_delete", 1, {"obj": 0}, (HUGE,)),
+        ("_ndengine_delete", 1, {"obj": [0, 2]}, (HUGE,)),
     ],
 )
 def test_absurd_counts_are_refused_at_once(op, inputs, attrs, shape):

@@ -18,6 +18,7 @@ from ndengine.ops.array.indexing import ARRAY, gather, take
 from ndengine.ops.array.shape import alike, along, concatenate, flat, join, swapaxes, transpose
 from ndengine.ops.families import broadcast_shapes, composite, normal_axes, normal_axis
 from ndengine.ops.samples import Sample, floats, integers, like
+from ndengine.storage import dims
 from ndengine.storage.dtypes import INT64
 from ndengine.storage.spec import MAX_NDIM, Shape, Spec
 
@@ -57,7 +58,7 @@ def moveaxis(x: Node, *, source: Ints, destination: Ints) -> Node:
     return transpose(x, tuple(moved[k] if k in moved else next(rest) for k in range(x.ndim)))
 
 
-@composite(aliases=True, samples=[like(np.rollaxis, floats(2, 3, 4), axis=0, start=2)])
+@composite(aliases=True, sized=0, samples=[like(np.rollaxis, floats(2, 3, 4), axis=0, start=2)])
 def rollaxis(x: Node, *, axis: int, start: int = 0) -> Node:
     """A view with one axis moved to just before the one that was at `start`."""
     axis, place = normal_axis(axis, x.ndim), start + x.ndim if start < 0 else start
@@ -75,7 +76,7 @@ def flip(x: Node, *, axis: Ints | None = None) -> Node:
     return x[tuple(slice(None, None, -1 if k in axes else None) for k in range(x.ndim))]
 
 
-@composite(aliases=True, samples=[like(np.rot90, floats(2, 3), k=k) for k in (1, 2, -1)])
+@composite(aliases=True, sized=0, samples=[like(np.rot90, floats(2, 3), k=k) for k in (1, 2, -1)])
 def rot90(x: Node, *, k: int = 1, axes: Sequence[int] = (0, 1)) -> Node:
     """A view turned k quarter turns from the first of two axes toward the second."""
     if len(axes) != 2:
@@ -162,7 +163,7 @@ def pieces(
         if sections < 1 or (even and size % sections):
             raise ShapeError(f"cannot cut axis {axis} of {shape} into {sections} equal pieces.")
         length, longer = divmod(size, sections)
-        sections = [k * length + min(k, longer) for k in range(1, sections)]
+        sections = [k * length + dims.least(k, longer) for k in range(1, sections)]
     return axis, list(itertools.pairwise((0, *sections, size)))
 
 
@@ -258,8 +259,9 @@ def roll(x: Node, *, shift: Ints, axis: Ints | None = None) -> Node:
     if axis is None:
         return roll(flat(x), shift, 0).reshape(x.shape)
     cuts: Counter[int] = Counter()
-    for steps, k in np.broadcast(as_tuple(shift), as_tuple(axis)):
-        cuts[normal_axis(k, x.ndim)] -= int(steps)
+    shifts, axes = as_tuple(shift), as_tuple(axis)
+    for n in range(*broadcast_shapes((len(shifts),), (len(axes),))):
+        cuts[normal_axis(axes[n % len(axes)], x.ndim)] -= dims.as_int(shifts[n % len(shifts)])
     moves = [(k, cut % x.shape[k]) for k, cut in cuts.items() if x.size and cut % x.shape[k]]
     for start in range(0, len(moves), 3):  # each axis doubles the number of blocks
         x = _swapped_blocks(x, moves[start : start + 3])

@@ -13,7 +13,7 @@ from ndengine.ops.elementwise import to_device
 from ndengine.ops.families import View, composite
 from ndengine.ops.samples import Sample, floats
 from ndengine.ops.sparse.storage import with_storage
-from ndengine.storage import dtypes, views
+from ndengine.storage import dims, dtypes, views
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ndengine.storage.spec import Shape, Spec
@@ -109,11 +109,11 @@ def arange(
     *, start: float, stop: float, step: float, dtype: DType, device: Device | None = None
 ) -> Node:
     """Evenly spaced values from start up to, but not including, stop."""
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+    numbers = start, stop, step
+    if step == 0 or not all(math.isfinite(dims.hint(n)) for n in numbers):
         raise ArgumentError(f"cannot count from {start} to {stop} in steps of {step}.")
-    if all(float(number).is_integer() for number in (start, stop, step)) and dtypes.rank(dtype) < 2:
-        return (
-            positions(len(range(int(start), int(stop), int(step)))) * int(step) + int(start)
-        ).astype(dtype)
-    count = max(0, math.ceil((stop - start) / step))
-    return (positions(count).astype(FLOAT64) * float(step) + float(start)).astype(dtype)
+    if dtypes.rank(dtype) < 2 and all(n % 1 == 0 for n in numbers):
+        start, stop, step = map(dims.as_int, numbers)
+        return (positions(max(0, -((start - stop) // step))) * step + start).astype(dtype)
+    steps = positions(max(0, math.ceil((stop - start) / step))).astype(FLOAT64)
+    return (steps * dims.as_float(step) + dims.as_float(start)).astype(dtype)

@@ -20,7 +20,7 @@ from ndengine.ops.reduce.cumulative import resized
 from ndengine.ops.reduce.reduction import max_, mean, min_
 from ndengine.ops.reduce.statistics import quantile
 from ndengine.ops.samples import Sample, floats, like
-from ndengine.storage import dtypes
+from ndengine.storage import dims, dtypes
 
 _COPYING = ("edge", "reflect", "symmetric", "wrap")
 STATISTICS: dict[str, Any] = {
@@ -34,10 +34,34 @@ _MODES = ("constant", "empty", "linear_ramp", *_COPYING, *STATISTICS)
 
 def _pairs(value: Any, ndim: int) -> list[Any]:
     """A (before, after) pair for each axis, from one number, one pair or all of them."""
-    try:
-        return np.broadcast_to(np.array(value, object), (ndim, 2)).tolist()
-    except ValueError:
-        raise ShapeError(f"{value} is not a pair for each of {ndim} axes.") from None
+
+    def stretched(items: Any, count: int) -> list[Any]:
+        items = list(items) if isinstance(items, tuple | list) else [items]
+        if len(items) not in (1, count):
+            raise ShapeError(f"{value} is not a pair for each of {ndim} axes.")
+        return items if len(items) == count else items * count
+
+    nested = isinstance(value, tuple | list) and any(isinstance(x, tuple | list) for x in value)
+    return [stretched(pair, 2) for pair in stretched(value if nested else [value], ndim)]
+
+
+def _copied(x: Node, axis: int, width: Sequence[int], mode: str) -> Node:
+    """x with margins that are copies of its own elements, along one axis."""
+    size, (before, after), skip = x.shape[axis], width, int(mode == "reflect")
+    if mode == "edge":
+        edges = along(x, axis, 0, 1), along(x, axis, -1, None)
+        first, last = map(broadcast_to, edges, (resized(x.shape, axis, n) for n in width))
+    elif before + skip > size or after + skip > size:  # a margin goes over x more than once
+        check_count(f"a margin in mode {mode!r}", max(width), 2**24)
+        return rearranged(x, axis, lambda line: np.pad(line, width, mode))  # type: ignore[call-overload]
+    else:
+        head, tail = (after, before) if mode == "wrap" else (before, after)
+        first, last = (
+            along(x, axis, skip, skip + head),
+            along(x, axis, size - skip - tail, size - skip),
+        )
+        first, last = (last, first) if mode == "wrap" else (flip(first, axis), flip(last, axis))
+    return join(*(part for part in (first, x, last) if part.shape[axis]), axis=axis)
 
 
 def _margin(x: Node, axis: int, width: int, mode: str, value: Any) -> Node:
@@ -94,8 +118,7 @@ def pad(x: Node, *, pad_width: Any, mode: str = "constant", values: Any = None) 
         if any(width) and mode != "constant" and not x.shape[axis]:
             raise ShapeError(f"mode {mode!r} cannot extend the empty axis {axis} of {x.shape}.")
         if any(width) and mode in _COPYING:
-            check_count(f"a margin in mode {mode!r}", max(width), 2**24)
-            x = rearranged(x, axis, lambda line, width=width: np.pad(line, width, mode))  # type: ignore[call-overload]
+            x = _copied(x, axis, width, mode)
         elif any(width):
             before = _margin(x, axis, width[0], mode, value[0])
             after = flip(_margin(flip(x, axis), axis, width[1], mode, value[1]), axis)
@@ -120,6 +143,9 @@ def _thawed(obj: Any) -> Any:
 def delete(x: Node, *, obj: Any, axis: int | None = None) -> Node:
     """x without some positions along an axis, or of the flattened array."""
     x, axis = flat_or_axis(x, axis)
+    if isinstance(obj, int) and type(obj) is not bool and -x.shape[axis] <= obj < x.shape[axis]:
+        place = obj + x.shape[axis] if obj < 0 else obj
+        return join(along(x, axis, None, place), along(x, axis, place + 1, None), axis=axis)
     return rearranged(x, axis, lambda line: np.delete(line, _thawed(obj)))
 
 
@@ -134,7 +160,7 @@ def insert(x: Node, values: Node, *, obj: Any, axis: int | None = None) -> Node:
     x, axis = flat_or_axis(x, axis)
     places, size = _thawed(obj), x.shape[axis]
     values = lifted(values.astype(x.dtype), x.ndim)
-    count = len(range(size)[places]) if isinstance(places, slice) else np.size(places)
+    count = len(range(size)[places]) if isinstance(places, slice) else np.size(dims.hint(places))
     if count == 1:  # any number of lines can go to one place
         values = values if isinstance(obj, tuple) else moveaxis(values, 0, axis)
         count = values.shape[axis]

@@ -96,8 +96,8 @@ def _divide(x: Node, y: Node) -> Node:
 
 
 def _check_same(*arrays: Node) -> None:
-    shapes = dict.fromkeys(x.shape for x in arrays)
-    if len(shapes) != 1:
+    if not arrays or any(x.shape != arrays[0].shape for x in arrays):
+        shapes = dict.fromkeys(x.shape for x in arrays)
         raise ShapeError(f"it needs arrays of one shape, not {list(shapes)}.")
 
 

@@ -1,8 +1,8 @@
 """Read an operator's attributes, whether a program passed them or a model file spells them out.
 
 An attribute's annotation chooses its reader: `bool`, `int`, `float`, `str`, `Shape` (whole numbers,
-some of which may be None), `Floats`, `DType` or `Device`, each with or without `| None`. With any
-other annotation, the value is what its text looks like. Text is never evaluated.
+some of which may be None), `Floats`, `Position`, `DType` or `Device`, each with or without
+`| None`. With any other, the value is what its text looks like. Text is never evaluated.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from typing import Any
 from ndengine.errors import ArgumentError, DTypeError
 from ndengine.ir.op import REQUIRED, Attrs, call_by_name
 from ndengine.ops.classic.table import Classic, Texts, mxnet_name
-from ndengine.storage import dtypes, views
+from ndengine.storage import dims, dtypes, views
 from ndengine.storage.device import Device
 
 Floats = tuple[float, ...]
+Position = float
 
 #: The names of the dtypes, by the number that MXNet's files use for them.
 TYPE_CODES = (
@@ -89,6 +90,14 @@ def _real(value: Any) -> float:
     return value if type(value) is int and 2**53 <= abs(value) < 2**64 else float(value)
 
 
+def _position(value: Any) -> float:
+    """A number that is often a size. A whole one becomes an integer, so that a plan may vary it."""
+    value = _single(value)
+    if isinstance(value, int):
+        return dims.as_int(value)
+    return int(value) if float(value).is_integer() and abs(value) < 2**53 else float(value)
+
+
 def _truth(value: Any) -> bool:
     return {0: False, 1: True}[literal(value)]
 
@@ -118,6 +127,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "bool": _truth,
     "int": _whole,
     "float": _real,
+    "Position": _position,
     "str": str,
     "Shape": _several(_whole),
     "Floats": _several(float),

@@ -9,10 +9,12 @@ from ndengine.ir.op import Node
 from ndengine.ops.array import creation as core
 from ndengine.ops.array import diagonals
 from ndengine.ops.array.shape import concatenate
+from ndengine.ops.classic.attributes import Position
 from ndengine.ops.classic.table import classic
 from ndengine.ops.elementwise import floor_divide
 from ndengine.ops.families import normal_axis
 from ndengine.ops.sparse.storage import is_sparse, sparse_zeros
+from ndengine.storage import dims
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import FLOAT32, FLOAT64, INT64, DType, rank
 from ndengine.storage.spec import Shape
@@ -48,16 +50,16 @@ def _progression(start: float, step: float, repeat: int, count: int, dtype: DTyp
         raise ArgumentError(f"repeat must be positive, not {repeat}.")
     steps = core.positions(count) if repeat == 1 else floor_divide(core.positions(count), repeat)
     if rank(dtype) < 2 and start % 1 == step % 1 == 0:
-        return (steps * int(step) + int(start)).astype(dtype)
-    return (steps.astype(FLOAT64) * step + start).astype(dtype)
+        return (steps * dims.as_int(step) + dims.as_int(start)).astype(dtype)
+    return (steps.astype(FLOAT64) * dims.as_float(step) + dims.as_float(start)).astype(dtype)
 
 
 @classic("_arange", "_npi_arange")
 def arange(
     *,
-    start: float,
-    stop: float | None = None,
-    step: float = 1.0,
+    start: Position,
+    stop: Position | None = None,
+    step: Position = 1,
     repeat: int = 1,
     infer_range: bool = False,
     device: Device | None = None,
@@ -66,7 +68,7 @@ def arange(
     """Evenly spaced values from start up to, but not including, stop; each `repeat` times."""
     if stop is None and infer_range:
         raise ArgumentError("it cannot work out stop from the rest of a graph. Use arange_like.")
-    start, stop = (0.0, start) if stop is None else (start, stop)
+    start, stop = (0, start) if stop is None else (start, stop)
     count = core.arange(start=start, stop=stop, step=step, dtype=dtype).size
     return _progression(start, step, repeat, count * repeat, dtype)
 
@@ -89,8 +91,8 @@ def arange_like(
 @classic("_linspace")
 def linspace(
     *,
-    start: float,
-    stop: float,
+    start: Position,
+    stop: Position,
     num: int,
     endpoint: bool = True,
     device: Device | None = None,

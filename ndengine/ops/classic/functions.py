@@ -10,6 +10,7 @@ from ndengine.errors import DTypeError
 from ndengine.ir.op import Attrs, Function, remember
 from ndengine.ops.classic.attributes import attribute_texts, parse_attrs
 from ndengine.ops.classic.table import Classic, input_names, mxnet_name
+from ndengine.storage import dims
 
 #: `(op, inputs, attrs, keywords)`. `inputs` follow `input_names`, with None for each one left out.
 #: `keywords` are the other arguments as they were given, `out` and `name` included.
@@ -111,7 +112,8 @@ def make_function(op: Classic, apply: Apply, name: str | None = None) -> Functio
             given = {key: value for key, value in keywords.items() if key not in _OPTIONS}
         key = tuple(given.items())
         try:
-            attrs, used = calls[key]
+            # Hashing a symbolic size would pin it.
+            attrs, used = parsed(given) if dims.thread.tracker else calls[key]
         except KeyError:
             attrs, used = parsed(given)
             if not any(hasattr(value, "asnumpy") for value in given.values()):  # those can change

@@ -12,6 +12,7 @@ from ndengine.ops.array import shape as core
 from ndengine.ops.array.indexing import index_update
 from ndengine.ops.classic.table import at_least_1d, classic, need_rank
 from ndengine.ops.families import normal_axes, normal_axis
+from ndengine.storage.dims import least
 from ndengine.storage.spec import Shape
 
 
@@ -150,7 +151,7 @@ def split_v2(
     axis = normal_axis(axis, data.ndim)
     if sections > 0:
         size, longer = divmod(data.shape[axis], check_count("sections", sections))
-        indices = tuple(k * size + min(k, longer) for k in range(sections))
+        indices = tuple(k * size + least(k, longer) for k in range(sections))
     if not indices:
         raise ShapeError(f"it needs indices or a positive number of sections, not {sections}.")
     return _parts(data, axis, indices, squeeze_axis)

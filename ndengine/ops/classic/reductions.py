@@ -197,7 +197,7 @@ def batch_dot(
 @classic()
 def khatri_rao(*args: Node) -> Node:
     """The Kronecker product of matrices, column by column."""
-    if len({x.shape[1:] for x in args}) != 1 or args[0].ndim != 2:
+    if not args or any(x.ndim != 2 or x.shape[1] != args[0].shape[1] for x in args):
         raise ShapeError(f"it needs matrices of one width, not {[x.shape for x in args]}.")
     return functools.reduce(
         lambda a, b: (a[:, None] * b).reshape((a.shape[0] * b.shape[0], a.shape[1])), args

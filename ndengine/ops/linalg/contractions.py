@@ -107,12 +107,41 @@ def _product(a: _Term, b: _Term, wanted: Labels) -> _Term:
     return _Term(result.reshape((*result.shape[:-2], *sizes)), labels)
 
 
+def _greedy_steps(terms: Sequence[_Term], output: Labels) -> list[tuple[int, int]]:
+    """Each time, the pair with a shared label whose product frees the most memory.
+
+    This is NumPy's rule, but it only compares sizes, so they may be symbolic.
+    """
+    sizes = {k: term.size([k]) for term in terms for k in term.labels}
+    groups, steps = [list(term.labels) for term in terms], []
+
+    def size(labels: Labels) -> int:
+        return math.prod(sizes[k] for k in dict.fromkeys(labels))
+
+    def kept(pair: tuple[int, int]) -> list[Hashable]:
+        wanted = {*output, *(k for n, group in enumerate(groups) if n not in pair for k in group)}
+        return [k for k in dict.fromkeys(groups[pair[0]] + groups[pair[1]]) if k in wanted]
+
+    def cost(pair: tuple[int, int]) -> tuple[int, int]:
+        a, b = (groups[n] for n in pair)
+        return size(kept(pair)) - size(a) - size(b), size(a + b)
+
+    while len(groups) > 1:
+        pairs = list(itertools.combinations(range(len(groups)), 2))
+        linked = [(m, n) for m, n in pairs if not set(groups[m]).isdisjoint(groups[n])]
+        steps.append(best := min(linked or pairs, key=cost))
+        groups = [*(group for n, group in enumerate(groups) if n not in best), kept(best)]
+    return steps
+
+
 def _steps(terms: Sequence[_Term], output: Labels, order: Order) -> Sequence[Sequence[int]]:
     """Which terms to multiply in turn. Each product goes to the end of the list."""
     if not isinstance(order, str):
         return order
     if len(terms) < 3:
         return [range(len(terms))]
+    if order == "greedy":
+        return _greedy_steps(terms, output)
     numbers = {k: n for n, k in enumerate(dict.fromkeys(k for t in terms for k in t.labels))}
     listed = [x for t in terms for x in (t.value.spec.phantom(), [numbers[k] for k in t.labels])]
     kept = [numbers[k] for k in output if k in numbers]
@@ -300,7 +329,7 @@ def cross(a: Node, b: Node, *, axisa: int = -1, axisb: int = -1, axisc: int = -1
         raise DTypeError("it is not defined for bool.")
     left, right = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
     sizes = left.shape[-1], right.shape[-1]
-    if not set(sizes) <= {2, 3}:
+    if any(size not in (2, 3) for size in sizes):
         raise ShapeError(f"it needs vectors of 3 or 2 elements, got {sizes[0]} and {sizes[1]}.")
     broadcast_shapes(left.shape[:-1], right.shape[:-1])
 

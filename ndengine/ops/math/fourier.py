@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from operator import index
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,11 @@ from ndengine.ops.elementwise import where
 from ndengine.ops.families import composite, normal_axes
 from ndengine.ops.linalg.matrices import float_of
 from ndengine.ops.samples import Sample, floats
-from ndengine.storage import dtypes
+from ndengine.storage import dims, dtypes
 from ndengine.storage.device import Device
 from ndengine.storage.dtypes import COMPLEX64, FLOAT64, DType
 from ndengine.storage.spec import Shape, Spec
+from ndengine.storage.views import integer
 
 Sizes = Sequence[int | None] | None
 Axes = Sequence[int] | None
@@ -32,7 +32,6 @@ def _transform(name: str, doc: str) -> Op:
     stem = name.removesuffix("n")
     from_real, to_real = stem in ("rfft", "ihfft"), stem in ("irfft", "hfft")
 
-    @functools.lru_cache
     def plan(shape: Shape, sizes: Sizes, axes: Axes) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The length of the signal along each axis, and those axes."""
         if axes is None:
@@ -42,13 +41,16 @@ def _transform(name: str, doc: str) -> Op:
         if len(sizes) != len(axes) or (not axes and (from_real or to_real)):
             raise ShapeError(f"the sizes {tuple(sizes)} do not fit axes {tuple(axes)} of {shape}.")
         lengths = [
-            shape[k] if n is None or n == -1 else index(n) for n, k in zip(sizes, axes, strict=True)
+            shape[k] if n is None or n == -1 else integer(n)
+            for n, k in zip(sizes, axes, strict=True)
         ]
         if to_real and sizes[-1] is None:
             lengths[-1] = 2 * (lengths[-1] - 1)
-        if min(lengths, default=1) < 1:
+        if any(n < 1 for n in lengths):
             raise ShapeError(f"it needs at least one point on each axis, got {tuple(lengths)}.")
         return tuple(lengths), axes
+
+    known_plan = functools.lru_cache(plan)
 
     def infer(x: Spec, sizes: Sizes, axes: Axes, norm: str | None) -> Spec:
         if norm not in (None, "backward", "ortho", "forward"):
@@ -72,7 +74,7 @@ def _transform(name: str, doc: str) -> Op:
         norm: str | None = None,
         out: Any,
     ) -> None:
-        lengths, axes = plan(x.shape, sizes, axes)
+        lengths, axes = known_plan(x.shape, sizes, axes)
         x = x.astype(dtypes.widened(x.dtype), copy=False)
         if len(axes) == 1 and stem != "hfft" and x.dtype.kind in "fc":  # `hfft` ignores `out`
             getattr(xp.fft, stem)(x, lengths[0], axes[0], norm, out)
@@ -86,7 +88,7 @@ def _transform(name: str, doc: str) -> Op:
         doc=doc,
         kernel=kernel,
         infer=infer,
-        cost=lambda x: x.size * math.log2(x.size + 1) / 2,
+        cost=lambda x: x.size * math.log2(dims.hint(x.size) + 1) / 2,
         samples=[Sample(floats(6), expect=getattr(np.fft, name), differentiable=False)],
     )
 
@@ -100,10 +102,11 @@ ihfft = _transform("ihfft", "The inverse of `hfft`.")
 
 
 @composite(
+    sized=1,
     samples=[
         Sample(0.5, n=5, dtype=FLOAT64, expect=lambda d: np.fft.fftfreq(5, d)),
         Sample(2, n=4, real=True, dtype=FLOAT64, expect=lambda d: np.fft.rfftfreq(4, d)),
-    ]
+    ],
 )
 def fftfreq(
     spacing: Node,
@@ -114,7 +117,7 @@ def fftfreq(
     device: Device | None = None,
 ) -> Node:
     """The frequency of each result of a transform of n points; or of a transform of real ones."""
-    if index(n) < 1 or not dtypes.is_float(dtypes.as_dtype(dtype)):
+    if integer(n) < 1 or not dtypes.is_float(dtypes.as_dtype(dtype)):
         raise ArgumentError(f"it needs at least one point and a float dtype, got {n} and {dtype}.")
     cycles = positions(n // 2 + 1 if real else n)
     cycles = cycles if real else where(2 * cycles < n, cycles, cycles - n)

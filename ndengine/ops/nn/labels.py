@@ -45,7 +45,7 @@ def regroups(one: Shape, other: Shape) -> bool:
     Reshaping then keeps each element with its sample. (2, 3) is more likely (3, 2) transposed.
     """
     first, second = (list(itertools.accumulate(x, operator.mul, initial=1)) for x in (one, other))
-    nested = set(first) <= set(second) or set(second) <= set(first)
+    nested = all(n in second for n in first) or all(n in first for n in second)
     return first[-1] == second[-1] and (nested or not first[-1])
 
 

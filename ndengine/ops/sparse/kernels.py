@@ -12,7 +12,7 @@ from ndengine.errors import IndexingError, MXNetError
 from ndengine.ir.op import Op, registry
 from ndengine.ops import elementwise
 from ndengine.ops.array import indexing, shape
-from ndengine.ops.families import Elementwise
+from ndengine.ops.families import Elementwise, broadcast_shapes
 from ndengine.ops.nn import embedding
 from ndengine.ops.reduce import reduction
 from ndengine.ops.sparse.storage import checked_rows, is_sparse
@@ -58,7 +58,7 @@ def _elementwise_storage(
     op: Elementwise, specs: Sequence[Spec], attrs: dict[str, Any]
 ) -> list[str] | None:
     """A result is sparse if zeros stay zero. With a full dense operand, nothing is lost if not."""
-    full = np.broadcast_shapes(*(spec.shape for spec in specs))
+    full = broadcast_shapes(*(spec.shape for spec in specs))
     first, *others = (spec for spec in specs if is_sparse(spec))
     if any(spec.shape != full for spec in (first, *others)):
         return None
