@@ -113,6 +113,7 @@ class Variants:
         self._calls_in_python -= 1
         if self._calls_in_python == 0:
             self._go_native()
+            return self.match(*operands)  # `find` would take a miss here for a spent budget
         return self._known.get(matcher.measures_of(operands))
 
     @property
