@@ -1,6 +1,5 @@
 """One plan, and one trace, serves a class of sizes, with the bits that an exact plan gives."""
 
-import math
 from unittest import mock
 
 import fuzz_sizes
@@ -12,7 +11,7 @@ from op_cases import all_cases
 from sized_calls import BLOCKS, GENERIC, PINNING, flat, function_of, inputs, results
 
 import ndengine as mx
-from ndengine.compiler import program, variants
+from ndengine.compiler import variants
 from ndengine.gluon import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::ndengine.ir.op.StorageFallbackWarning")
@@ -41,9 +40,7 @@ def _cases():
 
 
 @pytest.mark.parametrize("case", _cases(), ids=str)
-def test_op_on_templates(case, monkeypatch):
-    monkeypatch.setattr(program, "_HOT", math.inf)  # no plan is replaced for the work it has done
-
+def test_op_on_templates(case):
     def plans_again(*margins):
         calls = [(templates.resized(case, lambda n, k=k: 2 * n + k),) for k in margins]
         return all(templates.compare(templates.with_gradients, calls)[1:])
