@@ -254,6 +254,7 @@ def group_norm(
     """
     _check_rank(x, 2)
     (batch, channels, *rest), (dtype, wide) = x.shape, float_dtypes(x)
+    channels = int(channels)  # a layer has only one such number, and short sums need to know it
     if num_groups < 1 or channels % num_groups:
         raise ArgumentError(f"num_groups={num_groups} must divide the {channels} channels.")
     length = num_groups if gamma.shape == (num_groups,) else channels

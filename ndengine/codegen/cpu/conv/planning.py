@@ -271,6 +271,37 @@ def _ends_swapped(axes: Shape) -> Shape:
     return groups, outputs, taps, inputs
 
 
+def _is_mostly_padding(window: Window, groups: int) -> bool:
+    """Whether a window is so large that most taps of most pixels are at no position.
+
+    Or else its phases are too many to plan, and cannot be taken an axis at a time.
+    """
+    positions, phases = math.prod(window.target), math.prod(window.stride)
+    return window.count > windows.MANY_TAPS and (
+        window.count > 16 * positions * phases
+        or (groups > 1 and phases > 4 * _MOST_PHASES and positions <= windows.MANY_TAPS)
+    )
+
+
+def _with_roles_swapped(
+    y: Operand, w: Operand, out: Operand, window: Window, groups: int
+) -> list[Step]:
+    """`input_gradient`, with the weight as a batch of images and `y` as the window that slides."""
+
+    def permuted(x: Operand, *axes: int) -> Operand:
+        return x.window(tuple(x.shape[k] for k in axes), tuple(x.strides[k] for k in axes))
+
+    (batch, *sizes, _), channels, rank = out.shape, w.shape[-2], len(window.kernel)
+    images, weight = permuted(w, -2, *range(rank), -1), permuted(y, *range(1, rank + 1), 0, -1)
+    result = Operand.scratch((channels, *sizes, groups, batch), out.dtype)
+    joined = result.window(shape := (channels, *sizes, groups * batch), dense_strides(shape))
+    flipped = replace(window.transposed, kernel=tuple(map(int, window.target)))
+    steps = input_gradient(images, weight, joined, None, flipped, groups, ())
+    source, (*outer, by_channel) = permuted(result, -1, *range(1, rank + 2), 0), out.strides
+    split = out.window(source.shape, (*outer, by_channel * channels, by_channel))
+    return steps + tiling.copy(source, split)
+
+
 def input_gradient(
     y: Operand,
     w: Operand,
@@ -283,6 +314,9 @@ def input_gradient(
     """Steps for the gradient of the image. Each phase of the stride is a convolution of its own."""
     steps: list[Step] = []
     y, w, out = _pinned(y), _pinned(w, 0), _pinned(out)
+    if _is_mostly_padding(window, groups):
+        steps = _with_roles_swapped(y, w, out, window, groups)
+        return steps + (tiling.loop(out.shape, epilogue) if epilogue else [])
     invariant, (*_, channels, _), ones = w.memory in invariants, w.shape, (1,) * len(window.stride)
     if _is_depthwise(w, groups):
         w = laid_out(w, steps, dense=True)
