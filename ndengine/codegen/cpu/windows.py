@@ -97,10 +97,10 @@ def generate_fill(name: str, target: Target) -> list[Function]:
     """Define `name(walk, source, own, padding, table, first, count)`; `describe` gives `walk`."""
     f = Function(name, 7)
     walk, source, own, padding, table, first, count = f.args
-    width, taps, source_batch, own_batch = (walk[k] for k in range(1, 5))
-    axes = [[walk[5 + 5 * axis + k] for k in range(5)] for axis in range(_AXES)]
+    width, taps, source_batch, own_batch, unshifted = (walk[k] for k in range(1, 6))
+    axes = [[walk[6 + 5 * axis + k] for k in range(5)] for axis in range(_AXES)]
     lanes = _lanes(target)
-    lists, type_ = walk + (5 + 5 * _AXES) * builder.WORD, builder.vector(lanes, "i64")
+    lists, type_ = walk + (6 + 5 * _AXES) * builder.WORD, builder.vector(lanes, "i64")
     line_length, line_stride, line_size, pixel_step, own_step = axes[-1]
     line_step = line_stride * pixel_step
 
@@ -123,9 +123,11 @@ def generate_fill(name: str, target: Target) -> list[Function]:
         rows = table + done.get() * width
         # The entry after the taps is the position's own pixel, with its own corner and step.
         with f.loop(0, width, lanes * builder.WORD) as column:
-            *shifts, offsets = (f.load(type_, lists + width * k, column) for k in range(_AXES + 1))
-            for shift, (*_, source_step, _) in zip(shifts, axes, strict=True):
-                offsets = offsets + shift * f.splat(source_step, lanes)
+            *shifts, given = (f.load(type_, lists + width * k, column) for k in range(_AXES + 1))
+            offsets = Cell(given)
+            with f.when(unshifted.differs(0)):
+                for shift, (*_, source_step, _) in zip(shifts, axes, strict=True):
+                    offsets.set(offsets.get() + shift * f.splat(source_step, lanes))
             covered = [f.splat(place, lanes) + s for place, s in zip(places, shifts, strict=True)]
             is_own = (
                 f.splat(column, lanes)
@@ -137,7 +139,7 @@ def generate_fill(name: str, target: Target) -> list[Function]:
                 return f.select(is_own, f.splat(f.value(for_own), lanes), for_taps)
 
             place = Cell(by_lane(0, covered[2]))
-            address = Cell(by_lane(mine, f.splat(corner, lanes) + offsets))
+            address = Cell(by_lane(mine, f.splat(corner, lanes) + offsets.get()))
             stride = by_lane(0, f.splat(line_stride, lanes))
             step, nowhere = by_lane(own_step, f.splat(line_step, lanes)), f.splat(padding, lanes)
             with f.loop(rows + column, rows + run * width, width) as entry:
@@ -178,11 +180,15 @@ def describe(
     batch, *steps, _ = (step * source.unit for step in source.strides)
     own_batch, *own_steps, _ = (step * own.unit for step in own.strides)
     words = [jit.address("window table", generate_fill), width, len(shifts) * builder.WORD]
-    words += [batch, own_batch, *[1, 0, 1, 0, 0] * missing]
+    # If the image's size varies, `generate_fill` finds each tap's offset, which saves size code.
+    words += [batch, own_batch, int(unshifted := varies(*steps)), *[1, 0, 1, 0, 0] * missing]
     for k, step in enumerate(steps):
         words += [own.shape[k + 1], stride[k], source.shape[k + 1], step, own_steps[k]]
-    lists = [*[()] * missing, *([shift[k] for shift in shifts] for k in range(len(stride)))]
-    for entries in (*lists, [start * source.unit for start in starts]):
+    lists = [[shift[k] for shift in shifts] for k in range(len(stride))]
+    offsets = [start * source.unit for start in starts] or [0] * len(shifts)
+    for along, step in () if unshifted else zip(lists, map(hint, steps), strict=True):
+        offsets = [offset + shift * step for offset, shift in zip(offsets, along, strict=True)]
+    for entries in (*[()] * missing, *lists, offsets):
         words += [*entries, *[0] * (width // builder.WORD - len(entries))]
     return words
 
