@@ -15,19 +15,20 @@ array([6., 6.])
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ndengine.autograd.backward import Arrays, as_list
 from ndengine.core import modes
 from ndengine.errors import ArgumentError, TraceError
-from ndengine.graph.from_nodes import Converter
 from ndengine.graph.own_ops import constant_entry
+from ndengine.graph.sized import SizedConverter
 from ndengine.graph.vertex import Entry
 from ndengine.ir.op import Node
 from ndengine.ndarray import DCInfo, materialize, ready
 from ndengine.symbol.symbol import Symbol
 from ndengine.symbol.tracing import symbol_class
-from ndengine.tracing.tracer import origin_of, tracer
+from ndengine.tracing.sizes import SizeReads
+from ndengine.tracing.tracer import deferring, origin_of, tracer
 
 __all__ = [
     "DCInfo", "clear", "context", "get_symbol", "is_deferred_compute", "set_deferred_compute",
@@ -44,16 +45,33 @@ def _interceptors(state: bool) -> tuple[modes.Interceptor, ...]:
     return (modes.thread.modes.interceptors or (tracer,)) if state else ()
 
 
+def _read_sizes_afresh(state: bool) -> None:
+    if deferring.reads is not None:
+        deferring.reads.close()
+    deferring.reads = SizeReads() if state else None
+
+
 def set_deferred_compute(state: bool) -> bool:
     """Set that flag, and return its old value."""
     previous = is_deferred_compute()
     modes.thread.modes.interceptors = _interceptors(state)
+    if previous != bool(state):
+        _read_sizes_afresh(state)
     return previous
 
 
-def context(state: bool = True) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def context(state: bool = True) -> Iterator[None]:
     """Set that flag until the `with` block ends."""
-    return modes.changed(interceptors=_interceptors(state))
+    outermost = state and deferring.reads is None
+    if outermost:
+        _read_sizes_afresh(True)
+    try:
+        with modes.changed(interceptors=_interceptors(state)):
+            yield
+    finally:
+        if outermost:
+            _read_sizes_afresh(False)
 
 
 def set_variable(arrays: Arrays, variables: Symbol | Sequence[Symbol]) -> None:
@@ -88,7 +106,10 @@ def get_symbol(output_arrays: Arrays, *, sym_cls: type[Symbol] | None = None) ->
     arrays = as_list("get_symbol", output_arrays)
     if not arrays:
         raise ArgumentError("get_symbol: it needs at least one array.")
-    entries = Converter(_input).convert([tracer.info_of(x).node for x in arrays])
+    converter = SizedConverter(
+        _input, lambda x: type(origin_of(x)) is Entry, lambda x: origin_of(x) is not None
+    )
+    entries = converter.convert([tracer.info_of(x).node for x in arrays])
     return (sym_cls or symbol_class(type(arrays[0])))(entries)
 
 

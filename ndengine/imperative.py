@@ -24,7 +24,16 @@ from ndengine.core.operands import Completed, builder_among, freeze, prepared
 from ndengine.core.view_history import histories, history_of, is_watched
 from ndengine.errors import DTypeError, NotTraceable, ShapeError
 from ndengine.ir.op import Attrs, Node, Op, OpReq
-from ndengine.ndarray import FREED, AGInfo, Computer, DCInfo, Mark, NDArray, materialize, storage_of
+from ndengine.ndarray import (
+    FREED,
+    AGInfo,
+    DCInfo,
+    Mark,
+    NDArray,
+    TraceOwner,
+    materialize,
+    storage_of,
+)
 from ndengine.ops.array import indexing
 from ndengine.storage import dtypes, random
 from ndengine.storage.spec import SCALAR_KINDS
@@ -253,7 +262,7 @@ class Imperative:
             tape.attach_outputs(info, outputs[: plan.visible])
 
     def record_deferred_compute(
-        self, tracer: Computer, node: Node, inputs: Sequence[Any], follows_mode: bool
+        self, tracer: TraceOwner, node: Node, inputs: Sequence[Any], follows_mode: bool
     ) -> DCInfo:
         """Put a call in a trace. `inputs` are traced values and Python scalars."""
         notes = {FOLLOWS_MODE_NOTE: "1"} if follows_mode else {}

@@ -43,6 +43,13 @@ class Computer(Protocol):
         """Give the array its buffer."""
 
 
+class TraceOwner(Computer, Protocol):
+    """Whatever stands behind a traced array."""
+
+    def shape_of(self, array: NDArray) -> Shape:
+        """The shape of one of its arrays, as traced code should see it."""
+
+
 class Storage(Var):
     """The engine variable of some memory. It is `shared` once a second handle or library has it."""
 
@@ -134,7 +141,7 @@ class DCInfo:
 
     __slots__ = ("inputs", "node", "tracer", "value", "version")
 
-    def __init__(self, tracer: Computer, node: Node, inputs: Sequence[Any] = ()) -> None:
+    def __init__(self, tracer: TraceOwner, node: Node, inputs: Sequence[Any] = ()) -> None:
         self.tracer, self.node, self.inputs = tracer, node, inputs
         self.value: Any = None
         self.version = 0
@@ -187,6 +194,8 @@ class NDArray:
     @property
     def shape(self) -> Shape:
         """The size along each axis."""
+        if self._dc is not None:
+            return self._dc.tracer.shape_of(self)
         data = self._data
         return self._promised.shape if data is None else data.shape
 
@@ -199,13 +208,13 @@ class NDArray:
     def ndim(self) -> int:
         """The number of axes."""
         data = self._data
-        return data.ndim if type(data) is np.ndarray else len(self.shape)
+        return data.ndim if type(data) is np.ndarray and not self._dc else len(self.shape)
 
     @property
     def size(self) -> int:
         """The number of elements."""
         data = self._data
-        return data.size if type(data) is np.ndarray else math.prod(self.shape)
+        return data.size if type(data) is np.ndarray and not self._dc else math.prod(self.shape)
 
     @property
     def device(self) -> Device:

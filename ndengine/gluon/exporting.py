@@ -109,6 +109,7 @@ def export(block: Any, path: FileName | None, epoch: int, remove_amp_cast: bool)
         remove_amp_cast,
         shapes={name: x.shape for name, x in inputs.items()},
         dtypes={name: x.dtype for name, x in inputs.items()},
+        any_shape=True,
     )
     checkpoints.save("export", path, epoch, text, named, format_for(named), True)
     return checkpoints.symbol_file(path), checkpoints.params_file(path, epoch)

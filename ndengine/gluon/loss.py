@@ -16,10 +16,12 @@ from typing import Any
 
 from ndengine import npx
 from ndengine import numpy as np
+from ndengine.core.modes import thread
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.gluon.block import HybridBlock
 from ndengine.imperative import invoke
 from ndengine.ndarray import NDArray
+from ndengine.ops.classic import TABLE
 from ndengine.ops.families import normal_axis
 from ndengine.ops.nn.labels import counted_labels, excused_labels, regroups, tamed
 from ndengine.ops.nn.losses import (
@@ -30,6 +32,7 @@ from ndengine.ops.nn.losses import (
     sparse_cross_entropy,
 )
 from ndengine.storage import dtypes
+from ndengine.storage.dims import hint, mapped
 from ndengine.storage.dtypes import DType
 from ndengine.storage.spec import Shape
 
@@ -116,6 +119,10 @@ def _reshape_like(F: Any, x: Any, y: Any) -> Any:
     return F.reshape_like(x, y)
 
 
+def _makes_symbol() -> bool:
+    return any(tracer.makes_symbol for tracer in thread.modes.interceptors)
+
+
 class Loss(HybridBlock):
     """The base of the losses."""
 
@@ -129,15 +136,22 @@ class Loss(HybridBlock):
     def _like(self, label: Any, pred: Any) -> Any:
         """The label in the shape of the prediction."""
         label = _beside(pred, label)
-        return label if label.shape == pred.shape else self._shaped(label, pred.shape)
+        if not _makes_symbol():
+            return label if label.shape == pred.shape else self._shaped(label, pred.shape)
+        if mapped(label.shape, hint) != mapped(pred.shape, hint):
+            return self._shaped(label, pred.shape)
+        # This refuses unequal shapes, as a check of sizes would, and MXNet has it.
+        return invoke(TABLE["elemwise_add"], (label, np.zeros_like(pred, label.dtype)))
 
     def _shaped(self, label: Any, shape: Shape) -> Any:
-        if not regroups(label.shape, shape):
+        # In a symbol, it is left to `reshape` to check the sizes of later calls.
+        given, wanted = mapped((label.shape, shape), hint if _makes_symbol() else lambda n: n)
+        if not regroups(given, wanted):
             raise ShapeError(
                 f"{type(self).__name__}: the prediction needs labels of shape {shape}, not"
                 f" {label.shape}."
             )
-        return label if label.shape == shape else np.reshape(label, shape)
+        return label if not _makes_symbol() and given == wanted else np.reshape(label, shape)
 
     def _other_axes(self, loss: Any) -> tuple[int, ...]:
         return tuple(k for k in range(loss.ndim) if self._batch_axis not in (k, k - loss.ndim))

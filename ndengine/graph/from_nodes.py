@@ -16,6 +16,7 @@ from ndengine.ops import elementwise
 from ndengine.ops.array import creation, indexing, shape
 from ndengine.storage import random
 from ndengine.storage.device import current_device
+from ndengine.tracing.sizes import SIZES_NOTE
 
 
 def portable(vertex: Vertex) -> Vertex:
@@ -87,12 +88,17 @@ class Converter:
             fixed = Vertex(shape.reshape, self.name(), (inputs[0],), (node.inputs[0].shape,))
             inputs[0] = Entry(fixed)
         notes = dict(node.notes or {})
+        notes.pop(SIZES_NOTE, None)
         count = len(node.specs) - op.hidden_outputs
         after = tuple(dict.fromkeys(self.writers[x] for x in node.inputs if x in self.writers))
         vertex = Vertex(op, self.name(), tuple(inputs), node.attrs, count, notes, after)
         if notes.pop(FOLLOWS_MODE_NOTE, None):
             vertex = vertex.with_attrs(train=None)
-        return Entry(portable(vertex))
+        return Entry(self._call(node, portable(vertex)))
+
+    def _call(self, node: Node, vertex: Vertex) -> Vertex:
+        """What stands for a node, given its call with the numbers of the example."""
+        return vertex
 
     def _part(self, node: Node) -> Entry:
         hub, number = self.values[node.inputs[0]].vertex, node.attrs[0]

@@ -16,10 +16,10 @@ from ndengine.errors import ArgumentError, MXNetError, ShapeError
 from ndengine.graph.cached_op import CachedOp
 from ndengine.graph.infer.probing import Form
 from ndengine.graph.infer.shapes import Shapes, has_open_shape, is_whole
-from ndengine.graph.vertex import SAME_SEED, Entry, Vertex, mutated_variables, variables, walk
+from ndengine.graph.vertex import RANK, SAME_SEED, Entry, Vertex, mutated_variables, variables, walk
 from ndengine.ndarray import NDArray
 from ndengine.ops.array import creation
-from ndengine.storage import dtypes
+from ndengine.storage import dims, dtypes
 from ndengine.storage.device import current_device
 from ndengine.tracing.tracer import Tracer
 
@@ -62,7 +62,7 @@ class Replay:
         keys: dict[Vertex, NDArray] = {}
         for vertex in self.order:
             if vertex.op is None:
-                values[vertex] = [arrays.get(vertex.name)]
+                values[vertex] = [_of_right_rank(vertex, arrays.get(vertex.name))]
                 continue
             inputs = [values[x.vertex][x.number] if type(x) is Entry else x for x in vertex.inputs]
             try:
@@ -77,7 +77,13 @@ class Replay:
         """The vertices with an open shape, now that their consumers have decided it."""
         if not self._open:
             return {}
-        shapes = Shapes(self.order, {k: x.shape for k, x in arrays.items() if k in self.variables})
+        given = {k: x.shape for k, x in arrays.items() if k in self.variables}
+        tracer, opened = modes.innermost(Tracer), set(map(Entry, self._open))
+        readers = (x for x in self.order if not opened.isdisjoint(x.entries))
+        if tracer and tracer.makes_symbol and all(x.kind == "RNN" for x in readers):
+            # That op refuses a state for another batch, so the symbol needs no check of its own.
+            given = {name: dims.mapped(shape, dims.hint) for name, shape in given.items()}
+        shapes = Shapes(self.order, given)
         for vertex in self._open:
             if not is_whole(shape := shapes[Entry(vertex)]):
                 raise vertex.blame(ShapeError(f"nothing decides all of its shape, {shape}."))
@@ -118,6 +124,15 @@ class Replay:
             "Executor",
             static=static,
         )
+
+
+def _of_right_rank(variable: Vertex, x: Any) -> Any:
+    if (rank := variable.notes.get(RANK)) and isinstance(x, NDArray) and rank != str(x.ndim):
+        raise ShapeError(
+            f"this graph needs {variable.name} to have {rank:.20} axes, but it has {x.ndim}. The"
+            " code that it was traced from depends on that number."
+        )
+    return x
 
 
 def _supply_labels(vertex: Vertex, inputs: list[Any]) -> None:

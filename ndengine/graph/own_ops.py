@@ -10,6 +10,7 @@ import numpy as np
 from ndengine.codegen.cpu import tiling
 from ndengine.compiler.autodiff import gradients
 from ndengine.compiler.rewrite import inline
+from ndengine.graph.size_ops import CALLERS, check_sizes
 from ndengine.graph.vertex import Entry, Vertex
 from ndengine.ir.graph import Graph, replay
 from ndengine.ir.op import Attrs, Node, Op, placeholder
@@ -108,4 +109,6 @@ def random_vjp(
 
 
 #: These ops by name. The registry has all the others.
-OWN_OPS = {op.name: op for op in (constant, barrier, assign, vjp, random_vjp)}
+OWN_OPS = {
+    op.name: op for op in (constant, barrier, assign, vjp, random_vjp, check_sizes, *CALLERS)
+}

@@ -19,6 +19,8 @@ from ndengine.ops.classic import Bound, Classic, input_names, mxnet_name
 
 #: A note on a random vertex: it repeats the draw of the first vertex that it comes `after`.
 SAME_SEED = "__same_seed__"
+#: A note on a variable: the graph is valid only for an array with this many axes.
+RANK = "__ndim__"
 
 
 class Entry(NamedTuple):

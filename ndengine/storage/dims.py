@@ -84,6 +84,10 @@ class Tracker:
             self.guarded[dim.serial] = dim
         return dim
 
+    def unshared(self, value: int) -> Dim:
+        """A symbol of its own, with any value. Unless that is 0, it stands for 1 or more."""
+        return self._new("symbol", (), value, min(value, 1), math.inf)
+
     def move_to(self, values: Iterable[int]) -> None:
         """Go on with other values for the symbols. They pass the guards, which start afresh."""
         self.guarded = {}
@@ -320,6 +324,13 @@ class Dim:
             return OPERATIONS[self.op](*map(value_of, self.args))
         atoms, terms = self.tracker.dims, self.terms or {}
         return sum(math.prod([value_of(atoms[k]) for k in fs], start=n) for fs, n in terms.items())
+
+    def products(self) -> list[list[Any]]:
+        """The factors of each term of an integer expression, without coefficients of 1."""
+        return [
+            [self.tracker.dims[k] for k in factors] + [count] * (count != 1 or not factors)
+            for factors, count in (self.terms or {}).items()
+        ]
 
     def pinned(self) -> Any:
         """The value, which it now has to keep."""

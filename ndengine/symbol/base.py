@@ -261,11 +261,13 @@ class SymbolBase:
         *,
         shapes: Mapping[str, Any] | None = None,
         dtypes: Mapping[str, Any] | None = None,
+        any_shape: bool = False,
     ) -> str:
         """The graph in MXNet's format, by default without the casts of mixed precision.
 
         Given the `shapes` of the inputs, an op that MXNet lacks is written as the simpler ops that
         it comes to, where MXNet has those. The file then suits those shapes and `dtypes` alone.
+        With `any_shape`, that is done only where the simpler ops suit other sizes too.
         """
         entries: Sequence[Entry] = self.entries
         if remove_amp_cast:
@@ -274,7 +276,7 @@ class SymbolBase:
         specs = (
             whole_specs(walk(entries), self.given_shapes(shapes), dtypes or {}) if shapes else {}
         )
-        return codec.dumps(in_mxnet_ops(entries, specs), numpy_shapes=self.numpy_shapes)
+        return codec.dumps(in_mxnet_ops(entries, specs, any_shape), numpy_shapes=self.numpy_shapes)
 
     def save(
         self, fname: str | os.PathLike[str], remove_amp_cast: bool = True, **typed: Any

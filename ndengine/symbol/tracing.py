@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ndengine.errors import ArgumentError, AutogradError, TraceError
 from ndengine.graph.from_nodes import Converter
 from ndengine.graph.json.attribute_text import find_op
 from ndengine.graph.own_ops import constant_entry
+from ndengine.graph.sized import SizedConverter
 from ndengine.graph.vertex import Entry, Vertex
 from ndengine.ir.op import Node, placeholder
 from ndengine.ndarray import FREED, AGInfo, NDArray, Part
@@ -19,6 +21,7 @@ from ndengine.numpy import ndarray
 from ndengine.ops.families import Composite
 from ndengine.symbol.functions import var
 from ndengine.symbol.symbol import NumpySymbol, Symbol
+from ndengine.tracing.sizes import SizeReads
 from ndengine.tracing.trace import flatten
 from ndengine.tracing.trace import trace as trace_call
 
@@ -38,6 +41,7 @@ def symbol_of(
 
     The arrays in `args` become the variables `input_names`; by default "data", or "data0", "data1"
     and so on. Those in `parameters` that it uses become variables too, and any others constants.
+    The symbol is right for inputs of any sizes, or refuses them.
     """
     arrays: list[NDArray] = []
     flatten(tuple(args), arrays)
@@ -45,7 +49,8 @@ def symbol_of(
         input_names = ["data"] if len(arrays) == 1 else [f"data{k}" for k in range(len(arrays))]
     if len(input_names) != len(arrays):
         raise ArgumentError(f"there are {len(arrays)} input arrays, and the names {input_names}.")
-    traced = trace_call(function, args, {}, makes_symbol=True)
+    with contextlib.closing(SizeReads()) as reads:
+        traced = trace_call(function, args, {}, reads)
     names = {id(array): name for name, array in reversed(list(parameters.items()))}
     entries = [var(name).entries[0] for name in input_names]
     for k, x in enumerate(traced.captured):
@@ -57,7 +62,9 @@ def symbol_of(
     given = dict(zip(graph.inputs, entries, strict=False))
     if any(given[target].vertex.op is not None for target, _ in graph.stores):
         raise TraceError("it changes an array that is neither an input nor a parameter.")
-    outputs = Converter(given.__getitem__).convert(graph.outputs, graph.stores)
+    inputs = set(graph.inputs[: len(arrays)])
+    converter = SizedConverter(given.__getitem__, inputs.__contains__, reads=[reads])
+    outputs = converter.convert(graph.outputs, graph.stores)
     return symbol_class(type(arrays[0]) if arrays else ndarray)(outputs), traced.layout
 
 

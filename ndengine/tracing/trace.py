@@ -18,6 +18,7 @@ from ndengine.storage import dtypes, random
 from ndengine.storage.device import Device
 from ndengine.storage.dims import Dim
 from ndengine.storage.spec import Spec
+from ndengine.tracing.sizes import SizeReads
 from ndengine.tracing.tracer import Tracer, deferred_array
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -54,8 +55,11 @@ def unflatten(layout: Any, arrays: Iterator[Any]) -> Any:
 class Recorder(Tracer):
     """Traces one call. Its arrays stand for any values, so they can never be read."""
 
-    def __init__(self, makes_symbol: bool = False) -> None:
-        self.recording, self.makes_symbol = thread.modes.recording, makes_symbol
+    reads: SizeReads | None = None
+
+    def __init__(self, reads: SizeReads | None = None) -> None:
+        self.recording, self.reads = thread.modes.recording, reads
+        self.makes_symbol = reads is not None
         self.captured: dict[int, tuple[NDArray, NDArray, Node]] = {}
         self.keys: list[tuple[Device | None, Node]] = []
         #: The values for which the function has taken gradients.
@@ -151,13 +155,16 @@ def trace(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    makes_symbol: bool = False,
+    reads: SizeReads | None = None,
     specs: Sequence[Spec] | None = None,
 ) -> Trace:
-    """Call `function` on stand-ins for the arrays among its arguments, or with other `specs`."""
+    """Call `function` on stand-ins for the arrays among its arguments, or with other `specs`.
+
+    With `reads`, the trace is for a symbol.
+    """
     arrays: list[NDArray] = []
     layout = flatten((tuple(args), kwargs), arrays)
-    recorder = Recorder(makes_symbol)
+    recorder = Recorder(reads)
     variables = [*map(recorder.variable, map(type, arrays), specs or (x._spec for x in arrays))]
     traced_args, traced_kwargs = unflatten(layout, (array for array, _ in variables))
     results: list[NDArray] = []
@@ -177,6 +184,8 @@ def trace(
     # An array that does not reach a result must get no gradient, as in eager code.
     used = {*ordered([*outputs, *(value for _, value in stores)]), *(node for node, _ in stores)}
     used |= recorder.differentiated
+    if reads is not None:  # a symbol may need an array for the shape of something made from it
+        used.update(ordered(reads.shapes))
     captured = [entry for entry in captured if entry[2] in used]
     inputs = [*(node for _, node in variables), *(node for *_, node in captured)]
     inputs += [node for _, node in recorder.keys]

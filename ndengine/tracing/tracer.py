@@ -7,7 +7,9 @@ A view is computed by taking it again from its computed root, so the two share m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ndengine.compiler.plan import Call, trace
@@ -18,10 +20,11 @@ from ndengine.imperative import runtime
 from ndengine.ir.op import Attrs, Inferred, Node, Op, constant, output, placeholder
 from ndengine.ndarray import Alias, DCInfo, NDArray, Storage, class_for, materialize, wrap
 from ndengine.ops.array import indexing
-from ndengine.storage import random
+from ndengine.storage import dims, random
 from ndengine.storage.device import current_device
 from ndengine.storage.gpu import to_host
-from ndengine.storage.spec import Spec
+from ndengine.storage.spec import Shape, Spec
+from ndengine.tracing.sizes import SIZES_NOTE, SizeReads, pin, sized_call
 
 #: A deferred array is computed in the dtypes that it was traced in.
 _AS_TRACED = modes.OptConstraint.DisableAMP
@@ -37,6 +40,8 @@ class DeferredAlias(Alias):
         """The same view of the root as it is now. `call` is `invoke`, or a tracer's `apply`."""
         view = self.root
         for op, others, attrs in self.steps:
+            if not modes.thread.modes.interceptors:
+                attrs = dims.mapped(attrs, dims.hint)
             view = call(op, (view, *others), attrs, type(view))
         return view
 
@@ -61,10 +66,30 @@ def deferred_array(cls: type[NDArray], info: DCInfo, spec: Spec | None = None) -
     return array
 
 
+class _Deferring(threading.local):
+    #: The sizes that have been read since this thread began to defer compute.
+    reads: SizeReads | None = None
+
+
+deferring = _Deferring()
+
+
 class Tracer(modes.Interceptor):
     """Intercepts ops for `deferred_compute`. Its arrays compute themselves when they are read."""
 
     makes_symbol = True
+
+    @property
+    def reads(self) -> SizeReads | None:
+        """The sizes that the traced code has read, if they are to stay open in its symbol."""
+        return deferring.reads
+
+    def shape_of(self, array: NDArray) -> Shape:
+        """The shape of one of its arrays, as traced code should see it."""
+        reads, info = self.reads, array._dc
+        if reads is None or info is None or self not in modes.thread.modes.interceptors:
+            return array._spec.shape
+        return reads.shape_of(info.node)
 
     def operand(self, x: NDArray) -> NDArray:
         """The array to trace in place of `x`."""
@@ -94,7 +119,8 @@ class Tracer(modes.Interceptor):
             if not alias.is_traced:
                 self.compute(x)
             elif alias.trace is not alias.root._dc:  # its root was written to
-                x._dc, alias.trace = alias.view_of_root(self.apply)._dc, alias.root._dc
+                with self._resuming(x):
+                    x._dc, alias.trace = alias.view_of_root(self.apply)._dc, alias.root._dc
         info = x._dc
         if x._data is None:
             assert info is not None
@@ -104,6 +130,21 @@ class Tracer(modes.Interceptor):
         snapshot = DCInfo(self, info.node if info is not None and named else placeholder(x._spec))
         snapshot.set_value(x)
         return snapshot
+
+    @contextlib.contextmanager
+    def _resuming(self, view: NDArray) -> Iterator[None]:
+        """Go back into the trace that made a view, if that has ended, so its sizes stay open."""
+        call = None if view._dc is None else sized_call(view._dc.node)
+        if call is None or call.reads.tracker.active:
+            yield
+            return
+        outer, deferring.reads, call.reads.tracker.active = deferring.reads, call.reads, True
+        try:
+            with modes.changed(interceptors=(self,), recording=False):
+                yield
+        finally:
+            deferring.reads = outer
+            call.reads.close()
 
     def node_of(self, op: Op, x: Any) -> Any:
         """What `op` is applied to in the graph, for a `DCInfo` or a Python scalar."""
@@ -126,14 +167,22 @@ class Tracer(modes.Interceptor):
         if runtime.autocast and not self.makes_symbol:
             completed = Completed(runtime.autocast(op, completed, attrs) or completed)
         infos = [self.info_of(x) if isinstance(x, NDArray) else x for x in completed]
+        reads, given, given_attrs = self.reads, infos, attrs
+        if reads is not None:
+            infos, attrs = dims.mapped((infos, attrs), dims.hint)
         nodes = tuple(self.node_of(op, x) for x in infos)
         if op.dynamic:
+            pin((given, given_attrs) if reads else ())
             return self.apply_dynamic(op, completed, nodes, attrs, cls)
         result = op.apply(nodes, attrs)
         made = result if isinstance(result, Node) else result[0].inputs[0]
         info = runtime.record_deferred_compute(self, made, infos, follows_mode)
+        if reads is not None:
+            pin(given if made.spec.weak else ())
+            call: Any = reads.call(op, given, given_attrs, made is not result)
+            made.notes = (made.notes or {}) | {SIZES_NOTE: call}
         if isinstance(result, Node):
-            return self._handle(cls, info, completed)
+            return self._handle(cls, info, completed, given_attrs)
         parts = [self._handle(cls, DCInfo(self, node, (info,)), ()) for node in result]
         count = len(parts) - op.hidden_outputs
         if op.mutated:
@@ -146,7 +195,9 @@ class Tracer(modes.Interceptor):
                     self.assign(op.name, completed[k], fitted)
         return parts[0] if op.has_one_output(result) else parts[:count]
 
-    def _handle(self, cls: type[NDArray], info: DCInfo, operands: Sequence[Any]) -> NDArray:
+    def _handle(
+        self, cls: type[NDArray], info: DCInfo, operands: Sequence[Any], attrs: Attrs = ()
+    ) -> NDArray:
         node = info.node
         spec = node.spec
         if spec.device is None or spec.weak:
@@ -159,7 +210,7 @@ class Tracer(modes.Interceptor):
             root, start, steps = (outer.root, outer.offset, outer.steps) if outer else (base, 0, ())
             array._var = base._var
             array._alias = alias = DeferredAlias(root)
-            alias.steps = (*steps, (node.op, operands[1:], node.attrs))
+            alias.steps = (*steps, (node.op, operands[1:], attrs))
             known = start is not None and root._spec.contiguous
             alias.offset = (start or 0) + node.offset if known else None
             base._var.shared = True
@@ -212,6 +263,8 @@ class Tracer(modes.Interceptor):
                 value = self.apply(indexing.index_update, (root, value), key, type(root))
             else:
                 window = _window(target)
+                if self.reads is not None:
+                    pin((root.shape, [attrs for *_, attrs in target._alias.steps]))
                 value = self.apply(indexing.window_update, (root, value), window, type(root))
         root._dc, root._promised = value._dc, root._spec.dense()
         root._kind = root._promised.kind
@@ -278,7 +331,7 @@ def _window(view: NDArray) -> Attrs:
         raise TraceError(
             "a traced write cannot involve a view of a strided input. Copy that input first."
         )
-    return view.shape, view._spec.strides, view._alias.offset
+    return view._spec.shape, view._spec.strides, view._alias.offset
 
 
 #: The tracer behind `deferred_compute.context()`.

@@ -11,6 +11,7 @@ from ndengine import numpy as np
 from ndengine.errors import ArgumentError, ShapeError
 from ndengine.gluon.block import HybridBlock
 from ndengine.gluon.nn.basic import Affine, sizes
+from ndengine.storage.dims import hint
 
 __all__ = [
     "Conv1D", "Conv1DTranspose", "Conv2D", "Conv2DTranspose", "Conv3D", "Conv3DTranspose",
@@ -223,7 +224,8 @@ class _PixelShuffle(Spatial, HybridBlock):
 
     def forward(self, x: Any) -> Any:
         factors, count = self._factors, self._ndim
-        if x.ndim != 2 + count or x.shape[1] % math.prod(factors):
+        # While tracing this needs no guard, since `reshape` refuses such channels too.
+        if x.ndim != 2 + count or hint(x.shape[1]) % math.prod(factors):
             raise ShapeError(
                 f"{type(self).__name__}: the channels of {x.shape} do not make blocks of {factors}."
             )

@@ -14,6 +14,7 @@ from ndengine.graph.infer.shapes import has_open_shape
 from ndengine.graph.json.attribute_text import decode, encode, find_op, parse_json, shown_attrs
 from ndengine.graph.json.spelling import is_mxnets
 from ndengine.graph.own_ops import barrier, random_vjp, vjp
+from ndengine.graph.size_ops import CALLERS
 from ndengine.graph.vertex import Entry, Vertex, walk
 from ndengine.ir.graph import check_count
 from ndengine.ir.op import Op
@@ -46,7 +47,7 @@ BARE_NOTES = (
 def _require_checked(vertex: Vertex) -> None:
     """Keep out of files the primitives whose generated code trusts a composite's checks."""
     op, named = vertex.op, vertex.named_attrs
-    while op in (vjp, random_vjp):
+    while op in (vjp, random_vjp, *CALLERS):
         op = named["op"]
         named = op.unpack(named["attrs"])
     if op is not None and (op.native or isinstance(op, Reduction)) and op not in _SELF_CHECKING:

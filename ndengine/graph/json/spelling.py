@@ -6,15 +6,18 @@ replace the op's outputs. It raises `Unspellable` for a call that MXNet has no e
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ndengine.compiler.rewrite import inline
 from ndengine.errors import MXNetError
 from ndengine.graph.from_nodes import Converter
-from ndengine.graph.infer.probing import Form
+from ndengine.graph.infer.probing import REFUSALS, Form
+from ndengine.graph.infer.provenance import trials, whole_numbers
+from ndengine.graph.size_ops import check_sizes
 from ndengine.graph.vertex import Entry, Vertex, rewritten, walk
-from ndengine.ir.graph import Graph
+from ndengine.ir.graph import Graph, ordered, replay
 from ndengine.ir.op import Function, Node, call_by_name, constant, placeholder
 from ndengine.ops.classic import TABLE, Bound, Classic, output_count, parse_attrs
 from ndengine.ops.families import Composite, Elementwise
@@ -30,18 +33,19 @@ def is_mxnets(vertex: Vertex) -> bool:
     return isinstance(vertex.op, Classic | Bound) and len(vertex.entries) == len(vertex.inputs)
 
 
-def _require(condition: Any) -> None:
+def require(condition: Any) -> None:
+    """Give up on a spelling, unless a condition holds."""
     if not condition:
         raise Unspellable
 
 
 def _only(value: Any, allowed: Any) -> Any:
-    _require(value == allowed)
+    require(value == allowed)
     return value
 
 
 def _number(value: Any) -> Any:
-    _require(type(value) is float or (type(value) is int and abs(value) <= 2**53))
+    require(type(value) is float or (type(value) is int and abs(value) <= 2**53))
     return value
 
 
@@ -54,7 +58,7 @@ class Speller:
     def all(self, name: str, /, *inputs: Any, **attrs: Any) -> list[Entry]:
         """The outputs of one of MXNet's operators. Inputs that are None are left out."""
         inputs = tuple(x for x in inputs if x is not None)
-        _require(name in TABLE and not TABLE[name].bind and all(type(x) is Entry for x in inputs))
+        require(name in TABLE and not TABLE[name].bind and all(type(x) is Entry for x in inputs))
         op, original = TABLE[name], self.original
         try:
             packed = parse_attrs(op, attrs)
@@ -67,6 +71,10 @@ class Speller:
 
     def __call__(self, name: str, /, *inputs: Any, **attrs: Any) -> Entry:
         return self.all(name, *inputs, **attrs)[0]
+
+    def ufunc(self, name: str, *inputs: Any) -> Entry:
+        """NumPy's function of this name, on entries and numbers."""
+        return _ufunc(self, name, inputs)
 
 
 #: Ops whose inputs and attributes are MXNet's already.
@@ -100,7 +108,7 @@ def _ufunc(mx: Speller, name: str, inputs: Sequence[Any]) -> Entry:
     arrays = [x for x in inputs if type(x) is Entry]
     if len(arrays) == len(inputs):
         return mx(f"_npx_{name}" if f"_npx_{name}" in TABLE else f"_npi_{name}", *inputs)
-    _require(len(inputs) == 2 and arrays)
+    require(len(inputs) == 2 and arrays)
     if type(inputs[0]) is not Entry:
         name, inputs = _SWAPPED.get(name, f"r{name}"), inputs[::-1]
     number = _number(inputs[1])
@@ -109,7 +117,7 @@ def _ufunc(mx: Speller, name: str, inputs: Sequence[Any]) -> Entry:
 
 def _with_number(mx: Speller, name: str, inputs: Sequence[Any]) -> Entry:
     """A classic broadcasting operator, one of whose two operands is a number."""
-    _require(name.startswith("broadcast_") and len(inputs) == 2)
+    require(name.startswith("broadcast_") and len(inputs) == 2)
     name = name.removeprefix("broadcast_").replace("lesser", "less")
     if type(inputs[0]) is not Entry:
         name, inputs = _SWAPPED.get(name, f"r{name}"), inputs[::-1]
@@ -143,7 +151,7 @@ def _pick(mx: Speller, x: Any, index: Any, axis: int, keepdims: bool, mode: str)
 
 def _index(mx: Speller, x: Entry, key: Sequence[Any]) -> Entry:
     key = key[:-1] if key[-1:] == (Ellipsis,) else key
-    _require(Ellipsis not in key)
+    require(Ellipsis not in key)
     parts = [p for p in key if p is not None]
     bounds = [p if type(p) is tuple else (p, p + 1 or None, None) for p in parts]
     if bounds:
@@ -155,10 +163,38 @@ def _index(mx: Speller, x: Entry, key: Sequence[Any]) -> Entry:
     return x if key else mx("_copy", x)
 
 
+def _expand_dims(mx: Speller, x: Any, axis: Any) -> Entry:
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    require(axes and (min(axes) >= 0 or max(axes) < 0))
+    for k in sorted(axes, key=abs):
+        x = mx("expand_dims", x, axis=k)
+    return x
+
+
+def _repeat(mx: Speller, x: Any, inputs: Sequence[Any], attrs: dict[str, Any]) -> Entry:
+    require(len(inputs) == 1 and type(attrs["repeats"]) is int and attrs["repeats"] > 0)
+    return mx("repeat", x, **attrs)
+
+
+def _tensordot(mx: Speller, a: Any, b: Any, axes: Any) -> Entry:
+    if type(axes) is int:
+        return mx("_npi_tensordot_int_axes", a, b, axes=axes)
+    return mx("_npi_tensordot", a, b, a_axes_summed=axes[0], b_axes_summed=axes[1])
+
+
+def _pad(mx: Speller, x: Any, pad_width: Any, mode: str, values: Any) -> Entry:
+    require(type(pad_width) is tuple and all(type(p) is tuple and len(p) == 2 for p in pad_width))
+    require(len(pad_width) > 1)  # one pair stands for every axis
+    if mode in ("edge", "reflect") and len(pad_width) in (4, 5) and pad_width[:2] == ((0, 0),) * 2:
+        return mx("Pad", x, mode=mode, pad_width=sum(pad_width, ()))
+    require(mode == "constant")
+    return mx("_npi_pad", x, pad_width=pad_width, constant_values=_number(values or 0))
+
+
 def _full(mx: Speller, value: Any, shape: Any, dtype: Any) -> Entry:
     if repr(value) in ("0", "0.0", "1", "1.0"):
         return mx("_npi_ones" if value else "_npi_zeros", shape=shape, dtype=dtype)
-    _require(shape and all(shape))
+    require(shape and all(shape))
     return mx("_full", shape=shape, dtype=dtype, value=_number(value))
 
 
@@ -166,14 +202,14 @@ def _dense(mx: Speller, x: Any, weight: Any, bias: Any, flatten: bool, units: An
     if units is None:  # MXNet insists on being told
         notes = weight.vertex.notes if type(weight) is Entry and weight.vertex.op is None else {}
         units = notes.get("__shape__", "").strip("([ ").split(",")[0]
-        _require(units.isdecimal() and int(units))
+        require(units.isdecimal() and int(units))
     attrs = {"num_hidden": units, "no_bias": bias is None, "flatten": flatten}
     return mx("FullyConnected", x, weight, bias, **attrs)
 
 
 def _weighted(name: str) -> Function:
     def rule(mx: Speller, x: Any, weight: Any, bias: Any, attrs: dict[str, Any]) -> Entry:
-        _require(attrs["kernel"] and attrs["num_filter"])
+        require(attrs["kernel"] and attrs["num_filter"])
         return mx(name, x, weight, bias, no_bias=bias is None, **attrs)
 
     return rule
@@ -184,12 +220,12 @@ def _dropout(mx: Speller, x: Any, p: float, axes: Any, train: bool | None) -> En
 
 
 def _embedding(mx: Speller, indices: Any, weight: Any, attrs: dict[str, Any]) -> Entry:
-    _require(None not in attrs.values())
+    require(None not in attrs.values())
     return mx("Embedding", indices, weight, **attrs)
 
 
 def _rnn(mx: Speller, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Entry]:
-    _require(attrs.pop("train") is None)
+    require(attrs.pop("train") is None)
     lengths = len(inputs) > 3 + (attrs["mode"] == "lstm")
     return mx.all("RNN", *inputs, use_sequence_length=lengths, **attrs)
 
@@ -205,23 +241,25 @@ def _take(mx: Speller, x: Any, indices: Any, axis: int | None, mode: str) -> Ent
 
 
 def _split(mx: Speller, x: Any, sections: Any, axis: int | None, even: bool) -> list[Entry]:
-    _require(even and axis is not None)
+    require(axis is not None)
     if isinstance(sections, tuple):
-        _require(min(sections, default=0) >= 0)
+        require(min(sections, default=0) >= 0)
         return mx.all("_split_v2", x, indices=(0, *sections), axis=axis)
-    return mx.all("_split_v2", x, indices=(), sections=sections, axis=axis)
+    return mx.all(
+        "_split_v2" if even else "_npi_array_split", x, indices=(), sections=sections, axis=axis
+    )
 
 
 def _spread(name: str) -> Function:
     def rule(mx: Speller, x: Any, attrs: dict[str, Any]) -> Entry:
-        _require(not attrs.pop("skip_nan"))
+        require(not attrs.pop("skip_nan"))
         return mx(name, x, ddof=attrs.pop("correction"), **attrs)
 
     return rule
 
 
 def _cumsum(mx: Speller, x: Any, attrs: dict[str, Any]) -> Entry:
-    _require(not attrs.pop("include_initial"))
+    require(not attrs.pop("include_initial"))
     return mx("_npi_cumsum", x, **attrs)
 
 
@@ -238,7 +276,7 @@ _RULES: dict[str, Function] = {
         "Activation", _dense(mx, x, weight, bias, flatten, None), act_type=act_type),
     "dropout": _dropout,
     "embedding": _embedding,
-    "expand_dims": lambda mx, x, axis: mx("expand_dims", x, axis=axis),
+    "expand_dims": _expand_dims,
     "fold_max": lambda mx, x, axes: mx("_npi_max", x, axis=axes, keepdims=True),
     "fold_min": lambda mx, x, axes: mx("_npi_min", x, axis=axes, keepdims=True),
     "fold_sum": lambda mx, x, axes: mx("_npi_sum", x, axis=axes, keepdims=True),
@@ -250,9 +288,11 @@ _RULES: dict[str, Function] = {
     "gelu": lambda mx, x: mx("LeakyReLU", x, act_type="gelu"),
     "index": _index,
     "join": _concatenate,
+    "pad": _pad,
     "pick": _pick,
     "prelu": lambda mx, x, gamma: mx("LeakyReLU", x, gamma, act_type="prelu"),
     "ravel": lambda mx, x, order: mx("_np_reshape", x, newshape=-1, order=_only(order, "C")),
+    "repeat": _repeat,
     "reshape": lambda mx, x, shape: mx("_np_reshape", x, newshape=shape),
     "rnn": _rnn,
     "small_power": lambda mx, x, exponent, floating: mx(
@@ -262,6 +302,7 @@ _RULES: dict[str, Function] = {
     "split": _split,
     "std": _spread("_npi_std"),
     "take": _take,
+    "tensordot": _tensordot,
     "var": _spread("_npi_var"),
     "where": _where,
 }
@@ -271,18 +312,18 @@ _RULES: dict[str, Function] = {
 def _spelled(vertex: Vertex) -> list[Entry]:
     op, mx, attrs = vertex.op, Speller(vertex), vertex.named_attrs
     assert op is not None
-    _require(attrs.pop("device", None) is None)
+    require(attrs.pop("device", None) is None)
     if op.name in _RULES:
         scope = op.scope([*([None] if op.random else []), *vertex.inputs], vertex.attrs)
         scope |= {"mx": mx, "inputs": vertex.inputs, "attrs": attrs}
         result = call_by_name(_RULES[op.name], scope)
     elif op.name in _SAME:
-        _require(attrs.pop("train", None) is None)
+        require(attrs.pop("train", None) is None)
         result = mx.all(_SAME[op.name], *vertex.inputs, **attrs)
     elif isinstance(op, Classic):
         result = _with_number(mx, vertex.kind, vertex.inputs)
     else:
-        _require(isinstance(op, Elementwise) and not attrs)
+        require(isinstance(op, Elementwise) and not attrs)
         result = _ufunc(mx, op.name, vertex.inputs)
     entries = [result] if type(result) is Entry else result
     entries[0].vertex.name = vertex.name
@@ -298,17 +339,67 @@ def mxnet_calls(vertex: Vertex) -> list[Vertex]:
     return walk(entries, stop={*vertex.after, *(x.vertex for x in vertex.entries)})
 
 
-def _opened(vertex: Vertex, specs: Sequence[Spec]) -> list[Entry]:
+def _body(vertex: Vertex, specs: Sequence[Spec]) -> Graph:
     """A composite as the ops that it comes to, for arrays of these specs."""
-    op, form = vertex.op, Form.of(vertex)
-    _require(isinstance(op, Composite) and vertex.is_pure and "train" not in op.attrs)
-    given = {placeholder(spec): x for spec, x in zip(specs, vertex.entries, strict=True)}
-    supply = iter(given)
+    arrays = list(map(placeholder, specs))
+    supply = iter(arrays)
     inputs = [next(supply) if type(x) is Entry else constant(x) for x in vertex.inputs]
-    result = form.op.apply(inputs, vertex.attrs)
+    result = Form.of(vertex).op.apply(inputs, vertex.attrs)
     outputs = inline(Graph(inputs, [result] if isinstance(result, Node) else result)).outputs
+    return Graph(arrays, outputs)
+
+
+def _calls(body: Graph) -> list[Any]:
+    """What a graph does, whatever its shapes."""
+    order = [*body.inputs, *(x for x in ordered(body.outputs) if x.op)]
+    place = {node: k for k, node in enumerate(order)}
+    calls = [(x.op, x.attrs, [place[y] for y in x.inputs]) for x in order]
+    return [*calls, [place[x] for x in body.outputs]]
+
+
+def _body_for_any_shape(vertex: Vertex, specs: Sequence[Spec]) -> Graph:
+    """The `_body` of a composite, if that is the same at whatever other sizes it is tried."""
+    sizes = {(k, axis): n for k, spec in enumerate(specs) for axis, n in enumerate(spec.shape)}
+    places = {(k, axis): axis - specs[k].ndim for k, axis in sizes}
+    beyond = max(whole_numbers(vertex.attrs), default=0)
+
+    def attempt(change: Mapping[tuple[int, int], int]) -> Graph | None:
+        now = {**sizes, **change}
+        shapes = [tuple(now[k, axis] for axis in range(x.ndim)) for k, x in enumerate(specs)]
+        with contextlib.suppress(*REFUSALS):
+            return _body(vertex, [Spec(s, x.dtype) for s, x in zip(shapes, specs, strict=True)])
+        return None
+
+    def serves(other: Graph | None) -> bool:
+        if other is None:
+            return True
+        with contextlib.suppress(*REFUSALS):
+            results = replay(body.outputs, dict(zip(body.inputs, other.inputs, strict=True)))
+            return [x.shape for x in results] == [x.shape for x in other.outputs]
+        return False
+
+    # Work on an axis of size one is often left out, so the body is taken where there are none.
+    example = body = _body(vertex, specs)
+    for change in trials({key: n for key, n in sizes.items() if n == 1}, places, 0):
+        if all(sizes[key] == 1 for key in change) and (other := attempt(change)):
+            body, sizes = other, sizes | change
+    calls = _calls(body)
+    require(serves(example))
+    for change in trials(sizes, places, beyond):
+        other = attempt(change)
+        require(serves(other) if 1 in change.values() else not other or _calls(other) == calls)
+    return body
+
+
+def _opened(vertex: Vertex, specs: Sequence[Spec], any_shape: bool) -> list[Entry]:
+    """The `_body` of a composite, in MXNet's operators."""
+    op = vertex.op
+    require(isinstance(op, Composite) and vertex.is_pure and "train" not in op.attrs)
+    require(op is not check_sizes)
+    body = (_body_for_any_shape if any_shape else _body)(vertex, specs)
+    given = dict(zip(body.inputs, vertex.entries, strict=True))
     names = (f"{vertex.name}_part{k}" for k in range(1 << 30))
-    entries = Converter(given.__getitem__, names.__next__).convert(outputs)
+    entries = Converter(given.__getitem__, names.__next__).convert(body.outputs)
     results: dict[Vertex, Sequence[Entry]] = {x.vertex: x.vertex.outputs for x in given.values()}
     for part in walk(entries, stop=results):
         part.inputs = tuple(
@@ -319,10 +410,13 @@ def _opened(vertex: Vertex, specs: Sequence[Spec]) -> list[Entry]:
     return [results[x.vertex][x.number] for x in entries]
 
 
-def in_mxnet_ops(outputs: Sequence[Entry], specs: Mapping[Entry, Spec]) -> list[Entry]:
+def in_mxnet_ops(
+    outputs: Sequence[Entry], specs: Mapping[Entry, Spec], any_shape: bool = False
+) -> list[Entry]:
     """The graph in MXNet's operators, as far as they go.
 
-    A composite that has no rule is opened if `specs` has its inputs. It then suits those alone.
+    A composite that has no rule is opened if `specs` has its inputs. It then suits those alone;
+    with `any_shape`, it is opened only if it suits all.
     """
 
     def change(vertex: Vertex, original: Vertex) -> list[Entry] | None:
@@ -333,8 +427,8 @@ def in_mxnet_ops(outputs: Sequence[Entry], specs: Mapping[Entry, Spec]) -> list[
         except Unspellable:
             pass
         try:
-            _require(specs and all(x in specs for x in original.entries))
-            return _opened(vertex, [specs[x] for x in original.entries])
+            require(specs and all(x in specs for x in original.entries))
+            return _opened(vertex, [specs[x] for x in original.entries], any_shape)
         except Unspellable:
             return None
 
