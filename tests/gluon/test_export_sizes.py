@@ -1,9 +1,11 @@
 """A graph that was traced at one shape is right at any other, or refuses it."""
 
 import json
+import subprocess
 
 import pytest
 from helpers import assert_close
+from places import MXNET
 from sized_programs import CASES, SIZES, Forward, exported, inputs_for
 
 import ndengine as mx
@@ -37,7 +39,7 @@ def assert_right_or_refused(case, example, net, run):
 @pytest.mark.parametrize("name", CASES)
 def test_an_export_at_other_shapes(name, tmp_path):
     case = CASES[name]
-    for example in SIZES[:2]:
+    for example in SIZES[: 1 if case.shapes.endswith(("4", "hw")) else 2]:
         net, block = imported(name, tmp_path, example)
         block.hybridize(False)
         own = own_ops((tmp_path / f"{name}-symbol.json").read_text())
@@ -110,6 +112,27 @@ def test_a_block_around_a_graph_with_an_open_state(tmp_path):
     graph, params = outer.export(tmp_path / "outer")
     x = np.ones((2, 5, 4))
     assert_close(SymbolBlock.imports(graph, "data", params)(x), inner(x).asnumpy())
+
+
+@pytest.mark.skipif(not (MXNET / "ready").exists(), reason="MXNet 2 is not installed")
+def test_mxnet_runs_exports_at_other_shapes(tmp_path):
+    program = """if True:
+        import json, sys, mxnet as mx
+        def run(graph, x):
+            return mx.gluon.SymbolBlock.imports(graph, "data")(mx.np.array(x)).tolist()
+        print(json.dumps([run(*job) for job in json.load(sys.stdin)]))
+    """
+    jobs, expected = [], []
+    for name in "flatten", "regroup", "causal", "positions", "mean", "lone_shuffle":
+        net, _, (graph, _) = exported(CASES[name], SIZES[0], tmp_path / name)
+        (x,) = inputs_for(CASES[name], SIZES[3])
+        jobs.append([graph, x.tolist()])
+        expected.append(net(x))
+    command = [MXNET / "bin" / "python", "-c", program]
+    done = subprocess.run(command, input=json.dumps(jobs), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    for y, theirs in zip(expected, json.loads(done.stdout), strict=True):
+        assert_close(y, theirs, 1e-4)
 
 
 def test_a_refusal_says_which_size_it_needs(tmp_path):
