@@ -25,7 +25,7 @@ from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
 from ndengine.ir.op import Compiler, Node, Op, is_size, literal
 from ndengine.storage import dims, faults, pool, sparse
-from ndengine.storage.device import Device
+from ndengine.storage.device import Device, cpu
 from ndengine.storage.dtypes import UINT8
 from ndengine.storage.gpu import address_of, transfer
 from ndengine.storage.spec import Kind, Shape, Spec
@@ -126,9 +126,14 @@ class Writer:
     def _allocation(self, spec: Spec) -> str:
         """An expression for a new buffer."""
         spec, code = spec.on(self._device(spec)), self.code
+        on_host = spec.stype == "default" and (spec.device or cpu()).device_type == "cpu"
+        may_be_large = dims.varies(spec.nbytes) or spec.nbytes >= pool.SMALLEST
+        if on_host and may_be_large and any(action.steps for action in self.lowering.actions):
+            table = entry.table_of([], {}.__getitem__, 0, 0, whole=entry.Whole(0, [spec], True))
+            return f"{code.made(entry.Table.bound, table)}(sizes)"
         if not dims.varies(*spec.shape):
             return f"{code.made(sparse.allocator, spec.mapped(dims.hint))}()"
-        if spec.stype != "default" or (spec.device and spec.device.device_type != "cpu"):
+        if not on_host:
             return f"{code.refer(_allocate)}({code.refer(spec.kind)}, {code.value(spec.shape)})"
         small = f"{code.value(spec.size)} < {-(-pool.SMALLEST // spec.dtype.itemsize)}"
         empty = f"({code.refer(np.empty)} if {small} else {code.refer(pool.empty)})"

@@ -20,8 +20,6 @@ from ndengine import settings
 from ndengine.storage import dims, disk_cache
 from ndengine.storage.dims import Dim
 
-#: A shorter text compiles as quickly as it loads.
-_STORED_FROM = 400
 _FORMULAS = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "truediv": "{} / {}",
     "floordiv": "{} // {}", "floor": "int({} // {})", "least": "min({}, {})",
@@ -31,7 +29,7 @@ _FORMULAS = {
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(text: str) -> CodeType:
-    stored = len(text) >= _STORED_FROM and settings.current.store_plans
+    stored = settings.current.store_plans
     name = disk_cache.name_for("c", sys.version, text) if stored else ""
     if stored and (known := disk_cache.load(name)):
         return marshal.loads(known)

@@ -118,7 +118,9 @@ def pickled(variant: Any, owner: Op | None) -> bytes | None:
     """The state of a variant, unless it holds something that only this process has."""
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, thing: Any) -> str | None:
+        def persistent_id(self, thing: Any) -> Any:
+            if isinstance(thing, np.dtype) and thing.isbuiltin == 1:
+                return (thing.char,)  # NumPy is slow with a copy of one of these
             if not isinstance(thing, Op):
                 return None
             if thing is not owner and (
@@ -137,7 +139,9 @@ def pickled(variant: Any, owner: Op | None) -> bytes | None:
 class _Unpickler(pickle.Unpickler):
     owner: Op | None
 
-    def persistent_load(self, name: str) -> Any:
+    def persistent_load(self, name: Any) -> Any:
+        if type(name) is tuple:
+            return np.dtype(*name)
         return registry[name] if name else self.owner
 
 

@@ -7,6 +7,9 @@ is handed out first, while it is still in cache. Small buffers are left to NumPy
 The pool gives memory back when it holds more than `IDLE_LIMIT`, when a new block would take the
 total well past the most that was ever in use at once or past half of the memory that the process
 may use, and when an allocation fails.
+
+A lease takes a few microseconds, as long as a small kernel. So generated code keeps the last ones
+that it took in `recent`, and uses one again when nothing else refers to it.
 """
 
 from __future__ import annotations
@@ -33,6 +36,8 @@ _SLACK = 16 << 20
 _STAGGER = 16
 #: A block this large is dealt with when its array dies, and not at the next allocation.
 _HUGE = 64 << 20
+#: Generated code keeps no lease of this size.
+LARGE = 1 << 20
 
 
 class _Block(np.ndarray[Any, Any]):
@@ -50,6 +55,7 @@ _leases: dict[int, tuple[weakref.ref[Array], _Block]] = {}
 #: Leases whose arrays have died. Their callback is this list's `append`, because Python would
 #: discard a Ctrl-C that landed in a callback written in Python.
 _ended: list[weakref.ref[Array]] = []
+recent: list[Array | None] = [None] * 96
 _colours = itertools.cycle(range(_STAGGER))
 
 
@@ -61,7 +67,7 @@ class _Usage:
 
 def usage() -> dict[str, int]:
     """Bytes in pooled blocks: `live` now, `idle` and ready for reuse, and the `peak` of live."""
-    _collect()
+    _collect_all()
     return {"live": _usage.live, "idle": _usage.idle, "peak": _usage.peak}
 
 
@@ -70,13 +76,13 @@ _usage = _Usage()
 
 def reset_peak() -> None:
     """Start measuring the peak afresh."""
-    _collect()
+    _collect_all()
     _usage.peak = _usage.live
 
 
 def release(keep: int = 0) -> None:
     """Free idle blocks, those of the oldest sizes first, until at most `keep` bytes stay."""
-    _collect()
+    (_collect if keep else _collect_all)()
     for capacity, blocks in list(_idle.items()):
         while _usage.idle > keep:
             try:
@@ -103,6 +109,12 @@ def _collect() -> None:
             pass
 
 
+def _collect_all() -> None:
+    for place in range(len(recent)):
+        recent[place] = None
+    _collect()
+
+
 def _new_block(capacity: int) -> _Block:
     if capacity > memory_limit():  # the system would grant it, and kill the process later
         raise OutOfMemoryError(
@@ -127,6 +139,21 @@ def _new_block(capacity: int) -> _Block:
     return block
 
 
+def _another_block(capacity: int) -> _Block:
+    """Where sizes vary, an idle block that is somewhat too large beats the faults of a new one."""
+    most = capacity * (4 if capacity < LARGE else 2 if capacity < _HUGE else 1)
+    larger = capacity
+    while (larger := larger + (1 << (larger.bit_length() - 4))) <= most:
+        if blocks := _idle.get(larger):
+            try:
+                block = blocks.pop()
+            except IndexError:  # another thread was quicker
+                continue
+            _usage.idle -= larger
+            return block
+    return _new_block(capacity)
+
+
 def _lease(shape: Any, dtype: np.dtype[Any], capacity: int, idle: list[_Block]) -> Array:
     if _ended:
         _collect()
@@ -134,7 +161,8 @@ def _lease(shape: Any, dtype: np.dtype[Any], capacity: int, idle: list[_Block]) 
         block = idle.pop()
         _usage.idle -= capacity
     except IndexError:
-        block = _new_block(capacity)
+        block = _another_block(capacity)
+        capacity = block.capacity
     array: Array = np.ndarray(shape, dtype, block, block.start)
     lease = weakref.ref(array, _ended.append if capacity < _HUGE else _give_back)
     _leases[id(lease)] = lease, block
@@ -168,9 +196,9 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def new_bytes(count: int) -> Array:
-    """Uninitialised bytes from the pool, of which there have to be `SMALLEST` or more."""
+    """At least `count` bytes from the pool, uninitialised. That has to be `SMALLEST` or more."""
     capacity, idle = _size_class(count)
-    return _lease(count, _BYTE, capacity, idle)
+    return _lease(capacity, _BYTE, capacity, idle)
 
 
 def check_fits(nbytes: int, what: str) -> None:

@@ -44,7 +44,7 @@ def guarded_pool(at_end):
         mock.patch.object(pool, "allocator", allocator),
         mock.patch.object(pool, "empty", functools.partial(guarded, at_end=at_end)),
         mock.patch.object(pool, "new_bytes", lambda count: guarded((count,), np.uint8, at_end)),
-        mock.patch.object(pool, "SMALLEST", 0),
+        mock.patch.multiple(pool, SMALLEST=0, LARGE=0),
         mock.patch("ndengine.codegen.cpu.entry.MAX_STACK_BYTES", 0),
         mx.settings.override(kernels="generated"),
     ):

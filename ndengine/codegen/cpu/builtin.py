@@ -36,6 +36,16 @@ def items(sequence: Reg) -> Reg:
     return sequence + _ITEMS
 
 
+def list_items(sequence: Reg) -> Reg:
+    """The address of a list's items."""
+    return sequence.f.load("i64", sequence, PAYLOAD + builder.WORD)
+
+
+def has_one_reference(thing: Reg) -> Reg:
+    """Whether only one thing refers to an object."""
+    return thing.f.load("i32", thing).equals(1)
+
+
 def layout(array: Reg) -> tuple[Reg, Reg, Reg]:
     """An array's number of axes, and the addresses of its shape and of its strides."""
     f = array.f

@@ -26,10 +26,10 @@ MAX_STACK_BYTES = 96 << 10
 
 # The words that begin a table. These differ from process to process:
 _TEAM, _FLOAT, _INT, _BOOL, _NONE, _ARRAY, _NEW_ARRAY, _SET_BASE = range(8)
-_ALLOCATE, _SMALLEST, _MOST_STACK, _CONSTANTS = range(8, 12)
+_ALLOCATE, _SMALLEST, _LARGE, _RECENT, _MOST_STACK, _CONSTANTS = range(8, 14)
 # and these do not. Then come the results, the steps, the places to fill in, and their size code.
-_STEPS, _SCRATCH, _LONG_RUNNING, _INPUTS, _RESULTS, _SINGLE = range(12, 18)
-_FIRST_STEP, _LENGTH, _PATCHES, _HEADER = range(18, 22)
+_STEPS, _SCRATCH, _LONG_RUNNING, _INPUTS, _RESULTS, _SINGLE = range(14, 20)
+_FIRST_STEP, _LENGTH, _PATCHES, _HEADER = range(20, 24)
 _WRITEABLE = 0x400
 
 
@@ -57,14 +57,38 @@ def _fill_in(name: str) -> Function:
 
 
 def _new_bytes(name: str) -> Function:
-    """Give a new array of bytes from the pool, or 0."""
+    """Give a new reference to an array of at least `count` bytes from the pool, or 0."""
     f = Function(f"{name}_bytes", 2)
     table, count = f.args
+    recent, is_small = table[_RECENT], count < table[_LARGE]
+    best, fewest, spare = Cell(f.value(0)), Cell(4 * count), Cell(f.value(-1))
+    with f.when(is_small), f.loop(0, builtin.payload(recent)) as k:
+        lease = builtin.list_items(recent)[k]
+        with f.when(lease.equals(table[_NONE])):
+            spare.set(k)
+        with f.when(lease.differs(table[_NONE]) & builtin.has_one_reference(lease)):
+            size = builtin.layout(lease)[1][0]
+            with f.when((size >= count) & (size < fewest.get())):
+                best.set(lease)
+                fewest.set(size)
+    with f.when(best.get().differs(0)):
+        f.call("void", "Py_IncRef", best.get())
+        f.give(best.get())
     number = f.call("i64", "PyLong_FromLongLong", count)
     with f.when(number.equals(0)):
         f.give(0)
     block = f.call("i64", "PyObject_CallOneArg", table[_ALLOCATE], number)
     f.call("void", "Py_DecRef", number)
+    with f.when(is_small & block.differs(0)):
+        any_place = ((block * 0x5851F42D4C957F2D) >> 40) % builtin.payload(recent)
+        f.call("void", "Py_IncRef", block)
+        f.call(
+            "i32",
+            "PyList_SetItem",
+            recent,
+            f.select(spare.get() < 0, any_place, spare.get()),
+            block,
+        )
     f.give(block)
     return f
 
@@ -216,7 +240,8 @@ class Table(NamedTuple):
         allocate, team = pool.new_bytes, _team() if self.parallel else 0
         words[:_STEPS] = (
             team, *map(id, (float, int, bool, None, np.ndarray)), *builtin.array_makers(),
-            id(allocate), pool.SMALLEST, MAX_STACK_BYTES, constants.__array_interface__["data"][0],
+            id(allocate), pool.SMALLEST, pool.LARGE, id(pool.recent), MAX_STACK_BYTES,
+            constants.__array_interface__["data"][0],
         )  # fmt: skip
         for thing, places in self.objects.items():
             words[places] = thing if isinstance(thing, int) else id(thing)

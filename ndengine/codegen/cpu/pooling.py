@@ -270,9 +270,11 @@ def _generate_rows(adds: bool, lanes: Lanes, name: str, target: Target) -> list[
     return [f]
 
 
-def move_rows(table: Operand, values: Operand, rows: Operand, *, adds: bool) -> list[Step]:
-    """Steps for `values = table[rows]`, or for adding `values` to those rows of a zero table."""
-    steps = windows.zeroed(table) if adds else []
+def move_rows(
+    table: Operand, values: Operand, rows: Operand, *, adds: bool, clears: bool = True
+) -> list[Step]:
+    """Steps for `values = table[rows]`, or for adding them there, to a table that it `clears`."""
+    steps = windows.zeroed(table) if adds and clears else []
     table, values, rows = (laid_out(x, steps) for x in (table, values, rows))
     (count, width), lanes = values.shape, Lanes.choose(values)
     tiled = table.shape[0] if adds else count

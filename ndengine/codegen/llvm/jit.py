@@ -32,7 +32,7 @@ _PYTHON_API = """
     PyBytes_FromStringAndSize PyErr_NoMemory PyErr_Occurred PyEval_RestoreThread PyEval_SaveThread
     PyLong_AsDouble PyLong_AsLongLong PyLong_AsLongLongAndOverflow PyLong_FromLongLong PyMem_Free
     PyMem_Malloc PyObject_CallOneArg PyThread_acquire_lock PyThread_release_lock PyTuple_New
-    Py_DecRef Py_IncRef
+    PyList_SetItem Py_DecRef Py_IncRef
 """
 
 if hasattr(os, "register_at_fork"):

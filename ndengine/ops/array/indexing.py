@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ndengine.codegen.cpu import rows
 from ndengine.codegen.cpu.tiling import Operand
 from ndengine.engine import ExecType
 from ndengine.errors import ArgumentError, DeviceError, DTypeError, IndexingError, ShapeError
@@ -24,7 +25,7 @@ from ndengine.ops.families import View, broadcast_shapes, composite, no_gradient
 from ndengine.ops.reduce.reduction import fold_sum, sum_to
 from ndengine.ops.samples import Sample, floats, integers
 from ndengine.ops.sparse.storage import with_storage
-from ndengine.storage import dtypes, views
+from ndengine.storage import dims, dtypes, views
 from ndengine.storage.dtypes import INT64, DType
 from ndengine.storage.spec import Shape, Spec
 
@@ -236,11 +237,28 @@ def _gather(xp: Any, x: Any, *indices: Any, key: Key) -> Any:
     return x[thaw(key, indices)]
 
 
+def _moves_rows(x: Spec, indices: Sequence[Spec], key: Key) -> bool:
+    """Whether an index chooses whole rows of floats, which generated code can do."""
+    by_rows = key[0] == ARRAY and all(part in (_ALL, ...) for part in key[1:]) and x.ndim > 1
+    plain = x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and indices[0].dtype.kind == "i"
+    return by_rows and plain and x.size > 0 and indices[0].size > 0
+
+
+def _adds_rows(x: Spec, value: Spec, indices: Sequence[Spec], key: Key) -> bool:
+    if not _moves_rows(x, indices, key) or value.dtype != x.dtype:
+        return False
+    laid_out = value.contiguous or (value.ndim == 2 and indices[0].ndim == 1)
+    return laid_out and dims.are_equal(value.shape, indices[0].shape + x.shape[1:])
+
+
 gather: Op = Op(
     "gather",
     doc="Advanced indexing: a copy of the elements that a key with index arrays chooses.",
     kernel=_gather,
     infer=lambda x, indices, key: Spec(_gathered_shape(x, indices, key), x.dtype),
+    native=lambda x, indices, out: rows.move(x, out, indices[0], adds=False),
+    native_if=lambda x, indices, key: x.contiguous and _moves_rows(x, indices, key),
+    exact=True,
     grad=lambda g, x, indices, key: (
         [scatter_add(zeros_like(x), g, *indices, key=key)] + [None] * len(indices)
     ),
@@ -290,6 +308,9 @@ scatter_add: Op = Op(
     doc="A copy of x with a value added at the chosen elements, once each time they are chosen.",
     kernel=_scatter_add,
     infer=_scattered_spec,
+    native=lambda value, indices, out: rows.move(out, value, indices[0], adds=True),
+    native_if=_adds_rows,
+    exact=True,
     overwrites=True,
     grad=lambda g, indices, key: [g, gather(g, *indices, key=key)] + [None] * len(indices),
     samples=[
