@@ -26,7 +26,9 @@ from ndengine.storage.device import Device
 from ndengine.storage.dims import Dim, varies
 from ndengine.storage.spec import Kind, Spec
 
-_LITERAL = (type(None), type(...), bool, int, float, complex, str, bytes)
+_LITERAL = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
+_SEQUENCES = tuple, list
+_text_of_kind = functools.cache(repr)
 
 
 class _Unnamed(Exception):
@@ -45,14 +47,16 @@ def _expression(dim: Dim) -> str:
 
 
 def _text(thing: Any) -> str:
-    if type(thing) is Dim:
-        return _expression(thing)
-    if type(thing) in _LITERAL or isinstance(
-        thing, np.dtype | np.generic | Device | Kind | enum.Enum
-    ):
+    if (kind := type(thing)) in _LITERAL:
         return repr(thing)
-    if isinstance(thing, tuple | list):
+    if kind is Dim:
+        return _expression(thing)
+    if isinstance(thing, _SEQUENCES):
         return f"({', '.join(map(_text, thing))})"
+    if kind is Kind:
+        return _text_of_kind(thing)
+    if isinstance(thing, np.dtype | np.generic | Device | enum.Enum):
+        return repr(thing)
     if isinstance(thing, Op) and thing.identity is not None:
         return f"op {_text(thing.identity)}"
     if isinstance(thing, Spec):
@@ -100,7 +104,7 @@ def name_for(*parts: Any) -> str | None:
     now = settings.current
     if not now.store_plans or now.debug or now.check != "off" or now.kernels != "auto":
         return None
-    identity = identity_of(*parts, now.engine, thread_budget(), dtypes.default_float())
+    identity = identity_of(*parts, now.engine, thread_budget(), dtypes.default_float().num)
     return identity and disk_cache.name_for("p", _installation(), identity)
 
 

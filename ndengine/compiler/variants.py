@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ndengine import settings
@@ -156,7 +157,8 @@ class Variants:
                 self._known.clear()
             else:
                 symbolic = False
-        return self._add(measures, planner, symbolic, generated)
+        with _no_collection():
+            return self._add(measures, planner, symbolic, generated)
 
     def _add(
         self, measures: tuple[int, ...], plan: Planner, symbolic: bool, generated: bool
@@ -203,6 +205,18 @@ class Variants:
             if self._is_native:
                 self._go_native()
         return variant.stored is None
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Planning makes many objects and little garbage, and the collector would go over them all."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 #: What planning with symbols may raise. The call is then planned for its own sizes.

@@ -88,6 +88,7 @@ class Split:
 
         seeds = [spec.dense() if dtypes.rank(spec.dtype) >= 2 else None for spec in self.outputs]
         full = self._gradient_graph(seeds, range(len(wanted)))
+        self._full = seeds, full
         #: The parents that get a gradient from it.
         self.reached = [k for k, x in enumerate(full.outputs) if x is not None]
         self._saved = self._find_residuals(full, set())
@@ -170,7 +171,9 @@ class Split:
     ) -> tuple[Graph, list[int]]:
         """The graph from the needed residuals and the seeds, and the parents that it reaches."""
         saved = dict(zip(self._saved, self.residuals, strict=False))
-        graph, reached = self._close(self._gradient_graph(seeds, parents), saved)
+        usual_seeds, full = self._full
+        usual = [*seeds] == usual_seeds and len(parents) == len(self.wanted)
+        graph, reached = self._close(full if usual else self._gradient_graph(seeds, parents), saved)
         return graph, [parents[k] for k in reached]
 
     def recorded_backward(

@@ -496,8 +496,8 @@ def are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 def are_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """`a == b` for two shapes, with no guard where a rank or a fixed size tells them apart."""
-    if len(a) != len(b):
-        return False
+    if len(a) != len(b) or thread.tracker is None:
+        return len(a) == len(b) and tuple(a) == tuple(b)
     return all(x == y for x, y in sorted(zip(a, b, strict=True), key=_is_in_doubt))
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -283,13 +283,31 @@ def inner_address(shape: Shape, rows: int, cols: int) -> int:
     return jit.address(f"inner {shape} {ragged}", functools.partial(generate_inner, shape, ragged))
 
 
-def _edges(size: int, tile: int, most: int) -> Container[int]:
+@functools.lru_cache(maxsize=256)
+def _inner_functions(
+    shape: Shape, heights: Container[int], widths: Container[int], rests: Iterable[int]
+) -> list[int]:
+    """For each height and count of vectors, the function for a ragged last one and for a whole."""
+    lanes, vectors = shape.lanes, range(shape.vectors)
+    wanted = {(k, n < lanes) for k in vectors for n in rests if k * lanes + n in widths}
+    return [
+        inner_address(shape, height, (k + 1) * lanes - ragged)
+        if height in heights and (k, ragged) in wanted
+        else 0
+        for height in range(1, shape.rows + 1)
+        for k in vectors
+        for ragged in (True, False)
+    ]
+
+
+def _edges(size: int, tile: int, most: int) -> range | frozenset[int]:
     """The sizes that register tiles have along an axis, which is cut into tiles first."""
     if dims.varies(size):
         return range(1, most + 1)
     if dims.varies(tile):
         return range(1, min(size, most) + 1)
-    return {n for part in (min(size, tile), size % tile) for n in (min(part, most), part % most)}
+    parts = min(size, tile), size % tile
+    return frozenset(int(n) for part in parts for n in (min(part, most), part % most))
 
 
 def pack_address(shape: Shape, how: Packing) -> int:
@@ -335,19 +353,8 @@ def block_parameters(
     """
     (rows, cols, terms), item, lanes = sizes, shape.dtype.itemsize, shape.lanes
     widths = _edges(cols, cols if tile_cols is None else tile_cols, shape.panel)
-    rests = range(1, lanes + 1) if dims.varies(cols) else ((cols - 1) % lanes + 1, lanes)
-    wanted = {
-        (k, n < lanes) for k in range(shape.vectors) for n in rests if k * lanes + n in widths
-    }
-    heights = _edges(rows, tile_rows, shape.rows)
-    inner = [
-        inner_address(shape, height, (k + 1) * lanes - ragged)
-        if height in heights and (k, ragged) in wanted
-        else 0
-        for height in range(1, shape.rows + 1)
-        for k in range(shape.vectors)
-        for ragged in (True, False)
-    ]
+    rests = range(1, lanes + 1) if dims.varies(cols) else (int((cols - 1) % lanes + 1), lanes)
+    inner = _inner_functions(shape, _edges(rows, tile_rows, shape.rows), widths, rests)
     pack_a, pack_b = (
         Packing.NONE if dims.is_same(flag, 0) else how
         for flag, how in zip(packs, (Packing.COPY, pack_b), strict=True)
