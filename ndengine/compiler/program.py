@@ -49,8 +49,8 @@ GENERATED_FROM = 1024
 #: Other programs move over after this many elements. Each call counts for some, too.
 _HOT, _PER_CALL = 2_000_000, 4000
 #: A shape gets a plan of its own once it has run for this many nanoseconds, and as many again for
-#: each few kernels. That is about twenty times what planning costs.
-_OWN_PLAN_AFTER, _KERNELS = 20_000_000, 4
+#: each few kernels. That is a few times what planning and compiling cost.
+_OWN_PLAN_AFTER, _KERNELS = 150_000_000, 8
 #: The name of a program that is part of a kernel, and not an op or a gradient.
 UNNAMED = "program"
 

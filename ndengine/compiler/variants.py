@@ -18,7 +18,9 @@ from typing import Any, NamedTuple
 
 from ndengine import settings
 from ndengine.codegen.cpu import matcher
+from ndengine.codegen.cpu.entry import native_matcher
 from ndengine.codegen.cpu.matcher import FREE, Guards
+from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import host
 from ndengine.compiler import store
 from ndengine.compiler.signature import Fit
@@ -106,7 +108,7 @@ class Variants:
             variant = cls.__new__(cls)
             variant.stored = pickled
             self._entries.append(_Entry(guards, variant, pickled))
-        if self._entries and on_host:
+        if on_host and jit.is_loaded("runtime"):
             self._go_native()
 
     def match(self, *operands: Any) -> Fit | None:
@@ -124,7 +126,7 @@ class Variants:
 
     def _go_native(self) -> None:
         if settings.current.kernels != "reference" and host().usable:
-            self.match = matcher.native([entry[:2] for entry in self._entries])  # type: ignore[method-assign]
+            self.match = native_matcher([entry[:2] for entry in self._entries])  # type: ignore[method-assign]
             self._is_native = True
 
     def _search(self, measures: tuple[int, ...]) -> tuple[_Entry | None, Fit | None]:

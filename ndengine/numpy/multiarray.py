@@ -9,13 +9,15 @@ import numpy
 
 from ndengine.frontend import plain_indexing
 from ndengine.frontend.array import Array, shown
+from ndengine.frontend.calls import as_shape
 from ndengine.frontend.indexing import get_item
 from ndengine.frontend.operators import binary_operator
 from ndengine.imperative import invoke
 from ndengine.ir.op import Op
 from ndengine.ops import elementwise
+from ndengine.ops.array import creation
 from ndengine.storage import dtypes
-from ndengine.storage.device import cpu
+from ndengine.storage.device import Device, choose_device, cpu
 
 
 def _equality(op: Op) -> Callable[[Any, Any], Any]:
@@ -41,6 +43,11 @@ class ndarray(Array):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+
+    def __new__(cls, shape: Any, dtype: Any = None, device: Device | None = None) -> Self:
+        """An array whose values are yet to be set, as from `np.empty`."""
+        attrs = as_shape(shape), dtypes.as_dtype(dtype), choose_device(device)
+        return invoke(creation.full, (0,), attrs, cls)
 
     __eq__, __ne__ = _equality(elementwise.equal), _equality(elementwise.not_equal)
     __lt__, __le__ = binary_operator(elementwise.less), binary_operator(elementwise.less_equal)

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ndengine.codegen.cpu import matcher
+from ndengine.codegen.cpu import entry, matcher
 from ndengine.codegen.target import host
 from ndengine.compiler.pycode import PyCode
 from ndengine.compiler.signature import Signature
@@ -71,7 +71,7 @@ def check_expressions(steps, constants, symbols):
         guards, code = signature.guards(), PyCode()
         code.add(f"return {code.value(results)}")
     function = code.function("sizes")
-    native = matcher.native([(guards, None)]) if host().usable else None
+    native = entry.native_matcher([(guards, None)]) if host().usable else None
     assert guards.sizes(matcher.measures_of([symbols])) is not None
     for others in itertools.product(*({1, 2, n - 1, n, n + 1, 2 * n, 31} for n in symbols)):
         sizes = guards.sizes(matcher.measures_of([others]))

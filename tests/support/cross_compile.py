@@ -14,7 +14,7 @@ import random_graphs
 import ndengine as mx
 from ndengine import ops
 from ndengine.codegen import target
-from ndengine.codegen.cpu import entry, matcher, spmm, windows
+from ndengine.codegen.cpu import entry, spmm, windows
 from ndengine.codegen.llvm import jit
 from ndengine.compiler import sparse_update
 from ndengine.compiler.program import Program
@@ -67,7 +67,6 @@ def plan_everything():
     row, number = Spec((9,), FLOAT32), SCALARS[float]
     sparse_update._build(ops.optimizers.sgd_update, (None,), (row, row, *[number] * 3), True)
     jit.address("runtime", entry.generate)
-    jit.address("matcher", matcher.generate)
 
 
 def compile_for(other):
@@ -87,11 +86,7 @@ def compile_for(other):
             module.host = lambda: other
     with mx.settings.override(kernels="generated"):
         plan_everything()
-    return objects, {
-        place
-        for place in places_that_compile() - reached
-        if place[0] not in ("entry.py", "matcher.py")
-    }
+    return objects, {place for place in places_that_compile() - reached if place[0] != "entry.py"}
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndengine.codegen.cpu import builtin, runtime, size_code, thread_pool
+from ndengine.codegen.cpu import builtin, matcher, runtime, size_code, thread_pool
 from ndengine.codegen.cpu.runtime import FIRST_ARGUMENT_SLOT, Locate, Repeat, Step
 from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
@@ -203,7 +203,13 @@ def _entry(name: str) -> Function:
 def generate(name: str, target: Target) -> list[Function]:
     """The functions of the runtime."""
     own = [part(name) for part in (_entry, _fill_in, _run, _new_result, _new_bytes)]
-    return [*own, size_code.generate_evaluate(f"{name}_evaluate"), *runtime.generate(name, target)]
+    own += size_code.generate_evaluate(f"{name}_evaluate"), *matcher.generate(name)
+    return own + runtime.generate(name, target)
+
+
+def native_matcher(variants: Sequence[tuple[matcher.Guards, Any]]) -> Callable[..., Any]:
+    """`matcher.native`. Its code comes with the runtime's, so whoever has run a kernel has it."""
+    return matcher.native(jit.address("runtime", generate, "_match"), variants)
 
 
 @functools.cache

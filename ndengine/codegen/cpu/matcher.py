@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndengine.codegen.cpu import builtin, size_code
-from ndengine.codegen.llvm import builder, jit
+from ndengine.codegen.llvm import builder
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
-from ndengine.codegen.target import Target
 
 #: In `Guards.exact`, a measure that the size code checks.
 FREE = -(1 << 51) - 1
@@ -146,7 +145,7 @@ def _spend(table: Reg, variant: Reg, measures: Reg, cost: Reg) -> Reg:
 
 
 def _match(name: str) -> Function:
-    f = Function(name, 3)
+    f = Function(f"{name}_match", 3)
     table_object, operands, count = f.args
     table = builtin.payload(table_object)
     room = table[_MEASURES] + 2 * 64 + 4  # for one array too many
@@ -206,13 +205,12 @@ def _give_fit(variant: Reg, symbols: Reg, registers: Reg) -> None:
     f.give(fit)
 
 
-def generate(name: str, target: Target) -> list[Function]:
-    """The functions of the matcher."""
-    evaluate = size_code.generate_evaluate(f"{name}_evaluate")
-    return [_match(name), _measure_nested(f"{name}_nested"), evaluate]
+def generate(name: str) -> list[Function]:
+    """Define `name + "_match"`, which needs `name + "_evaluate"`."""
+    return [_match(name), _measure_nested(f"{name}_nested")]
 
 
-def native(variants: Sequence[tuple[Guards, Any]]) -> Callable[..., Any]:
+def native(address: int, variants: Sequence[tuple[Guards, Any]]) -> Callable[..., Any]:
     """A function of operands. It gives None, or the first item that fits and then its sizes."""
     longest = max((len(guards.exact) for guards, _ in variants), default=0)
     registers = max((sum(guards.code[:3]) for guards, _ in variants), default=0)
@@ -229,4 +227,4 @@ def native(variants: Sequence[tuple[Guards, Any]]) -> Callable[..., Any]:
         words += id(item), len(guards.exact), len(guards.symbols), guards.cost, budget
         words += guards.per_shape, 0, *guards.exact, *guards.symbols, *guards.code
     items = [item for _, item in variants]
-    return builtin.function(jit.address("matcher", generate), words, items)
+    return builtin.function(address, words, items)

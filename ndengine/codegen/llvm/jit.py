@@ -124,6 +124,11 @@ def address(description: str, generate: Generator, suffix: str = "") -> int:
         return _linked(name, suffix)
 
 
+def is_loaded(description: str) -> bool:
+    """Whether `address` has been asked for this already."""
+    return description in _symbols
+
+
 def _load(name: str) -> bool:
     if name not in _modules:
         with hooks.timed("compiling", "cache look-up"):
