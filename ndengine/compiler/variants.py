@@ -33,8 +33,8 @@ _MOST_SAVED = 64
 _MOST_KNOWN = 512
 #: A script that makes few calls never needs generated code, so Python matches the first ones.
 _CALLS_IN_PYTHON = 8
-#: Planning with symbols is given up once it has so often pinned them all.
-_MOST_FAILURES = 3
+#: Once planning with symbols has pinned them all so often in a row, it is only tried now and then.
+_MOST_FAILURES, _RETRY_EVERY = 3, 8
 
 
 class Variant:
@@ -166,11 +166,13 @@ class Variants:
         self, measures: tuple[int, ...], plan: Planner, symbolic: bool, generated: bool
     ) -> Fit:
         made = sizes = None
-        if symbolic and self._failures < _MOST_FAILURES and allows_templates():
+        hopeful = self._failures < _MOST_FAILURES or self._made % _RETRY_EVERY == 0
+        if symbolic and hopeful and allows_templates():
             with contextlib.suppress(*excused):  # an error that is real will come again
                 made = plan(True, generated)
             sizes = made and made[1].sizes(measures)
-            self._failures += made is not None and FREE not in made[1].exact
+            if made and made[1].symbols:  # sizes of 0 and 1 have none
+                self._failures = 0 if FREE in made[1].exact else self._failures + 1
         if made is None or sizes is None:
             made = plan(False, generated)
             sizes = made[1].sizes(measures) or []

@@ -13,6 +13,7 @@ from sized_calls import BLOCKS, GENERIC, PINNING, flat, function_of, inputs, res
 import ndengine as mx
 from ndengine.compiler import variants
 from ndengine.gluon import nn
+from ndengine.graph.cached_op import CachedOp
 
 pytestmark = pytest.mark.filterwarnings("ignore::ndengine.ir.op.StorageFallbackWarning")
 
@@ -57,6 +58,20 @@ def test_float32_rows_add_up_in_one_order(length):
     rows = np.random.default_rng(0).normal(size=(9, length))
     with mx.settings.override(kernels="generated"):
         templates.compare(folds, [(mx.np.array(rows, "float32"),)])
+
+
+@pytest.mark.parametrize(
+    "first", [[(), (1,), (0,), (1, 1), (1, 0)], [(2,), (3,), (4,), (5,), (6,)]]
+)
+def test_calls_with_nothing_to_vary_do_not_end_templates(first):
+    def picky(x):
+        traces.append(int(x.size) if x.size < 9 else None)
+        return -x
+
+    traces, function = [], CachedOp(picky)
+    for shape in [*first, *((n,) for n in range(10, 40))]:
+        function(mx.np.ones(shape))
+    assert len(traces) <= len(first) + 4
 
 
 @pytest.fixture(scope="class")

@@ -3,6 +3,7 @@
 python tests/support/fuzz_sizes.py FIRST_SEED COUNT
 """
 
+import contextlib
 import faulthandler
 import math
 import random
@@ -169,11 +170,13 @@ def check_seed(seed, **options):
     program, at_end = RandomProgram(seed, **options), seed % 2
     with mx.settings.override(kernels="reference"):
         expected = program.results(program)
+    # A third of the seeds run as a user's program does: small work on NumPy, and templates late.
+    usual = seed % 3 == 2
     for how, function in (("eager", program), ("hybridized", CachedOp(program))):
-        with guarded_pool(at_end):
+        with contextlib.nullcontext() if usual else guarded_pool(at_end):
             with no_templates():
                 exact = program.results(function, at_end)
-            with only_templates():
+            with contextlib.nullcontext() if usual else only_templates():
                 found = program.results(function, at_end)
         for (shape, what, got), (*_, same), (*_, want) in zip(found, exact, expected, strict=True):
             label = f"{how}: the {what} of {program.steps} at {shape} in {program.shapes}"
