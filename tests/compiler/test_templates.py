@@ -50,6 +50,13 @@ def test_op_on_templates(case):
     assert not plans_again(5, 7) or case.op.name in MUST_PIN or not plans_again(15, 17, 19)
 
 
+def test_folds_whose_second_stage_has_one_piece():
+    rng = np.random.default_rng(0)
+    x, y = (mx.np.array(rng.normal(size=size), "float32") for size in ((310, 308), (31, 17, 65)))
+    templates.compare(CachedOp(lambda x: (x.sum(1), (x * x).sum(1))), [(x,)])
+    templates.compare(lambda y: [y.sum((0, 2))], [(y,)])
+
+
 @pytest.mark.parametrize("length", [7, 40, 200, 300, 1100])
 def test_float32_rows_add_up_in_one_order(length):
     def folds(x):
@@ -150,3 +157,8 @@ def test_a_deferred_shape_is_made_of_plain_numbers():
 @pytest.mark.parametrize("seed", [1, 8])
 def test_random_programs_at_random_sizes(seed):
     fuzz_sizes.check_seed(seed, steps=(3,), calls=2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_graphs_on_templates(seed):
+    fuzz_sizes.check_graph(seed)

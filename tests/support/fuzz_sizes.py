@@ -9,14 +9,16 @@ import math
 import random
 import sys
 
+import fuzz_compiler
 import numpy as onp
 from guard_pages import guarded_pool, laid_out
-from random_graphs import LARGE, SMALL
-from templates import no_templates, only_templates
+from random_graphs import LARGE, SMALL, RandomGraph
+from templates import no_templates, only_templates, outcome
 
 import ndengine as mx
 from ndengine import np, npx
 from ndengine.graph.cached_op import CachedOp
+from ndengine.imperative import invoke
 from ndengine.ndarray import wrap
 from ndengine.storage.spec import Spec
 
@@ -185,6 +187,27 @@ def check_seed(seed, **options):
             assert got.tobytes() == same.tobytes(), f"{label} has other bits on templates"
 
 
+def check_graph(seed):
+    """Check one of `random_graphs`, which have more kinds of folds, dtypes and strides."""
+    graph = RandomGraph(seed)
+    graph.stores = {}
+
+    def function(*arrays):
+        known = dict(zip(graph.inputs, arrays, strict=True))
+        for op, operands, attrs, value in graph.steps:
+            known[value] = invoke(op, [known.get(x, x) for x in operands], attrs)
+        return [known[x] for x in graph.outputs]
+
+    arrays, _ = fuzz_compiler.as_function(graph, {})
+    for how, run in (("eager", function), ("hybridized", CachedOp(function))):
+        with onp.errstate(all="ignore"), guarded_pool(seed % 2):
+            with no_templates():
+                exact = outcome(run, *arrays)
+            with only_templates():
+                fuzz_compiler.compare(graph, how, run(*arrays), arrays)
+                assert outcome(run, *arrays) == exact, f"{how}: other bits in\n{graph.graph()}"
+
+
 if __name__ == "__main__":
     faulthandler.enable()
     mx.settings.current.store_plans = False
@@ -194,6 +217,7 @@ if __name__ == "__main__":
         print("seed", seed, flush=True)
         try:
             check_seed(seed)
+            check_graph(seed)
         except Exception as error:
             failed += 1
             sys.excepthook(type(error), error, error.__traceback__)

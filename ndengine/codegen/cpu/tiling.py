@@ -397,17 +397,18 @@ def _fold_in_stages(
 ) -> list[Step]:
     """Let each tile write a partial result, then fold those. `inner` is the axis a tile folds."""
     sizes = [axis.size for axis in axes]
-    sizes[inner] = step.grid[inner]
+    folded = [n for n, axis in enumerate(axes) if axis.folded]
+    # Among several folded axes, one of size 1 would change the order of the terms.
+    sizes[inner] = 1 if len(folded) > 1 and step.grid[inner] == 1 else step.grid[inner]
     operands, later, partials = list(body.operands), [], {}
     for k, expr in body.stores:
         if expr.kind == "fold":
             partial = partials[k] = Operand.scratch(tuple(sizes), expr.dtype)
             kept = tuple(1 if axis.folded else axis.size for axis in axes)
-            again = Body(
-                [partial, operands[k].window(kept, strides[k])],
-                [(1, scalar.fold(expr.detail, scalar.operand(0, expr.dtype)))],
-            )
-            folded = [n for n, axis in enumerate(axes) if axis.folded]
+            value = scalar.operand(0, expr.dtype)
+            if any(moves(sizes[n]) for n in folded):  # a guard may just have left one piece
+                value = scalar.fold(expr.detail, value)
+            again = Body([partial, operands[k].window(kept, strides[k])], [(1, value)])
             later += loop(partial.shape, again, folded, first=False)
             within_tile = list(partial.strides)
             within_tile[inner] = 0
