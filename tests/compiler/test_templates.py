@@ -53,7 +53,7 @@ def test_op_on_templates(case):
 def test_folds_whose_second_stage_has_one_piece():
     rng = np.random.default_rng(0)
     x, y = (mx.np.array(rng.normal(size=size), "float32") for size in ((310, 308), (31, 17, 65)))
-    templates.compare(CachedOp(lambda x: (x.sum(1), (x * x).sum(1))), [(x,)])
+    templates.compare(lambda x: [mx.npx.layer_norm(x.T, x[0], x[1], axis=0)], [(x,)])
     templates.compare(lambda y: [y.sum((0, 2))], [(y,)])
 
 
