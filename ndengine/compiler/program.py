@@ -47,7 +47,7 @@ from ndengine.storage.spec import SCALARS, Spec
 #: A program that visits this many elements uses generated code, if that could change its bits.
 GENERATED_FROM = 1024
 #: Other programs move over after this many elements. Each call counts for some, too.
-_HOT, _PER_CALL = 2_000_000, 4000
+_HOT, _PER_CALL = 2_000_000, 12_000
 #: A shape gets a plan of its own once it has run for this many nanoseconds, and as many again for
 #: each few kernels. That is a few times what planning and compiling cost.
 _OWN_PLAN_AFTER, _KERNELS = 150_000_000, 8

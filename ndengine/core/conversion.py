@@ -56,6 +56,18 @@ def natural_dtype(data: Any, values: pool.Array) -> DType:
     )
 
 
+def fits_float32(integers: pool.Array) -> bool:
+    """Whether float32 holds all these exactly."""
+    flat = integers.ravel()
+    if (
+        not flat.size
+        or -(1 << 24) <= int(flat[flat.argmin()]) <= int(flat[flat.argmax()]) <= 1 << 24
+    ):
+        return True
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(flat.astype(dtypes.FLOAT32).astype(flat.dtype), flat)
+
+
 def mxnet_dtype(data: Any, values: pool.Array) -> DType:
     """MXNet's choice: the default float, except for NumPy integers and integers it would round."""
     if data is values and values.dtype in _USUAL and values.dtype != dtypes.FLOAT64:
@@ -65,11 +77,7 @@ def mxnet_dtype(data: Any, values: pool.Array) -> DType:
     if dtype.kind == "c" or (from_numpy and (dtypes.rank(dtype) < 2 or usual != dtypes.FLOAT32)):
         return dtype
     if dtype.kind in "iu":
-        with np.errstate(invalid="ignore"):
-            exact = usual == dtypes.FLOAT32 and np.array_equal(
-                values.astype(usual).astype(dtype), values
-            )
-        return usual if exact else dtype
+        return usual if usual == dtypes.FLOAT32 and fits_float32(values) else dtype
     return dtype if dtype.kind == "b" else usual
 
 

@@ -42,9 +42,21 @@ def _advanced(x: NDArray, key: Any) -> Any:
         key = key._data.copy() if overlaps(key, x) else key._data
     elif type(key) is list and {int}.issuperset(map(type, key)):
         key = np.array(key, np.int64)
-    if type(key) is not _ndarray or key.dtype.kind not in "bi" or key.size > _MOST_COPIED:
+    if type(key) is not _ndarray or key.dtype.kind not in "bi":
         raise TypeError
     return key
+
+
+def _chosen(data: Any, key: Any) -> Any:
+    """A contiguous copy of `data[key]`; or None, if generated code should make it."""
+    if type(key) is _ndarray and data.flags.c_contiguous:  # `take` is several times quicker
+        if key.dtype.kind == "i":
+            few = key.size * data.size <= _MOST_COPIED * len(data)
+            return _asarray(data.take(key, 0)) if few else None
+        if key.shape == data.shape[:1] and key.ndim:
+            return data.take(key.nonzero()[0], 0)
+    part = data[key]
+    return np.array(part, order="C", copy=None if part.base is None else True)
 
 
 def getter(general: Callable[[Any, Any], Any], *, like_numpy: bool) -> Callable[[Any, Any], Any]:
@@ -77,12 +89,8 @@ def getter(general: Callable[[Any, Any], Any], *, like_numpy: bool) -> Callable[
                 result._data = _asarray(part)
             elif not ready:
                 return general(x, key)
-            elif kind is not tuple and (rows := _advanced(x, key)).dtype.kind == "i":
-                few = rows.size * data.size <= _MOST_COPIED * len(data) and data.flags.c_contiguous
-                result._data = _asarray(data.take(rows, 0)) if few else None
             else:
-                part = data[_advanced(x, key)]
-                result._data = np.array(part, order="C", copy=None if part.base is None else True)
+                result._data = _chosen(data, _advanced(x, key))
         except _REFUSALS:
             return general(x, key)
         if not ready or result._data is None:

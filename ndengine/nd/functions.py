@@ -37,10 +37,7 @@ def _classic_dtype(data: Any, values: Any) -> DType:
     """float32, unless that would round an integer or drop an imaginary part."""
     dtype = conversion.natural_dtype(data, values)
     if dtype.kind in "iu":
-        with np.errstate(invalid="ignore"):
-            return (
-                FLOAT32 if np.array_equal(values.astype(FLOAT32).astype(dtype), values) else dtype
-            )
+        return FLOAT32 if conversion.fits_float32(values) else dtype
     return dtype if dtype.kind == "c" else FLOAT32
 
 

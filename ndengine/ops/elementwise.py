@@ -61,7 +61,7 @@ class _Cast(Elementwise):
 
 
 def _cast_kernel(xp: Any, x: Any, *, dtype: DType, weak: bool = False, out: Any) -> None:
-    out[...] = x.real if dtype.kind not in "cb" and xp.iscomplexobj(x) else x
+    out[...] = x if dtype.kind in "cb" else x.real
 
 
 cast = _Cast(

@@ -87,9 +87,12 @@ class Device:
     def put(self, values: Any, dtype: np.dtype[Any] | None = None) -> Any:
         """A C-contiguous copy here of a dense buffer from anywhere."""
         dtype = values.dtype if dtype is None else dtype
-        small = type(values) is np.ndarray and values.size * dtype.itemsize < pool.SMALLEST
-        if small and self.device_type == "cpu" and dtype == values.dtype:
-            return values.astype(dtype, "C")
+        if type(values) is np.ndarray and self.device_type == "cpu":
+            if values.size * dtype.itemsize < pool.SMALLEST:
+                return values.astype(dtype, "C")
+            buffer = pool.empty(values.shape, dtype)
+            buffer[...] = values
+            return buffer
         buffer = self.allocator(values.shape, dtype)()
         gpus.transfer(values, buffer)
         return buffer

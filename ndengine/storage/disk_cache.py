@@ -17,8 +17,8 @@ from pathlib import Path
 
 from ndengine import settings
 
-#: When the folder holds more entries than this, the older half goes.
-MAX_ENTRIES = 20_000
+#: When the folder holds more entries or bytes than this, the older half goes.
+MAX_ENTRIES, MAX_BYTES = 20_000, 1 << 30
 _DIGEST_BYTES, _LARGEST_ENTRY = 32, 64 << 20
 
 
@@ -84,13 +84,14 @@ def save(name: str, code: bytes) -> None:
             os.replace(draft, folder / name)
         finally:
             Path(draft).unlink(missing_ok=True)
-        if name.endswith("00"):  # names are hashes, so this lists the folder once in 256 saves
+        # Names are hashes, so this lists the folder once in 256 saves of small entries.
+        if name.endswith("00") or len(code) > MAX_BYTES >> 10:
             _trim(folder)
 
 
 def _trim(folder: Path) -> None:
     entries = list(folder.iterdir())
-    if len(entries) > MAX_ENTRIES:
+    if len(entries) > MAX_ENTRIES or sum(path.stat().st_size for path in entries) > MAX_BYTES:
         entries.sort(key=lambda path: path.stat().st_mtime)
         for path in entries[: len(entries) // 2]:
             path.unlink(missing_ok=True)
