@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ndengine import settings
@@ -159,8 +158,7 @@ class Variants:
                 self._known.clear()
             else:
                 symbolic = False
-        with _no_collection():
-            return self._add(measures, planner, symbolic, generated)
+        return self._add(measures, planner, symbolic, generated)
 
     def _add(
         self, measures: tuple[int, ...], plan: Planner, symbolic: bool, generated: bool
@@ -209,18 +207,6 @@ class Variants:
             if self._is_native:
                 self._go_native()
         return variant.stored is None
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Planning makes many objects and little garbage, and the collector would go over them all."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 #: What planning with symbols may raise. The call is then planned for its own sizes.

@@ -216,8 +216,9 @@ class Derivative(Variant):
         self.may_be_lazy = may_be_lazy(call.op, graph)
         self.plan = Plan(example, split.forward, single, split.visible, True, generated)
         self._sized, self._symbolic = origin.sized, tracker is not None
-        #: What tells it from other derivatives on disk.
-        self.identity = origin.name and (origin.name, example[1:], self._symbolic, self.residuals)
+        made = example[1:], self._symbolic, generated
+        #: What tells it from other derivatives on disk, and so decides its guards.
+        self.identity = origin.name and (origin.name, made, self.residuals)
         self._start([(tracker, split)])
 
     def _start(self, splits: list[tuple[Tracker | None, Split]]) -> None:
