@@ -38,7 +38,7 @@ def new_shapes(convert):
 
 
 def element_updates(convert):
-    a = convert(numpy.random.default_rng(0).random((2, 100, 100)))
+    first, second = map(convert, numpy.random.default_rng(0).random((2, 100, 100)))
 
     def job(a):
         for i in range(100):
@@ -46,8 +46,8 @@ def element_updates(convert):
                 a[i, j] += a[i, j - 1]
         return a
 
-    job(a[0])
-    seconds, result = harness.timed(lambda: job(a[1]), False)
+    job(first)
+    seconds, result = harness.timed(lambda: job(second), False)
     return seconds / 9900, result
 
 

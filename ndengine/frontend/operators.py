@@ -26,11 +26,11 @@ def in_place_operator(op: Op) -> Callable[[Any, Any], Any]:
     caches = op.inline_caches
 
     def method(self: NDArray, other: Any) -> Any:
-        if (number := PYTHON_NUMBERS.get(type(other))) is not None:
-            other = number(other)
+        if (kind := getattr(other, "_kind", None)) is None and type(other) in PYTHON_NUMBERS:
+            other = PYTHON_NUMBERS[type(other)](other)
         modes = thread.modes
         if not modes.recording and not modes.interceptors:
-            if cache := caches.get((self._kind, getattr(other, "_kind", None))):
+            if cache := caches.get((self._kind, kind)):
                 cache((self, other), (), type(self))
                 return self
         return invoke_into(op, (self, other), (), self)

@@ -18,7 +18,7 @@ from ndengine.graph.size_ops import CALLERS
 from ndengine.graph.vertex import Entry, Vertex, walk
 from ndengine.ir.graph import check_count
 from ndengine.ir.op import Op
-from ndengine.ops.array.indexing import window_update
+from ndengine.ops.array.indexing import gather, scatter_add, window_update
 from ndengine.ops.classic import TABLE, Bound, Classic, is_annotation, output_count, parse_attrs
 from ndengine.ops.classic.attributes import attribute_texts
 from ndengine.ops.classic.table import BODY
@@ -32,7 +32,7 @@ FORMAT = 1
 _OWN = "_ndengine_"
 #: Attributes that have a default here, and none or another in MXNet.
 _INSISTED = frozenset({"dim", "dtype", "indices", "num_layers", "output_size", "scalar"})
-_SELF_CHECKING = barrier, window_update
+_SELF_CHECKING = gather, scatter_add, barrier, window_update
 #: Notes that MXNet takes with or without the underscores of `__lr_mult__`.
 BARE_NOTES = (
     "ctx_group",
