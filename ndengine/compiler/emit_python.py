@@ -24,7 +24,7 @@ from ndengine.compiler.pycode import PyCode, Recipe, Source, listed
 from ndengine.engine import ExecType
 from ndengine.errors import MXNetError
 from ndengine.ir.op import Compiler, Node, Op, is_size, literal
-from ndengine.storage import dims, faults, pool, sparse
+from ndengine.storage import dims, pool, sparse
 from ndengine.storage.device import Device, cpu
 from ndengine.storage.dtypes import UINT8
 from ndengine.storage.gpu import address_of, transfer
@@ -223,7 +223,6 @@ class Writer:
         inner = memories - {*self._names, *self._outputs}
         return (
             all(plain)
-            and FAULT not in memories
             and not any(is_size(self._owner[memory]) for memory in inner & self._owner.keys())
             and all(dims.hint(memory.nbytes) < _APART_FROM for memory in inner)
         )
@@ -346,9 +345,7 @@ class Writer:
         self, actions: list[Action], memories: Iterable[Memory], ending: set[Memory]
     ) -> None:
         function, args = self._native(actions, memories, ending, {}, None)
-        call = f"{self.code.refer(function)}({', '.join(args)})"
-        report = self.code.refer(faults.report) if FAULT in memories else None
-        self.code.add(f"if fault := {call}: {report}(fault)" if report else call)
+        self.code.add(f"{self.code.refer(function)}({', '.join(args)})")
 
     def _native(
         self,

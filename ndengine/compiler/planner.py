@@ -83,7 +83,7 @@ class Plans(Variants):
         if self.op.dynamic:  # its one plan serves every layout
             specs = tuple(map(Kind.spec_of, self.key.kinds, operands))
             fit = self.match() or (DynamicPlan(self._call((), specs)),)
-            self.match = lambda *_: fit  # type: ignore[method-assign]
+            self.match = lambda *_: fit
             return fit
         return self.find(operands, planner, Templates.LATER if self._generic else Templates.NEVER)
 

@@ -48,9 +48,9 @@ from ndengine.storage.spec import SCALARS, Spec
 GENERATED_FROM = 1024
 #: Other programs move over after this many elements. Each call counts for some, too.
 _HOT, _PER_CALL = 2_000_000, 12_000
-#: A shape gets a plan of its own once it has run for this many nanoseconds, and as many again for
-#: each few kernels. That is a few times what planning and compiling cost.
-_OWN_PLAN_AFTER, _KERNELS = 150_000_000, 8
+#: A shape gets a plan of its own once a template has wasted about what that costs to make: this
+#: many nanoseconds, and a tenth more for each kernel.
+_OWN_PLAN_AFTER = 10_000_000
 #: The name of a program that is part of a kernel, and not an op or a gradient.
 UNNAMED = "program"
 
@@ -191,11 +191,8 @@ class Program(Variant):
             return self.work + _PER_CALL, _HOT, False
         if dims.thread.tracker is None or not self.generated_kernels:
             return 0, 0, False
-        return (
-            self.nanoseconds + 300,
-            _OWN_PLAN_AFTER * (1 / runs + len(self.kernels) / _KERNELS),
-            True,
-        )
+        waste = runs * (self.nanoseconds / 24 + 60 * len(self.kernels))
+        return waste, _OWN_PLAN_AFTER * (1 + len(self.kernels) / 10), True
 
     def __getstate__(self) -> dict[str, Any]:
         passing = "run", "_function", "_backend", "_options", "ops", "specs", "work", "nanoseconds"
@@ -203,7 +200,7 @@ class Program(Variant):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         function = state["_source"].function()
-        vars(self).update(state)
+        super().__setstate__(state)
         self._set_run(function)
 
     def _build(self, graph: Graph, *, native: bool) -> None:

@@ -12,6 +12,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,7 +51,11 @@ class Variant:
         return dict(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        for (
+            name,
+            value,
+        ) in state.items():  # attributes that are set through `vars` are slower to read
+            setattr(self, name, value)
 
 
 _forms: dict[Any, Any] = {}
@@ -103,6 +109,10 @@ class Variants:
         #: Fits by their measures: all for one shape, and those that Python has matched.
         self._known: dict[tuple[int, ...], Fit] = {}
         self._is_native = False
+        #: Gives the variant for some buffers, and its sizes. Native code soon takes this over.
+        self.match: Callable[..., Fit | None] = functools.partial(
+            Variants._match_in_python, weakref.proxy(self)
+        )
         for guards, cls, pickled in store.load(name) if name else ():
             variant = cls.__new__(cls)
             variant.stored = pickled
@@ -110,8 +120,7 @@ class Variants:
         if on_host and jit.is_loaded("runtime"):
             self._go_native()
 
-    def match(self, *operands: Any) -> Fit | None:
-        """The variant for some buffers, and its sizes. Native code soon takes this over."""
+    def _match_in_python(self, *operands: Any) -> Fit | None:
         self._calls_in_python -= 1
         if self._calls_in_python == 0:
             self._go_native()
@@ -125,7 +134,7 @@ class Variants:
 
     def _go_native(self) -> None:
         if settings.current.kernels != "reference" and host().usable:
-            self.match = native_matcher([entry[:2] for entry in self._entries])  # type: ignore[method-assign]
+            self.match = native_matcher([entry[:2] for entry in self._entries])
             self._is_native = True
 
     def _search(self, measures: tuple[int, ...]) -> tuple[_Entry | None, Fit | None]:

@@ -232,7 +232,7 @@ class Derivative(Variant):
         return vars(self) | dict.fromkeys(("backwards", "caches", "form", "_splits"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        super().__setstate__(state)
         self._start([])
 
     def _traced_again(self) -> tuple[Tracker | None, Split]:

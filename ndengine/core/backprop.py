@@ -15,7 +15,8 @@ from typing import Any, cast
 import numpy as np
 
 from ndengine._utils.hooks import name_recorded_line
-from ndengine.compiler.planner import fit_for
+from ndengine.compiler import planner
+from ndengine.compiler.planner import Key
 from ndengine.compiler.vjp import Derivative
 from ndengine.core import backward_steps, lazy
 from ndengine.core.dispatch import Runtime
@@ -23,6 +24,7 @@ from ndengine.core.modes import thread
 from ndengine.core.tape import LocatedInfo
 from ndengine.core.view_history import history_of
 from ndengine.errors import AutogradError, MXNetError, NotTraceable
+from ndengine.ir.op import remember
 from ndengine.ndarray import FREED, AGInfo, CustomRule, NDArray, Part, ready, wrap
 from ndengine.ops.array import creation
 from ndengine.ops.elementwise import add, copy
@@ -35,7 +37,8 @@ Raw = tuple[Any, Kind, bool]
 Gradient = Raw | NDArray | list[Any] | None
 Flows = Iterable[tuple[AGInfo, Gradient]]
 
-_ones: dict[Kind, Any] = {}
+_ones: dict[Any, Raw] = {}
+_sums = add.operator_tables[False]
 
 
 def freed_error() -> AutogradError:
@@ -62,11 +65,14 @@ class PlainPass:
 
     def add(self, a: Any, b: Any) -> Raw:
         """The sum of two gradients."""
-        plans = add.variants.get(((), kinds := (a[1], b[1]), None, 0, False))
-        fit = plans and plans.match(a[0], b[0])
-        if not fit or fit[0].stored:
-            fit = fit_for(add, (), kinds, (a[0], b[0]))
-        return fit[0].run(a[0], b[0], fit), fit[0].kinds[0], True
+        try:
+            fit = _sums[a[1]][b[1]].match(a[0], b[0])
+        except KeyError:
+            fit = None
+        if not fit or (plan := fit[0]).stored:
+            plans, fit = planner.find(add, Key((), (a[1], b[1])), (), (a[0], b[0]))
+            _sums.setdefault(a[1], {})[b[1]], plan = plans, fit[0]
+        return plan.run(a[0], b[0], fit), plan.kinds[0], True
 
     def is_zero(self, g: Gradient) -> bool:
         """Whether nothing is lost if a gradient, or a list of them, goes no further."""
@@ -80,14 +86,13 @@ class PlainPass:
 
     def ones(self, like: NDArray) -> Any:
         """The default head gradient. It is one number, broadcast."""
-        kind = like._kind
-        if kind not in _ones:
+        key = kind, shape = like._kind, like.shape
+        if (found := _ones.get(key)) is None:
             device = kind.device or cpu()
-            spread = creation.broadcast_to.reference((), ((),), device)
-            dense = Kind(kind.dtype, kind.device, "default", False)
-            _ones[kind] = spread, device.put(np.ones((), kind.dtype)), dense
-        spread, one, dense = _ones[kind]
-        return spread(one, shape=shape) if (shape := like.shape) else one, dense, False
+            one = device.put(np.ones((), kind.dtype))
+            data = creation.broadcast_to.reference((), (shape,), device)(one)
+            remember(_ones, key, found := (data, Kind(kind.dtype, device, "default", False), False))
+        return found
 
     def start(self, name: str, head: NDArray, seed: NDArray | None) -> tuple[AGInfo, Gradient]:
         """The tape entry of a head, and its gradient, which is `seed` or else ones."""
@@ -161,8 +166,8 @@ def walk(
                 flows = [(info.parents[k], None) for k in which or range(len(info.parents))]
             elif type(rule) is Derivative:
                 steps = rule.backwards.get(g[1]) if usual and type(g) is tuple else None
-                if steps and (fit := steps.match(info.fit, g[0])) and not fit[0].stored:
-                    flows = fit[0].run(info, g, found, fit)
+                if steps and (fit := steps.match(info.fit, g[0])) and (run := fit[0].run):
+                    flows = run(info, g, found, fit)
                 else:
                     flows = mode.through(info, g, which, retain, found)
             elif type(rule) is Part:

@@ -50,8 +50,10 @@ if (mark := p{k}.mark) and p{k} not in leaves and p{k}.rule is None and mark.req
 class Step(Variant):
     """`run(info, g, leaves, fit)` gives the parents of an entry, each with its gradient.
 
-    `leaves` has the gradients that the leaves have so far. If `delivering`, all parents get theirs.
+    `leaves` has the gradients that the leaves have so far. With no `which`, all parents get theirs.
     """
+
+    run: Any = None
 
     def __init__(
         self,

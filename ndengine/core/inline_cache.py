@@ -21,7 +21,16 @@ from ndengine.core.dispatch import SPARSE_WORKER_FROM
 from ndengine.core.modes import thread
 from ndengine.errors import blame
 from ndengine.ir.op import Attrs, remember
-from ndengine.ndarray import FREE, FREED, Alias, NDArray, class_for, shared_storage, storage_of
+from ndengine.ndarray import (
+    FREE,
+    FREED,
+    AGInfo,
+    Alias,
+    NDArray,
+    class_for,
+    shared_storage,
+    storage_of,
+)
 
 #: Takes the operands, the attributes, and the class for a result with no array operand to follow.
 InlineCache = Callable[[Sequence[Any], Attrs, type[NDArray]], Any]
@@ -92,11 +101,15 @@ def _recording(code: PyCode, derivative: Derivative, operands: Sequence[Any]) ->
         saved.append(f"{array}._data")
         guards.append(f"(v{k}, v{k}.version)")
     parents = listed(f"g{k}" for k in derivative.wanted)
-    entry = f"entry(fit[0], {parents}, {listed(saved)}, {listed(guards)}, fit)"
+    lines += [
+        "info = new_entry(AGInfo); info.rule = rule; info.fit = fit; info.mark = None",
+        f"info.parents = {parents}; info.saved = {listed(saved)}; info.guards = {listed(guards)}",
+        "info.order = next_order()",
+    ]
     outputs = listed(f"o{k}" for k in range(derivative.plan.visible))
     return [
         *lines,
-        f"o0._ag = {entry}" if derivative.plan.single else f"attach_outputs({entry}, {outputs})",
+        "o0._ag = info" if derivative.plan.single else f"attach_outputs(info, {outputs})",
     ]
 
 
@@ -114,7 +127,8 @@ def _build(
     code = PyCode(
         plans=plans, form=variant.form, cls=cls, otherwise=otherwise, engine=engine.default,
         blame=blame, new=object.__new__, Alias=Alias, shared_storage=shared_storage,
-        storage_of=storage_of, entry=tape.entry, attach_outputs=tape.attach_outputs, FREE=FREE,
+        storage_of=storage_of, attach_outputs=tape.attach_outputs, FREE=FREE,
+        new_entry=tape.new_entry, AGInfo=AGInfo, next_order=tape.next_order,
         waiting=lazy.waiting, FREED=FREED, UNGUARDED=tape.UNGUARDED,
     )  # fmt: skip
     wanted = derivative.wanted if derivative else () if recording else None
@@ -129,8 +143,8 @@ def _build(
     )
     results = "d0" if plan.returns_one else listed(f"d{k}" for k in range(len(plan.kinds)))
     sizes = f", attrs[:{plans.sized}]" if plans.sized else ""
-    checks += f"(fit := plans.match({buffers}{sizes}))", "fit[0].form is form"
-    run = f"fit[0]{'.plan' if derivative else ''}.run({buffers}, fit)"
+    checks += f"(fit := plans.match({buffers}{sizes}))", "(rule := fit[0]).form is form"
+    run = f"rule{'.plan' if derivative else ''}.run({buffers}, fit)"
     give_up = "return otherwise(operands, attrs, default)"
     code.add(f"try: {unpacking(len(operands), 'operands')}", f"except ValueError: {give_up}")
     if plan.written:

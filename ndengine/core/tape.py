@@ -20,7 +20,7 @@ from ndengine.ndarray import FREE, FREED, AGInfo, NDArray, Part, materialize, sn
 #: The guard of something that cannot change.
 UNGUARDED = FREE, FREE.version
 
-_new: Callable[[type[AGInfo]], AGInfo]
+new_entry: Callable[[type[AGInfo]], AGInfo]
 #: Counts down, so that a heap gives the latest entry first. Odd numbers fit between entries.
 next_order = itertools.count(0, -2).__next__
 _order_of = operator.attrgetter("order")
@@ -40,8 +40,8 @@ def _new_located(_: type[AGInfo]) -> AGInfo:
 
 
 def _follow_settings() -> None:
-    global _new
-    _new = object.__new__ if settings.current.check == "off" else _new_located
+    global new_entry
+    new_entry = object.__new__ if settings.current.check == "off" else _new_located
 
 
 _follow_settings()
@@ -56,7 +56,7 @@ def entry(
     fit: Fit = (),
 ) -> AGInfo:
     """A new entry, later than all others."""
-    info = _new(AGInfo)
+    info = new_entry(AGInfo)
     info.rule = rule
     info.parents = parents
     info.saved = saved

@@ -1,7 +1,7 @@
 """Make a real built-in function of a list of steps.
 
 It takes NumPy arrays and Python numbers as they are, and may make its own results, so a small
-program needs no Python frame. Any word of its table may be a `Dim`: each call then fills in a copy,
+program needs no Python frame. Any word of its table may be a `Dim`: a call then fills it in
 from the sizes that it is given.
 """
 
@@ -26,33 +26,48 @@ MAX_STACK_BYTES = 96 << 10
 
 # The words that begin a table. These differ from process to process:
 _TEAM, _FLOAT, _INT, _BOOL, _NONE, _ARRAY, _NEW_ARRAY, _SET_BASE = range(8)
-_ALLOCATE, _SMALLEST, _LARGE, _RECENT, _MOST_STACK, _CONSTANTS = range(8, 14)
-# and these do not. Then come the results, the steps, the places to fill in, and their size code.
-_STEPS, _SCRATCH, _LONG_RUNNING, _INPUTS, _RESULTS, _SINGLE = range(14, 20)
-_FIRST_STEP, _LENGTH, _PATCHES, _HEADER = range(20, 24)
+_ALLOCATE, _REPORT, _SMALLEST, _LARGE, _RECENT, _MOST_STACK, _CONSTANTS = range(8, 15)
+# and these do not. Then come the results, the steps, registers, size code, and the places to fill
+# in.
+_STEPS, _SCRATCH, _LONG_RUNNING, _INPUTS, _RESULTS, _SINGLE = range(15, 21)
+_FIRST_STEP, _REGISTERS, _CODE, _PATCHES, _USERS, _HEADER = range(21, 27)
 _WRITEABLE = 0x400
 
 
 def _fill_in(name: str) -> Function:
-    """Give a copy of a table with the words for some sizes, or 0 if there is no memory for it."""
+    """Give a table with the words for some sizes, or 0 if there is no memory for it.
+
+    That is the table itself, unless a call with other sizes is still running on it.
+    """
     f = Function(f"{name}_fill_in", 2)
-    table, sizes = f.args
-    length, count = table[_LENGTH], table[_PATCHES]
-    patches = table + length * builder.WORD
-    code = patches + 2 * count * builder.WORD
-    copy = f.call("i64", "PyMem_Malloc", (length + code[0] + code[1] + code[2]) * builder.WORD)
-    with f.when(copy.equals(0)):
-        f.give(f.call("i64", "PyErr_NoMemory"))
-    registers = copy + length * builder.WORD
-    nbytes, pointers = length * builder.WORD, (f.pointer(copy), f.pointer(table))
-    f.call("void", "llvm.memcpy.p0.p0.i64", *pointers, nbytes, f.value(0, "i1"))
+    original, sizes = f.args
+    count, code = original[_PATCHES], original + original[_CODE] * builder.WORD
+    changed, table = Cell(f.value(0)), Cell(original)
+
+    def size(k: Reg) -> Reg:
+        value = f.call("i64", "PyLong_AsLongLong", builtin.items(sizes)[k + 1])
+        return f.convert("bitcast", f.convert("sitofp", value, "double"), "i64")
+
+    with f.loop(0, code[0]) as k, f.when(size(k).differs(original[original[_REGISTERS] + k])):
+        changed.set(1)
+    with f.when(changed.get().equals(0)):
+        f.give(original)
+    with f.when(original[_USERS].differs(0)):
+        nbytes = original[_CODE] * builder.WORD
+        table.set(f.call("i64", "PyMem_Malloc", nbytes))
+        with f.when(table.get().equals(0)):
+            f.give(f.call("i64", "PyErr_NoMemory"))
+        pointers = f.pointer(table.get()), f.pointer(original)
+        f.call("void", "llvm.memcpy.p0.p0.i64", *pointers, nbytes, f.value(0, "i1"))
+    filled = table.get()
+    registers = filled + original[_REGISTERS] * builder.WORD
     with f.loop(0, code[0]) as k:
-        size = f.call("i64", "PyLong_AsLongLong", builtin.items(sizes)[k + 1])
-        size_code.store_integer(registers, k, size)
+        registers[k] = size(k)
     f.call("i64", f"{name}_evaluate", code, registers)
+    patches = code + (3 + code[1] + code[2]) * builder.WORD
     with f.loop(0, 2 * count, 2) as k:
-        copy[patches[k]] = f.convert("fptosi", size_code.load(registers, patches[k + 1]), "i64")
-    f.give(copy)
+        filled[patches[k]] = f.convert("fptosi", size_code.load(registers, patches[k + 1]), "i64")
+    f.give(filled)
     return f
 
 
@@ -164,7 +179,11 @@ def _run(name: str) -> Function:
     with f.when(long_running):
         f.call("void", "PyEval_RestoreThread", saved.get())
     with f.when(fault[0].differs(0)):
-        f.give(f.call("i64", "PyBytes_FromStringAndSize", fault, faults.FIELDS * builder.WORD))
+        record = f.call("i64", "PyBytes_FromStringAndSize", fault, faults.FIELDS * builder.WORD)
+        with f.when(record.differs(0)):
+            f.call("i64", "PyObject_CallOneArg", table[_REPORT], record)  # which raises
+            f.call("void", "Py_DecRef", record)
+        f.give(0)
     with f.when(table[_SINGLE].differs(0)):
         first = f.select(results.equals(0), none, made[0])
         f.call("void", "Py_IncRef", first)
@@ -191,11 +210,14 @@ def _entry(name: str) -> Function:
     made = f.stack(most * builder.WORD)
     with f.loop(0, most) as k:
         made[k] = 0
-    result = f.call("i64", f"{name}_run", filled.get(), objects, count, made)
+    table = filled.get()
+    table[_USERS] = table[_USERS] + 1  # the GIL is held here
+    result = f.call("i64", f"{name}_run", table, objects, count, made)
+    table[_USERS] = table[_USERS] - 1
     with f.loop(0, most) as k, f.when(made[k].differs(0)):
         f.call("void", "Py_DecRef", made[k])
-    with f.when(is_template):
-        f.call("void", "PyMem_Free", filled.get())
+    with f.when(table.differs(original)):
+        f.call("void", "PyMem_Free", table)
     f.give(result)
     return f
 
@@ -239,15 +261,15 @@ class Table(NamedTuple):
     def bound(self) -> Callable[..., Any]:
         """A function that runs it. It checks nothing: its arguments must match their layouts.
 
-        After them come the sizes, if any word is a `Dim`. Unless it is `Whole`, it returns None,
-        or the record of a failed check.
+        After them come the sizes, if any word is a `Dim`. Unless it is `Whole`, it returns None.
+        A failed check raises its error.
         """
         words, constants = self.words.copy(), np.frombuffer(self.constants, np.int64).copy()
         allocate, team = pool.new_bytes, _team() if self.parallel else 0
         words[:_STEPS] = (
             team, *map(id, (float, int, bool, None, np.ndarray)), *builtin.array_makers(),
-            id(allocate), pool.SMALLEST, pool.LARGE, id(pool.recent), MAX_STACK_BYTES,
-            constants.__array_interface__["data"][0],
+            id(allocate), id(faults.report), pool.SMALLEST, pool.LARGE, id(pool.recent),
+            MAX_STACK_BYTES, constants.__array_interface__["data"][0],
         )  # fmt: skip
         for thing, places in self.objects.items():
             words[places] = thing if isinstance(thing, int) else id(thing)
@@ -269,7 +291,7 @@ def table_of(
     """
     inputs, results, single = whole or (1 << 32, (), True)
     words: list[Any] = [0] * _STEPS
-    words += len(steps), scratch_bytes, long_running, inputs, len(results), single, 0, 0, 0
+    words += len(steps), scratch_bytes, long_running, inputs, len(results), single, *[0] * 5
     for spec in results:
         words += spec.dtype, spec.nbytes, spec.ndim, *spec.shape
     words[_FIRST_STEP] = len(words)
@@ -283,15 +305,19 @@ def table_of(
         elif type(word) is not int and isinstance(word, jit.Address | np.dtype):
             objects.setdefault(word, []).append(place)
             words[place] = 0
-    words[_LENGTH], words[_PATCHES] = len(words), len(varying)
-    if tracker := dims.thread.tracker:
+    if varying and (tracker := dims.thread.tracker):
         code = size_code.SizeCode(len(tracker.symbols))
         for position, symbol in enumerate(tracker.symbols):
             code.define(symbol, position)
         code.compute(varying.values())
+        instructions = code.words()
+        words[_REGISTERS], words[_PATCHES] = len(words), len(varying)
+        words += [0] * sum(instructions[:3])  # no size is 0, so the first call fills it in
+        words[_CODE] = len(words)
+        words += instructions
         for place, word in varying.items():
             words += place, code.number(code.register(word))
-        words += code.words()
+    assert bool(words[_PATCHES]) == bool(varying)
     parallel = any(map(runtime.may_be_parallel, steps))
     return Table(np.array(words, np.int64), objects, constants, parallel)
 

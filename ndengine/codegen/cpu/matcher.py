@@ -31,10 +31,11 @@ _SINGLETONS = None, ..., False, True
 LARGEST = 1 << 50
 #: How many shapes can be spending at once.
 _ACCOUNTS = 64
-# The words that begin the table, and those that begin each variant in it.
-_COUNT, _MEASURES, _REGISTERS, _ARRAY, _TUPLE, _INT, _FLOAT, _NONE = range(8)
+# The words that begin the table, and those that begin each variant in it. A variant goes on with
+# its exact measures, the last that it met, its symbols, its code, and its registers.
+_COUNT, _MEASURES, _ARRAY, _TUPLE, _INT, _FLOAT, _NONE = range(7)
 _START = _NONE + len(_SINGLETONS)
-_ITEM, _LENGTH, _SYMBOLS, _COST, _BUDGET, _PER_SHAPE, _SPENT, _EXACT = range(8)
+_ITEM, _LENGTH, _SYMBOLS, _COST, _BUDGET, _PER_SHAPE, _SPENT, _PASSED, _EXACT = range(9)
 
 
 class Guards(NamedTuple):
@@ -149,7 +150,7 @@ def _match(name: str) -> Function:
     table_object, operands, count = f.args
     table = builtin.payload(table_object)
     room = table[_MEASURES] + 2 * 64 + 4  # for one array too many
-    measures, registers = f.stack(room * builder.WORD), f.stack(table[_REGISTERS] * builder.WORD)
+    measures = f.stack(room * builder.WORD)
     total, variants = Cell(f.value(0)), table + (_START + 2 * _ACCOUNTS) * builder.WORD
 
     def fail() -> None:
@@ -169,36 +170,43 @@ def _match(name: str) -> Function:
         variant = table + variants[number] * builder.WORD
         with f.when(variant[_LENGTH].equals(length)):
             exact, agreed = variant + _EXACT * builder.WORD, Cell(f.value(0))
+            last = exact + length * builder.WORD
+            symbols, repeats = last + length * builder.WORD, Cell(variant[_PASSED])
+            code = symbols + variant[_SYMBOLS] * builder.WORD
+            registers = code + (3 + code[1] + code[2]) * builder.WORD
             with f.repeat() as only_while:
                 k = agreed.get()
                 only_while(k < length)
                 only_while(exact[k].equals(measures[k]) | exact[k].equals(FREE))
-                size_code.store_integer(registers, k, measures[k])
+                repeats.set(f.select(last[k].equals(measures[k]), repeats.get(), 0))
                 agreed.set(k + 1)
-            symbols = exact + length * builder.WORD
-            code = symbols + variant[_SYMBOLS] * builder.WORD
-            with (
-                f.when(agreed.get().equals(length)),
-                f.when(f.call("i64", f"{name}_evaluate", code, registers).differs(0)),
-            ):
-                with f.when(variant[_BUDGET].differs(0)):
-                    cost = size_code.load(registers, variant[_COST])
-                    with f.when(_spend(table, variant, measures, cost)):
-                        fail()
-                _give_fit(variant, symbols, registers)
+            with f.when(agreed.get().equals(length)):
+                with f.when(repeats.get().equals(0)):  # or else its registers are still right
+                    with f.loop(0, length) as k:
+                        last[k] = measures[k]
+                        size_code.store_integer(registers, k, measures[k])
+                    variant[_PASSED] = f.call("i64", f"{name}_evaluate", code, registers)
+                with f.when(variant[_PASSED].differs(0)):
+                    with f.when(variant[_BUDGET].differs(0)):
+                        cost = size_code.load(registers, variant[_COST])
+                        with f.when(_spend(table, variant, measures, cost)):
+                            fail()
+                    _give_fit(variant, symbols, registers)
     fail()
     return f
 
 
 def _give_fit(variant: Reg, symbols: Reg, registers: Reg) -> None:
-    f = variant.f
+    # Making a tuple may start a collection, and so another match, which changes the registers.
+    f, sizes = variant.f, variant.f.stack(variant[_SYMBOLS] * builder.WORD)
+    with f.loop(0, variant[_SYMBOLS]) as k:
+        sizes[k] = f.convert("fptosi", size_code.load(registers, symbols[k]), "i64")
     fit = f.call("i64", "PyTuple_New", variant[_SYMBOLS] + 1)
     with f.when(fit.differs(0)):
         f.call("void", "Py_IncRef", variant[_ITEM])
         builtin.items(fit)[0] = variant[_ITEM]
         with f.loop(0, variant[_SYMBOLS]) as k:
-            value = f.convert("fptosi", size_code.load(registers, symbols[k]), "i64")
-            builtin.items(fit)[k + 1] = size = f.call("i64", "PyLong_FromLongLong", value)
+            builtin.items(fit)[k + 1] = size = f.call("i64", "PyLong_FromLongLong", sizes[k])
             with f.when(size.equals(0)):
                 f.call("void", "Py_DecRef", fit)
                 f.give(0)
@@ -213,18 +221,13 @@ def generate(name: str) -> list[Function]:
 def native(address: int, variants: Sequence[tuple[Guards, Any]]) -> Callable[..., Any]:
     """A function of operands. It gives None, or the first item that fits and then its sizes."""
     longest = max((len(guards.exact) for guards, _ in variants), default=0)
-    registers = max((sum(guards.code[:3]) for guards, _ in variants), default=0)
-    words = [
-        len(variants),
-        longest,
-        registers,
-        *map(id, (np.ndarray, tuple, int, float, *_SINGLETONS)),
-    ]
+    words = [len(variants), longest, *map(id, (np.ndarray, tuple, int, float, *_SINGLETONS))]
     words += [0] * (2 * _ACCOUNTS + len(variants))
     for place, (guards, item) in enumerate(variants, len(words) - len(variants)):
         words[place] = len(words)
         (budget,) = struct.unpack("q", struct.pack("d", guards.budget))
         words += id(item), len(guards.exact), len(guards.symbols), guards.cost, budget
-        words += guards.per_shape, 0, *guards.exact, *guards.symbols, *guards.code
+        words += guards.per_shape, 0, 0, *guards.exact, *guards.exact, *guards.symbols, *guards.code
+        words += [0] * sum(guards.code[:3])
     items = [item for _, item in variants]
     return builtin.function(address, words, items)

@@ -28,7 +28,8 @@ def _from_scipy(name: str) -> Any:
 
 def _scipy(name: str, x: Any) -> Any:
     """SciPy's ufuncs hand CuPy's arrays to their counterparts in CuPy."""
-    return _from_scipy(name)(x.astype(dtypes.widened(x.dtype), copy=False))
+    wide = x if type(x) is float else x.astype(dtypes.widened(x.dtype), copy=False)
+    return _from_scipy(name)(wide)
 
 
 def _polygamma(xp: Any, x: Any, *, order: int) -> Any:

@@ -22,7 +22,7 @@ relu = Elementwise(
     "relu",
     doc="The rectifier, max(x, 0).",
     dtypes=REAL,
-    kernel=lambda xp, x, *, out: xp.maximum(x, x.dtype.type(0), out=out),
+    kernel=lambda xp, x, *, out: xp.maximum(x, out.dtype.type(0), out=out),
     scalar=lambda s, x: s.where(x <= 0, 0, x),
     grad={"x": lambda g, out: where(out <= 0, 0, g)},
     exact=True,
