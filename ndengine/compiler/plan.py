@@ -113,7 +113,7 @@ def described(example: Call, signature: Signature, sized: int) -> Call:
     op, attrs, specs, _ = example
     varying: Any = op.varying or [None] * len(specs)
     specs = tuple(signature.array(*pair) for pair in zip(specs, varying, strict=True))
-    attrs = signature.nested(attrs[:sized]) + attrs[sized:] if sized else attrs
+    attrs = signature.nested(attrs[:sized], op.fixed) + attrs[sized:] if sized else attrs
     return example._replace(attrs=attrs, specs=specs)
 
 

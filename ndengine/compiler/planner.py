@@ -85,7 +85,8 @@ class Plans(Variants):
             fit = self.match() or (DynamicPlan(self._call((), specs)),)
             self.match = lambda *_: fit
             return fit
-        return self.find(operands, planner, Templates.LATER if self._generic else Templates.NEVER)
+        when = Templates.ALWAYS if self.op.sizes_vary else Templates.LATER
+        return self.find(operands, planner, when if self._generic else Templates.NEVER)
 
     def exactly(self, attrs: Attrs, specs: tuple[Spec, ...]) -> Any:
         """A new plan for one shape."""

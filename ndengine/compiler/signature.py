@@ -32,15 +32,20 @@ class Signature:
         """The block to plan in."""
         return self.tracker.tracking() if self.tracker else dims.untracked()
 
-    def _symbol(self, value: int) -> Any:
+    def _symbol(self, value: int, number: int = 0) -> Any:
         if self.tracker is None or abs(value) < 2:
             return value
-        return self.tracker.symbol(value) if value > 0 else -self.tracker.symbol(-value)
+        return self.tracker.symbol(value, number) if value > 0 else -self.tracker.symbol(-value)
 
     def array(self, spec: Spec, axes: Container[int] | None = None) -> Spec:
         """An array or a number, whose sizes may vary along some `axes`; by default, along all."""
         varying = (axes is None or k in axes for k in range(spec.ndim))
         shape = tuple(self._symbol(n) if v else n for n, v in zip(spec.shape, varying, strict=True))
+        return self.shaped(spec, shape, checked=True)
+
+    def argument(self, spec: Spec) -> Spec:
+        """An array to trace with. Two of its axes are more likely equal by chance than by need."""
+        shape = tuple(self._symbol(n, spec.shape[:k].count(n)) for k, n in enumerate(spec.shape))
         return self.shaped(spec, shape, checked=True)
 
     def shaped(self, spec: Spec, shape: Shape, *, checked: bool = False) -> Spec:
@@ -64,12 +69,16 @@ class Signature:
                 strides[k], reach = size if strides[k] > 0 else -size, size * shape[k]
         return tuple(strides)
 
-    def nested(self, thing: Any) -> Any:
-        """Sized attributes: numbers and None, in tuples."""
-        if type(thing) is tuple:
-            self._measures.append((TUPLE + len(thing), 1))
-            return tuple(map(self.nested, thing))
-        if (measures := matcher.nested_measures(thing))[0] == INTEGER:
+    def nested(self, thing: tuple[Any, ...], fixed: Container[int] = ()) -> Any:
+        """Sized attributes: numbers and None, in tuples. Some places in those may be `fixed`."""
+        self._measures.append((TUPLE + len(thing), 1))
+        return tuple(
+            self.nested(x, fixed) if type(x) is tuple else self._leaf(x, k in fixed)
+            for k, x in enumerate(thing)
+        )
+
+    def _leaf(self, thing: Any, fixed: bool) -> Any:
+        if (measures := matcher.nested_measures(thing))[0] == INTEGER and not fixed:
             measures[1] = thing = self._symbol(thing)
         self._measures += [(measure, 1) for measure in measures]
         return thing

@@ -128,6 +128,11 @@ class Variants:
         return self._known.get(matcher.measures_of(operands))
 
     @property
+    def count(self) -> int:
+        """How many variants there are."""
+        return len(self._entries)
+
+    @property
     def caches(self) -> tuple[dict[Any, Any], ...]:
         """What `dismantle` goes through."""
         return self._known, {k: entry.variant for k, entry in enumerate(self._entries)}

@@ -210,6 +210,8 @@ class CachedOp:
                 traces = Variants(None, all(type(x) is np.ndarray for x in buffers))
             planner = functools.partial(self._trace, args, kwargs)
             fit = traces.find(buffers, planner, Templates.ALWAYS)
+            if fit[0].op is not None and traces.count > 1:
+                fit[0].op.sizes_vary = True
             # Tracing may itself have initialised parameters, which is no reason to trace again.
             self._traces[key], self._generation = traces, _generation
             return traces, fit
@@ -221,7 +223,7 @@ class CachedOp:
         signature = Signature(Tracker() if symbolic else None)
         flatten((tuple(args), kwargs), arrays)
         with signature.tracking():
-            specs = [signature.array(x._spec) for x in arrays]
+            specs = [signature.argument(x._spec) for x in arrays]
             try:
                 with hooks.timed("planning", "tracing a block"):
                     traced = trace(self.function, args, kwargs, specs=specs)

@@ -316,6 +316,8 @@ class Op:
         sized: How many of its first attributes hold sizes or positions. One plan serves them all.
             By default, it follows from their names.
         varying: For each input, the axes whose sizes a plan may leave open. By default, all.
+        fixed: The places in a sized attribute whose values a plan does not leave open.
+        sizes_vary: Other sizes are sure to come, so even its first plan is a template.
         identity: What tells it from any other op in any process, if its plans may be stored.
         samples: What the op is tested on; see `ndengine.ops.samples`.
     """
@@ -353,6 +355,8 @@ class Op:
     registered: bool = True
     sized: int = -1
     varying: Sequence[Container[int]] | None = None
+    fixed: Container[int] = ()
+    sizes_vary: bool = False
     identity: Any = None
     variants: dict[Any, Any] = field(default_factory=dict, init=False)
     inline_caches: dict[Any, Any] = field(default_factory=dict, init=False)

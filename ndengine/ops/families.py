@@ -314,7 +314,8 @@ def graph_op(name: str, graph: Graph, symbols: Sequence[Dim] = (), **declaration
 
     # A plan leaves open the sizes that the graph does.
     varying = [{k for k, n in enumerate(x.shape) if dims.varies(n)} for x in graph.inputs]
-    declaration |= {"sized": 1, "varying": varying} if symbols else {"varying": ()}
+    fixed = {k for k, x in enumerate(symbols) if not dims.varies(x)}
+    declaration |= {"sized": 1, "varying": varying, "fixed": fixed} if symbols else {"varying": ()}
     mutates = [position[target] for target, _ in graph.stores]
     chosen = sized_body if symbols else lambda *inputs: body(*inputs)
     return Composite(name, body=chosen, mutates=mutates, registered=False, **declaration)

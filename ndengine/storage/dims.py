@@ -76,10 +76,10 @@ class Tracker:
         finally:
             thread.tracker, self.active = outer, False
 
-    def symbol(self, value: int) -> Dim:
-        """The symbol with this value, which is 2 or more. Sizes that are equal share one."""
-        if (dim := self._made.get(value)) is None:
-            dim = self._made[value] = self._new("symbol", (), value, 2, math.inf)
+    def symbol(self, value: int, number: int = 0) -> Dim:
+        """The symbol for a value of 2 or more. Equal sizes with the same `number` share it."""
+        if (dim := self._made.get((value, number))) is None:
+            dim = self._made[value, number] = self._new("symbol", (), value, 2, math.inf)
             self.symbols.append(dim)
             self.guarded[dim.serial] = dim
         return dim
@@ -93,7 +93,7 @@ class Tracker:
         self.guarded = {}
         self._made = {key: dim for key, dim in self._made.items() if dim.op != "symbol"}
         for dim, value in zip(self.symbols, values, strict=True):
-            dim.value, self._made[value] = value, dim
+            dim.value, self._made[value, 0] = value, dim
         for dim in self.dims:
             if dim.op != "symbol":
                 dim.value = dim.computed(hint)

@@ -11,7 +11,7 @@ from typing import Any
 from ndengine.codegen import scalar
 from ndengine.codegen.cpu import gemm, tiling
 from ndengine.codegen.cpu.gemm import Packing
-from ndengine.codegen.cpu.runtime import Step, TileCall, hoist
+from ndengine.codegen.cpu.runtime import Step, TileCall, hoist, only_if
 from ndengine.codegen.cpu.tiling import Body, Memory, Operand
 from ndengine.codegen.target import cache_bytes
 from ndengine.engine import thread_budget
@@ -161,11 +161,7 @@ def matmul(
     splits = 0 if b in shared else _splits_terms(out, a.shape[-1])
     split = [] if is_same(splits, 0) else _by_terms(a, b, out, splits) + after()
     whole = [] if is_same(splits, 1) else _by_tiles(a, b, out, epilogue, shared, invariants)
-    if varies(splits):
-        for steps, enabled in (split, splits), (whole, 1 - splits):
-            for step in steps:
-                step.enabled, step.by_rows = enabled, False
-    return split + whole
+    return only_if(splits, split) + only_if(1 - splits, whole)
 
 
 def _by_tiles(

@@ -156,6 +156,13 @@ def may_be_parallel(step: Step | Repeat) -> bool:
     return dims.varies(step.parallel) or bool(step.parallel)
 
 
+def only_if(flag: int, steps: list[Step]) -> list[Step]:
+    """Steps that run where `flag` is 1 and not 0. So a template can hold several routes."""
+    if not dims.varies(flag):
+        return steps if flag else []
+    return [replace(step, enabled=step.enabled * flag, by_rows=False) for step in steps]
+
+
 def hoist(steps: list[Step], invariant: bool = True) -> list[Step]:
     """Mark some steps `invariant`, or not, and give them back."""
     for step in steps:

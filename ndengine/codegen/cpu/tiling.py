@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 from ndengine.codegen import scalar
 from ndengine.codegen.cpu import gemm, loops
 from ndengine.codegen.cpu.loops import Access, Loop, Span
-from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall
+from ndengine.codegen.cpu.runtime import Pointer, Step, TileCall, only_if
 from ndengine.codegen.scalar import Expr
 from ndengine.codegen.target import cache_bytes, host
 from ndengine.engine import thread_budget
@@ -117,6 +117,8 @@ class Body:
 
     operands: list[Operand]
     stores: list[tuple[int, Expr]]
+    #: How long its folded rows are, if their length varies and the caller has seen to that.
+    span: Span | None = None
 
     def nanoseconds(self) -> float:
         """A rough cost for each element."""
@@ -167,10 +169,15 @@ class Body:
         """How long the folded rows can be. If that varies, only rounding is worth a guard."""
         if not varies(cols):
             return loops.span_for(cols, host())
+        if self.span is not None:
+            return self.span
+        return Span.BLOCK if self.rounds_by_span and cols <= loops.block_for(host()) else Span.ANY
+
+    @property
+    def rounds_by_span(self) -> bool:
+        """Several blocks of float32 are added up in float64, and a lone one is not."""
         exprs = scalar.walk(expr for _, expr in self.stores)
-        # Several blocks of float32 are added up in float64, and a lone one is not.
-        rounds = any(e.kind == "fold" and e.detail == "sum" and e.dtype == FLOAT32 for e in exprs)
-        return Span.BLOCK if rounds and cols <= loops.block_for(host()) else Span.ANY
+        return any(e.kind == "fold" and e.detail == "sum" and e.dtype == FLOAT32 for e in exprs)
 
     def call(self, step: Step, strides: Sequence[Shape], axis: int | None = None) -> TileCall:
         """The call that does this on each tile. `strides` are the operands', by the step's axes."""
@@ -305,6 +312,13 @@ def loop(shape: Shape, body: Body, folded: Sequence[int] = (), *, first: bool = 
         folded = ()
     *outer, rows, cols = axes = _arrange(shape, folded, body, whole_rows=uses_folds)
     axis = 1 if cols.folded else 0 if rows.folded else None
+    undecided = axis == 1 and varies(cols.size) and body.span is None and body.rounds_by_span
+    if undecided and first and not cast(Any, cols.size).tracker.cheap:
+        long = below(loops.block_for(host()), cols.size)
+        ways = (Span.ANY, long), (Span.BLOCK, 1 - long)
+        return [
+            x for s, flag in ways for x in only_if(flag, loop(shape, replace(body, span=s), folded))
+        ]
     step = Step([a.size for a in outer], rows.size, cols.size, rows.size, cols.size, False)
     pairs = zip(rows.strides, cols.strides, strict=True)
     transposing = axis is None and any(abs(c) > 1 == abs(r) for r, c in pairs)
@@ -385,7 +399,7 @@ def _with_row_scratch(step: Step, body: Body, strides: list[Shape]) -> TileCall:
     kept = [e for e in costly if e not in set(roots)][:4]
     rows = [Operand.scratch((thread_budget(), rounded_up(step.cols, 16)), e.dtype) for e in kept]
     first = len(body.operands)
-    longer = Body(body.operands + rows, body.stores + list(enumerate(kept, first)))
+    longer = Body(body.operands + rows, body.stores + list(enumerate(kept, first)), body.span)
     call = longer.call(step, strides + [(*[0] * len(step.outer), 0, 1)] * len(rows), 1)
     for pointer, row in zip(call.pointers[first:], rows, strict=True):
         pointer.per_thread = row.shape[1] * row.unit

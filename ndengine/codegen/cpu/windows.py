@@ -11,11 +11,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ndengine.codegen import scalar
 from ndengine.codegen.cpu import tiling
-from ndengine.codegen.cpu.runtime import Pointer, Step
+from ndengine.codegen.cpu.runtime import Pointer, Step, only_if
 from ndengine.codegen.cpu.tiling import COUNTER, Body, Operand
 from ndengine.codegen.llvm import builder, jit
 from ndengine.codegen.llvm.builder import Cell, Function, Reg
@@ -287,26 +287,6 @@ def finish(
         strides.append((pixels[0] if by_image else channel * step.cols, row, channel))
     step.calls.append(epilogue.call(step, strides))
     return [step]
-
-
-def only_if(flag: int, steps: list[Step]) -> list[Step]:
-    """Steps that have no tiles where `flag` is 0 and not 1. So one plan can hold several routes."""
-    if not varies(flag):
-        return steps if flag else []
-
-    def longer(p: Pointer) -> Pointer:
-        return replace(p, strides=[0, *p.strides]) if p.strides else p
-
-    return [
-        replace(
-            step,
-            outer=[flag, *step.outer],
-            calls=[replace(call, pointers=[*map(longer, call.pointers)]) for call in step.calls],
-            by_rows=False,
-            nanoseconds=flag * step.nanoseconds,
-        )
-        for step in steps
-    ]
 
 
 def partial_sums(out: Operand, parts: int) -> tuple[Operand, list[Step]]:

@@ -12,9 +12,9 @@ from ndengine.codegen.cpu import gemm, tiling, windows
 from ndengine.codegen.cpu.conv import depthwise, winograd_tiling
 from ndengine.codegen.cpu.conv import direct as convolution
 from ndengine.codegen.cpu.epilogue import Finish
-from ndengine.codegen.cpu.runtime import Step, TileCall, hoist
+from ndengine.codegen.cpu.runtime import Step, TileCall, hoist, only_if
 from ndengine.codegen.cpu.tiling import Body, Memory, Operand
-from ndengine.codegen.cpu.windows import Window, counter, laid_out, moving, only_if, scratch
+from ndengine.codegen.cpu.windows import Window, counter, laid_out, moving, scratch
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import host
 from ndengine.storage.dims import below, most

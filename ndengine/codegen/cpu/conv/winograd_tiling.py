@@ -9,7 +9,7 @@ from dataclasses import replace
 from ndengine.codegen.cpu import gemm, tiling, windows
 from ndengine.codegen.cpu.conv import winograd, winograd_checks
 from ndengine.codegen.cpu.conv.winograd import ITEM
-from ndengine.codegen.cpu.runtime import Step, TileCall
+from ndengine.codegen.cpu.runtime import Step, TileCall, only_if
 from ndengine.codegen.cpu.tiling import Body, Operand
 from ndengine.codegen.cpu.windows import Window, counter, moving, scratch
 from ndengine.codegen.llvm import jit
@@ -172,7 +172,7 @@ def weight_gradient(
     steps = windows.zeroed(flag)
     for m, chosen in taken.items():
         route = _weight_steps(x, y, out, pad, m, flag) if m else windows.zeroed(flag, 1)
-        steps += windows.only_if(chosen, route)
+        steps += only_if(chosen, route)
     for later in direct:
         calls = [winograd.guarded(call, moving(flag)) for call in later.calls]
         steps.append(replace(later, calls=calls, by_rows=False))
