@@ -22,6 +22,7 @@ def measure(mirror, layers=100, batch=2048, width=128):
     executor = gradients.bind(mx.cpu(), arrays | {"data": mx.np.random.normal(size=(batch, width))})
     executor.forward()  # to compile it
     mx.npx.waitall()
+    pool.release()  # or idle blocks of other sizes might serve
     pool.reset_peak()
     before, start = pool.usage()["live"], time.perf_counter()
     first = executor.forward()[0].asnumpy()

@@ -11,7 +11,7 @@ from helpers import assert_close
 
 import ndengine as mx
 from ndengine import autograd, nd, npx
-from ndengine.codegen.cpu import spmm
+from ndengine.codegen.cpu import gemm, spmm
 from ndengine.codegen.llvm import jit
 from ndengine.codegen.target import host
 from ndengine.storage.spec import Spec
@@ -35,6 +35,7 @@ def pooling(**options):
 
 ROWS = [4, 0, 4, 2]
 CALLS = {
+    "rows": (lambda x: x.copy()[ROWS], (5, 19)),
     "elementwise": (lambda a, b: mx.np.tanh(a) * b + 1, (7, 37), (37,)),
     "narrow": (lambda a: ((a * 4).astype("int8") > 0) * a.astype("float16"), (5, 67)),
     "reductions": (lambda a: a.sum(0) + a.max(1).sum() + npx.softmax(a)[0], (35, 19)),
@@ -153,6 +154,7 @@ def test_the_calls_above_reach_every_generator(monkeypatch):
         return address(description, *args)
 
     monkeypatch.setattr(jit, "address", noting)
+    gemm._inner_functions.cache_clear()
     with mx.settings.override(kernels="generated"):
         for name in CALLS:
             outcome(name, mx.np.array)

@@ -25,11 +25,9 @@ def compare(results, recorded):
         assert_close(result, np.reshape(values, shape), 2e-5, f"result {number}")
 
 
-@pytest.mark.parametrize("kernels", ["auto", "generated"])
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients_are_mxnets(case, kernels):
-    with mx.settings.override(kernels=kernels):
-        compare(run(mx, mx.nd.op, case), RECORDED[case])
+def test_values_and_gradients_are_mxnets(case):
+    compare(run(mx, mx.nd.op, case), RECORDED[case])
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,7 @@ def test_queued_ops_run_in_their_lane_with_their_scope():
 
 
 def test_memory_is_followed():
+    mx.cpu().empty_cache()  # or a larger block might serve
     with profiler.profile("profile.json"):
         np.ones(1)
         kept = np.ones(1 << 18)

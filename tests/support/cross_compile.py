@@ -50,6 +50,7 @@ def plan_windows(groups, inputs, outputs, stride):
         ops.nn.convolution.correlate_weight(x, y, window, groups),
         ops.nn.pooling.window_spread(best, chosen, window),
         ops.nn.embedding.sum_rows(taken, rows, 9),
+        ops.array.indexing.gather(x, rows, key=("array",)),
         ops.nn.layout.reorder(planes, (0, 2, 3, 1)),
     ]
     Program(Graph([*nodes, rows], results))
