@@ -85,7 +85,9 @@ class Plans(Variants):
             fit = self.match() or (DynamicPlan(self._call((), specs)),)
             self.match = lambda *_: fit
             return fit
-        when = Templates.ALWAYS if self.op.sizes_vary else Templates.LATER
+        # A single op's stored plan will meet the sizes of other scripts.
+        at_once = self.op.sizes_vary or (self.name is not None and self.op.varying is None)
+        when = Templates.ALWAYS if at_once else Templates.LATER
         return self.find(operands, planner, when if self._generic else Templates.NEVER)
 
     def exactly(self, attrs: Attrs, specs: tuple[Spec, ...]) -> Any:

@@ -191,7 +191,9 @@ class Program(Variant):
             return self.work + _PER_CALL, _HOT, False
         if dims.thread.tracker is None or not self.generated_kernels:
             return 0, 0, False
-        waste = runs * (self.nanoseconds / 24 + 60 * len(self.kernels))
+        # Tuning to one shape gains a few percent in products, and next to nothing in loops.
+        share = 1 / 200 if self.all_loops else 1 / 24
+        waste = runs * (self.nanoseconds * share + 60 * len(self.kernels))
         return waste, _OWN_PLAN_AFTER * (1 + len(self.kernels) / 10), True
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """`Variants`: the forms that one plan takes for operands of the same kinds, each with its guards.
 
-The first call is planned for its own sizes, which is quickest. A second layout shows that sizes
-vary, and gets a *template*: a plan with symbolic sizes, which serves every call that passes its
-guards. A template is a little slower than a plan for one shape, so a shape that has run for many
-times the cost of planning gets its own. All of them give the same bits.
+A *template* is a plan with symbolic sizes, which serves every call that passes its guards. It takes
+longer to make than a plan for one shape, so it may wait until a second layout shows that sizes
+vary. It is also a little slower, so a shape that keeps coming back gets a plan of its own. All of
+them give the same bits.
 
 Variants are kept on disk too, and each is read back when a call first matches it.
 """
