@@ -32,6 +32,8 @@ _MOST_TEMPLATES, _MOST_EXACT = 256, 24
 #: How many variants of one plan a process writes to disk.
 _MOST_SAVED = 64
 _MOST_KNOWN = 512
+#: Moving over to generated code has to repay this much more, if it would be the first to load LLVM.
+_PATIENCE = 30
 #: A script that makes few calls never needs generated code, so Python matches the first ones.
 _CALLS_IN_PYTHON = 8
 #: Once planning with symbols has pinned them all so often in a row, it is only tried now and then.
@@ -108,7 +110,7 @@ class Variants:
         self._entries: list[_Entry] = []
         #: Fits by their measures: all for one shape, and those that Python has matched.
         self._known: dict[tuple[int, ...], Fit] = {}
-        self._is_native = False
+        self._is_native = self._has_waited = False
         #: Gives the variant for some buffers, and its sizes. Native code soon takes this over.
         self.match: Callable[..., Fit | None] = functools.partial(
             Variants._match_in_python, weakref.proxy(self)
@@ -139,7 +141,14 @@ class Variants:
 
     def _go_native(self) -> None:
         if settings.current.kernels != "reference" and host().usable:
-            self.match = native_matcher([entry[:2] for entry in self._entries])
+            rows = [entry[:2] for entry in self._entries]
+            for k, entry in enumerate(self._entries):
+                if self._has_waited and entry.is_provisional:
+                    rows[k] = (
+                        entry.guards._replace(budget=entry.guards.budget * _PATIENCE),
+                        entry.variant,
+                    )
+            self.match = native_matcher(rows)
             self._is_native = True
 
     def _search(self, measures: tuple[int, ...]) -> tuple[_Entry | None, Fit | None]:
@@ -167,12 +176,25 @@ class Variants:
                     self._note(measures, fit)
                     return fit
             elif entry.is_provisional:  # native code has turned it down, so its budget is spent
-                self._entries = [other for other in self._entries if not other.is_provisional]
-                symbolic, generated = symbolic and entry.is_template, True
-                self._known.clear()
+                return self._move_over(measures, planner, symbolic and entry.is_template) or (
+                    self.find(operands, planner, templates)
+                )
             else:
                 symbolic = False
         return self._add(measures, planner, symbolic, generated)
+
+    def _move_over(self, measures: tuple[int, ...], planner: Planner, symbolic: bool) -> Fit | None:
+        """Replace the provisional variants; or, if that is not worth it yet, let them go on."""
+        before, patient = self._entries, not self._has_waited
+        self._entries, self._has_waited = [x for x in before if not x.is_provisional], True
+        self._known.clear()
+        try:
+            with jit.sparing_llvm() if patient else contextlib.nullcontext():
+                return self._add(measures, planner, symbolic, True)
+        except jit.NeedsLLVM:
+            self._entries = before
+            self._go_native()
+            return None
 
     def _add(
         self, measures: tuple[int, ...], plan: Planner, symbolic: bool, generated: bool

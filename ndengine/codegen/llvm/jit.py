@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import hashlib
 import marshal
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +98,23 @@ def compile_module(functions: Sequence[builder.Function], target: Target) -> byt
         return bytes(machine.emit_object(module))
 
 
+class NeedsLLVM(BaseException):
+    """A kernel is not in the cache. It is no error, so nothing on its way may take it for one."""
+
+
+_sparing = contextvars.ContextVar("sparing", default=False)
+
+
+@contextlib.contextmanager
+def sparing_llvm() -> Iterator[None]:
+    """In this block, raise `NeedsLLVM` rather than load it, which takes as long as many kernels."""
+    token = _sparing.set(True)
+    try:
+        yield
+    finally:
+        _sparing.reset(token)
+
+
 class Address(int):
     """Where a generated function is. Its pickle finds it again, in the disk cache."""
 
@@ -115,6 +134,8 @@ def address(description: str, generate: Generator, suffix: str = "") -> int:
         if name is None:
             name = disk_cache.name_for("k", _fingerprint(), description)
             if not _load(name):
+                if _sparing.get() and not llvm.cache_info().currsize:
+                    raise NeedsLLVM
                 with hooks.timed("compiling", "LLVM"):
                     code = compile_module(generate(name, host()), host())
                 counts["compiled"] += 1
