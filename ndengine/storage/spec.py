@@ -101,8 +101,8 @@ class Spec:
     """
 
     __slots__ = (
-        "__weakref__", "contiguous", "device", "dtype", "kind", "nbytes", "ndim", "shape",
-        "size", "strides", "stype", "weak",
+        "__weakref__", "_phantom", "contiguous", "device", "dtype", "kind", "nbytes", "ndim",
+        "shape", "size", "strides", "stype", "weak",
     )  # fmt: skip
     shape: Shape
     dtype: DType
@@ -198,8 +198,11 @@ class Spec:
 
     def phantom(self) -> Array:
         """A NumPy array with this layout and no memory behind it. Never read it."""
-        strides = [step * self.dtype.itemsize for step in self.strides]
-        return np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, strides)
+        if (array := getattr(self, "_phantom", None)) is None:
+            strides = [step * self.dtype.itemsize for step in self.strides]
+            array = np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, strides)
+            self._phantom = array
+        return array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spec, (self.shape, self.dtype, self.device, self.strides, self.stype, self.weak)

@@ -80,9 +80,11 @@ def measures_of(operands: Iterable[Any]) -> tuple[int, ...]:
         if type(x) is tuple:
             found += nested_measures(x)
         elif (shape := getattr(x, "shape", None)) is not None:
-            found += len(shape), *shape
-            pairs = zip(shape, getattr(x, "strides", ()), strict=False)
-            found += [step if size > 1 and 0 not in shape else 0 for size, step in pairs]
+            strides = getattr(x, "strides", ())
+            if 1 in shape or 0 in shape:
+                pairs = zip(shape, strides, strict=False)
+                strides = [step if size > 1 and 0 not in shape else 0 for size, step in pairs]
+            found += len(shape), *shape, *strides
     return tuple(found)
 
 
